@@ -1,0 +1,29 @@
+//! Who is calling, from kube-apiserver's front proxy, and whether they may, from kube-apiserver itself.
+
+mod access;
+mod front_proxy;
+mod trust;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+pub use access::Authorizer;
+pub use front_proxy::{FrontProxy, Peer};
+pub use trust::{CONFIG_MAP, CONFIG_MAP_NAMESPACE};
+
+/// Serializes as the fields of a SubjectAccessReview.
+#[derive(Debug, Default, PartialEq, Serialize)]
+pub struct User {
+    #[serde(rename = "user")]
+    name: String,
+    uid: String,
+    groups: Vec<String>,
+    extra: BTreeMap<String, Vec<String>>,
+}
+
+impl User {
+    fn is_in(&self, group: &str) -> bool {
+        self.groups.iter().any(|own| own == group)
+    }
+}

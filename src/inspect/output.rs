@@ -1,0 +1,89 @@
+//! Text for people, in the manner of kubectl, or JSON for programs.
+
+use std::{
+    env,
+    io::{IsTerminal, stdout},
+};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::text::{print, printable};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    Json,
+}
+
+#[derive(Clone, Copy)]
+pub enum Colour {
+    Bold = 1,
+    Red = 31,
+    Green = 32,
+    Yellow = 33,
+}
+
+/// Everything written here is escaped, since most of it quotes cluster objects.
+pub struct Page {
+    text: String,
+    is_coloured: bool,
+}
+
+pub fn show<Report: Serialize>(report: &Report, format: Option<Format>, write: fn(&Report, &mut Page)) -> Result<()> {
+    let is_coloured = stdout().is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let mut page = Page { text: String::new(), is_coloured };
+    match format {
+        Some(Format::Json) => page.text = serde_json::to_string_pretty(report)? + "\n",
+        None => write(report, &mut page),
+    }
+    Ok(print(&page.text)?)
+}
+
+impl Page {
+    pub fn line(&mut self, line: &str) {
+        self.text += printable(line).trim_end();
+        self.text.push('\n');
+    }
+
+    /// A line that begins with a coloured label.
+    pub fn labelled(&mut self, colour: Colour, label: &str, rest: &str) {
+        let (label, code) = (printable(label), colour as u8);
+        self.text += &if self.is_coloured { format!("\x1b[{code}m{label}\x1b[0m") } else { label };
+        self.line(rest);
+    }
+
+    pub fn gap(&mut self) {
+        if !self.text.is_empty() {
+            self.line("");
+        }
+    }
+
+    pub fn heading(&mut self, heading: &str) {
+        self.gap();
+        self.labelled(Colour::Bold, heading, "");
+    }
+
+    pub fn table(&mut self, indent: &str, rows: &[Vec<String>]) {
+        let rows: Vec<Vec<String>> = rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
+        let width = |column: usize| rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max();
+        let widths: Vec<usize> = (0..).map_while(width).collect();
+        for row in &rows {
+            let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+            self.line(&format!("{indent}{}", cells.join("   ")));
+        }
+    }
+
+    pub fn unseen(&mut self, unseen: &[String]) {
+        if !unseen.is_empty() {
+            self.heading("Could not see");
+            unseen.iter().for_each(|what| self.line(&format!("  {what}")));
+        }
+    }
+}
+
+/// "a, b, c and 4 more".
+pub fn some_of(names: &[impl AsRef<str>]) -> String {
+    const SHOWN: usize = 3;
+    let shown = names.iter().take(SHOWN).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
+    if names.len() > SHOWN { format!("{shown} and {} more", names.len() - SHOWN) } else { shown }
+}

@@ -1,0 +1,23 @@
+//! Makes PodDisruptionBudgets with `maxUnavailable` or a percentage work on DaemonSets.
+
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing))]
+
+mod api;
+mod auth;
+mod cli;
+mod cluster;
+mod inspect;
+mod link;
+mod metrics;
+mod model;
+mod names;
+mod scale;
+mod server;
+mod text;
+mod tls;
+
+// One thread is ample for this work, and keeps memory and idle CPU low.
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> std::process::ExitCode {
+    cli::run().await
+}

@@ -1,0 +1,80 @@
+//! Prometheus metrics. Every label takes its values from a fixed set.
+
+use std::{sync::LazyLock, time::Duration};
+
+use prometheus_client::{
+    encoding::{EncodeLabelSet, text::encode},
+    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
+    registry::{Metric, Registry},
+};
+
+pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
+
+type Label = [(&'static str, &'static str); 1];
+
+#[derive(Clone, Debug, EncodeLabelSet, Eq, Hash, PartialEq)]
+struct Outcome {
+    route: &'static str,
+    code: u16,
+}
+
+pub struct Metrics {
+    registry: Registry,
+    requests: Family<Outcome, Counter>,
+    latency: Family<Label, Histogram, fn() -> Histogram>,
+    pub refused_connections: Counter,
+    pub cache_confirmed: Family<Label, Gauge>,
+    pub linked_pods: Gauge,
+    pub pending_pods: Gauge,
+    pub link_failures: Counter,
+    pub budgets_out_of_sync: Gauge,
+    pub nudges: Counter,
+    pub candidate: Gauge,
+    pub leader: Gauge,
+    pub certificate_expiry: Gauge,
+}
+
+impl Metrics {
+    fn new() -> Self {
+        let mut registry = Registry::with_prefix("daemonset_scale");
+        let into = &mut registry;
+        let build: Family<Label, Gauge> = added(into, "build_info", "The running version");
+        build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
+        let buckets: fn() -> Histogram = || Histogram::new([0.0001, 0.0005, 0.002, 0.01, 0.05, 0.25, 1.0, 5.0]);
+        let latency = Family::new_with_constructor(buckets);
+        into.register("request_duration_seconds", "Time taken to answer", latency.clone());
+        Self {
+            requests: added(into, "requests", "Requests answered on the TLS port"),
+            latency,
+            refused_connections: added(into, "refused_connections", "Connections closed for being over the limit"),
+            cache_confirmed: added(into, "cache_confirmed_timestamp_seconds", "When a cache was last known current"),
+            linked_pods: added(into, "linked_pods", "Pods that are linked (leader only)"),
+            pending_pods: added(into, "pending_pods", "Pods waiting to be linked or unlinked (leader only)"),
+            link_failures: added(into, "link_failures", "Link and unlink patches that were refused or undone"),
+            budgets_out_of_sync: added(into, "budgets_out_of_sync", "Budgets with a failed or old count (leader only)"),
+            nudges: added(into, "nudges", "Writes made to wake the disruption controller"),
+            candidate: added(into, "candidate", "1 if this replica contends for the Lease; 0 in a read-only install"),
+            leader: added(into, "leader", "1 while this replica holds the Lease"),
+            certificate_expiry: added(into, "certificate_expiry_timestamp_seconds", "When the certificate expires"),
+            registry,
+        }
+    }
+
+    pub fn answered(&self, route: &'static str, code: u16, took: Duration) {
+        self.requests.get_or_create(&Outcome { route, code }).inc();
+        self.latency.get_or_create(&[("route", route)]).observe(took.as_secs_f64());
+    }
+
+    pub fn render(&self) -> String {
+        let mut text = String::new();
+        // Writing to a String cannot fail.
+        let _ = encode(&mut text, &self.registry);
+        text
+    }
+}
+
+fn added<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}

@@ -1,0 +1,51 @@
+use serde::{Deserialize, Serialize};
+
+use super::{Labels, Meta, Selector, object};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct DaemonSet {
+    pub metadata: Meta,
+    pub spec: Spec,
+    pub status: Status,
+}
+object!(DaemonSet, DAEMONSETS);
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Spec {
+    pub selector: Option<Selector>,
+    template: Template,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Template {
+    metadata: TemplateMeta,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct TemplateMeta {
+    labels: Labels,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Status {
+    pub desired_number_scheduled: i32,
+    pub current_number_scheduled: i32,
+    pub number_ready: i32,
+    pub number_misscheduled: i32,
+    pub observed_generation: i64,
+}
+
+impl DaemonSet {
+    pub fn pod_labels(&self) -> &Labels {
+        &self.spec.template.metadata.labels
+    }
+
+    pub fn selector_text(&self) -> String {
+        self.spec.selector.as_ref().map(Selector::to_string).unwrap_or_default()
+    }
+}

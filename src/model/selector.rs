@@ -1,0 +1,77 @@
+//! Label selectors, matched and spelled as apimachinery does it.
+//!
+//! kube's own selector drops repeated values and has no `Gt` or `Lt`, which node affinity needs.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::Labels;
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Selector {
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    match_labels: Labels,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    match_expressions: Vec<Requirement>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct Requirement {
+    pub key: String,
+    operator: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    values: Vec<String>,
+}
+
+impl Selector {
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && self.match_expressions.iter().all(|requirement| requirement.admits(labels.get(&requirement.key)))
+    }
+}
+
+impl Requirement {
+    /// `value` is what the object has under the key, if anything.
+    pub fn admits(&self, value: Option<&String>) -> bool {
+        let listed = value.is_some_and(|value| self.values.contains(value));
+        let number = |text: Option<&String>| text?.parse::<i64>().ok();
+        let numbers = || number(value).zip(number(self.values.first()));
+        match self.operator.as_str() {
+            "In" => listed,
+            "NotIn" => !listed,
+            "Exists" => value.is_some(),
+            "DoesNotExist" => value.is_none(),
+            "Gt" => numbers().is_some_and(|(have, bound)| have > bound),
+            "Lt" => numbers().is_some_and(|(have, bound)| have < bound),
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Display for Requirement {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let mut values = self.values.clone();
+        values.sort();
+        let (key, values) = (&self.key, values.join(","));
+        match self.operator.as_str() {
+            "Exists" => write!(out, "{key}"),
+            "DoesNotExist" => write!(out, "!{key}"),
+            "Gt" => write!(out, "{key}>{values}"),
+            "Lt" => write!(out, "{key}<{values}"),
+            set => write!(out, "{key} {} ({values})", set.to_lowercase()),
+        }
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let labels = self.match_labels.iter().map(|(key, value)| (key, format!("{key}={value}")));
+        let expressions = self.match_expressions.iter().map(|requirement| (&requirement.key, requirement.to_string()));
+        let mut terms: Vec<_> = labels.chain(expressions).collect();
+        terms.sort_by_key(|(key, _)| *key);
+        out.write_str(&terms.into_iter().map(|(_, term)| term).collect::<Vec<_>>().join(","))
+    }
+}

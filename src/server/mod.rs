@@ -1,0 +1,129 @@
+//! `daemonset-scale serve`: starts the parts in order, and stops them gracefully.
+
+mod health;
+pub mod limits;
+mod listener;
+mod logging;
+mod rights;
+mod router;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{Signal, SignalKind, signal},
+    sync::watch,
+    time::sleep,
+};
+use tracing::{info, warn};
+
+use self::router::Router;
+use crate::{
+    auth::FrontProxy,
+    cluster::{Cache, Connection, Query},
+    link::{self, rule::Mode},
+    names,
+    scale::Counting,
+    tls,
+};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The namespace of our Service, certificate Secret and Lease
+    #[arg(long, default_value = names::APP)]
+    namespace: String,
+    /// Where to serve the API and the webhook, over TLS
+    #[arg(long, value_name = "ADDRESS", default_value = "0.0.0.0:10250")]
+    listen: SocketAddr,
+    /// Where to serve /livez, /readyz and /metrics, over plain HTTP
+    #[arg(long, value_name = "ADDRESS", default_value = "0.0.0.0:8080")]
+    health_listen: SocketAddr,
+    /// Which pods to link
+    #[arg(long, value_enum, value_name = "MODE", default_value_t)]
+    link: Mode,
+    #[command(flatten)]
+    counting: Counting,
+    #[command(flatten)]
+    tls: tls::Options,
+    /// How long to go on serving after SIGTERM, while the Service stops sending requests here
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = humantime::parse_duration)]
+    shutdown_delay: Duration,
+    #[command(flatten)]
+    logging: logging::Options,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+/// Everything that is needed to serve.
+struct Started {
+    tls: rustls::ServerConfig,
+    router: Router,
+    /// `None` in a read-only install.
+    linking: Option<link::Inputs>,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    options.logging.start();
+    let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let socket = bind(options.listen, "--listen").await?;
+    let ready = watch::Sender::new(false);
+    tokio::spawn(health::serve(bind(options.health_listen, "--health-listen").await?, ready.subscribe()));
+
+    let (namespace, delay) = (options.namespace.clone(), options.shutdown_delay);
+    let Started { tls, router, linking } = tokio::select! {
+        started = start(options) => started?,
+        () = any_of(&mut signals) => return Ok(()),
+    };
+    ready.send_replace(true);
+    info!(version = env!("CARGO_PKG_VERSION"), address = %socket.local_addr()?, "ready");
+
+    let mut readiness = ready.subscribe();
+    let leading = async {
+        if let Some(inputs) = linking {
+            link::run(inputs, &namespace, async { drop(readiness.wait_for(|ready| !ready).await) }).await;
+        }
+    };
+    let stop = async {
+        any_of(&mut signals).await;
+        info!("shutting down");
+        ready.send_replace(false);
+        sleep(delay).await;
+    };
+    tokio::join!(leading, router.serve(socket, Arc::new(tls), stop));
+    Ok(())
+}
+
+async fn start(options: Options) -> Result<Started> {
+    let Options { namespace, counting, link: mut mode, .. } = options;
+    let (cluster, version) = options.connection.open().await?;
+    let granted = rights::verify(&cluster, &namespace, mode, options.tls.is_self_managed()).await?;
+    if let Some(obstacle) = link::rule::version_obstacle(&version).filter(|_| mode != Mode::Off) {
+        warn!("serving the scale, but linking no pod: {obstacle}");
+        mode = Mode::Off;
+    }
+    let inputs = link::Inputs {
+        mode,
+        counting,
+        daemonsets: Cache::start(&cluster, Query::default()),
+        budgets: Cache::start(&cluster, Query::default()),
+        api_service: Cache::start(&cluster, Query::named("", names::API_SERVICE)),
+        cluster: cluster.clone(),
+    };
+    let front_proxy = FrontProxy::start(&cluster).await?;
+    let home = tls::Home { cluster, namespace, api_service: inputs.api_service.clone(), has_webhook: granted.webhook };
+    let tls = options.tls.start(home).await?;
+    tokio::join!(inputs.daemonsets.until_fresh(), inputs.budgets.until_fresh(), inputs.api_service.until_fresh());
+    Ok(Started { tls, router: Router::new(&inputs, front_proxy), linking: granted.linking.then_some(inputs) })
+}
+
+async fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}; choose another {flag}"))
+}
+
+async fn any_of([first, second]: &mut [Signal; 2]) {
+    tokio::select! {
+        _ = first.recv() => {}
+        _ = second.recv() => {}
+    }
+}

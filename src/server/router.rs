@@ -1,0 +1,104 @@
+//! The TLS port: the webhook, and the API behind its tower layers.
+
+use std::{sync::Arc, time::Instant};
+
+use http::{Request, request::Parts};
+use hyper::body::Incoming;
+use tokio::{net::TcpListener, time::timeout};
+use tokio_rustls::TlsAcceptor;
+use tower::{BoxError, ServiceBuilder, ServiceExt, load_shed::error::Overloaded, util::BoxCloneSyncService};
+use tracing::debug;
+
+use super::{limits, listener};
+use crate::{
+    api::{Api, Call, Failure, Reply},
+    auth::{Authorizer, FrontProxy, Peer, User},
+    link::{Inputs, webhook::Webhook},
+    metrics::METRICS,
+    names,
+};
+
+pub struct Router {
+    api: BoxCloneSyncService<(Arc<Peer>, Parts), Reply, BoxError>,
+    webhook: Webhook,
+}
+
+impl Router {
+    pub fn new(inputs: &Inputs, front_proxy: FrontProxy) -> Self {
+        let Inputs { cluster, counting, daemonsets, budgets, .. } = inputs.clone();
+        let authorizer = Arc::new(Authorizer::new(cluster.clone()));
+        let api = Arc::new(Api::new(cluster, counting, daemonsets, budgets));
+        let authenticate = move |(peer, head): (Arc<Peer>, Parts)| {
+            let user = front_proxy.authenticate(&peer, &head.headers)?;
+            Ok::<_, Failure>((user, Call::parse(&head.method, &head.uri, head.headers)?))
+        };
+        let authorize = move |(user, call): (User, Call)| {
+            let authorizer = authorizer.clone();
+            async move { authorizer.authorize(&user, &call).await.map(|()| call) }
+        };
+        // Strangers are turned away before the limit, so they cannot use it up.
+        let layers = ServiceBuilder::new()
+            .filter(authenticate)
+            .load_shed()
+            .concurrency_limit(limits::REQUESTS)
+            .filter_async(authorize)
+            .service_fn(move |call| api.clone().answer(call));
+        Self { api: BoxCloneSyncService::new(layers), webhook: Webhook::new(inputs.clone()) }
+    }
+
+    pub async fn serve(self, socket: TcpListener, tls: Arc<rustls::ServerConfig>, stop: impl Future<Output = ()>) {
+        let (router, acceptor) = (Arc::new(self), TlsAcceptor::from(tls));
+        listener::accept(socket, limits::CONNECTIONS, stop, |stream, closing| {
+            let (router, handshake) = (router.clone(), timeout(limits::HANDSHAKE_TIME, acceptor.accept(stream)));
+            async move {
+                match handshake.await.unwrap_or_else(|late| Err(late.into())) {
+                    Ok(stream) => {
+                        let peer = Arc::new(Peer::new(stream.get_ref().1.peer_certificates()));
+                        listener::converse(stream, closing, |request| router.clone().answer(peer.clone(), request))
+                            .await;
+                    }
+                    Err(error) => debug!(%error, "a TLS handshake failed"),
+                }
+            }
+        })
+        .await;
+    }
+
+    async fn answer(self: Arc<Self>, peer: Arc<Peer>, request: Request<Incoming>) -> Reply {
+        let (started, route) = (Instant::now(), route_label(request.uri().path()));
+        let outcome = if route == "webhook" {
+            Box::pin(self.webhook.answer(request)).await
+        } else {
+            let answer = timeout(limits::REQUEST_TIME, self.api.clone().oneshot((peer, request.into_parts().0))).await;
+            answer.map_err(|_| Failure::new(504, "the request took too long")).and_then(|it| it.map_err(failure))
+        };
+        let reply = outcome.unwrap_or_else(|failure| {
+            debug!(route, code = failure.code().as_u16(), detail = failure.to_string(), "refused a request");
+            failure.into_reply()
+        });
+        METRICS.answered(route, reply.status().as_u16(), started.elapsed());
+        reply
+    }
+}
+
+fn failure(error: BoxError) -> Failure {
+    match error.downcast::<Failure>() {
+        Ok(failure) => *failure,
+        Err(error) if error.is::<Overloaded>() => Failure::too_many_requests(),
+        Err(error) => Failure::new(500, error.to_string()),
+    }
+}
+
+/// For metrics, so it comes from a fixed set whatever the path is.
+fn route_label(path: &str) -> &'static str {
+    let segments: Vec<&str> = path.trim_matches('/').splitn(9, '/').collect();
+    match segments.as_slice() {
+        _ if path == names::WEBHOOK_PATH => "webhook",
+        ["apis", _, _, "namespaces", _, names::RESOURCE, _, "scale"] => "scale",
+        ["apis", _, _, "namespaces", _, names::RESOURCE, _] => "parent",
+        ["apis", _, _, "namespaces", _, names::RESOURCE] | ["apis", _, _, names::RESOURCE] => "list",
+        ["apis"] | ["apis", _] | ["apis", _, _] => "discovery",
+        ["openapi", ..] => "openapi",
+        _ => "other",
+    }
+}

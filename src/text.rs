@@ -1,0 +1,54 @@
+//! Text that came from outside, made safe to show.
+
+use std::io::{self, Write};
+
+/// Escapes control characters, so that the text stays on one line and cannot steer a terminal.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+/// "1 pod", "2 pods".
+pub fn counted(count: impl ToString, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
+}
+
+/// Writes to standard output. A reader that has gone, as with `| head`, is no error.
+pub fn print(text: &str) -> io::Result<()> {
+    match io::stdout().lock().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written,
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    /// Seeded strings glued from `pieces` and stray characters, for the parsers' property tests.
+    pub fn jumbles(pieces: &[&str]) -> impl Iterator<Item = String> {
+        let mut rng = fastrand::Rng::with_seed(7);
+        (0..5000).map(move |_| {
+            let mut piece = || match rng.u8(..12) {
+                0 => rng.char(..).to_string(),
+                1 => rng.char('\0'..='~').to_string(),
+                _ => pieces[rng.usize(..pieces.len())].to_owned(),
+            };
+            let glued: Vec<String> = (0..12).map(|_| piece()).collect();
+            glued[..rng.usize(..=12)].concat()
+        })
+    }
+
+    #[test]
+    fn control_characters_are_escaped() {
+        assert_eq!(printable("a\n\u{1b}[31mé"), "a\\n\\u{1b}[31mé");
+    }
+}
