@@ -1,0 +1,108 @@
+# Generated from manifests/chart/templates/server.yaml by scripts/generate.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: daemonset-scale
+  namespace: "daemonset-scale"
+  labels:
+    app.kubernetes.io/name: daemonset-scale
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: daemonset-scale
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: daemonset-scale
+  namespace: "daemonset-scale"
+  labels:
+    app.kubernetes.io/name: daemonset-scale
+spec:
+  selector:
+    app.kubernetes.io/name: daemonset-scale
+  ports:
+    - {name: api, port: 10250, targetPort: api, appProtocol: https}
+    - {name: metrics, port: 8080, targetPort: health, appProtocol: http}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: daemonset-scale
+  namespace: "daemonset-scale"
+  labels:
+    app.kubernetes.io/name: daemonset-scale
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate:
+      maxUnavailable: 0
+      maxSurge: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: daemonset-scale
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: daemonset-scale
+    spec:
+      serviceAccountName: daemonset-scale
+      nodeSelector:
+        kubernetes.io/os: linux
+      priorityClassName: system-cluster-critical
+      securityContext:
+        runAsGroup: 65532
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: daemonset-scale
+      containers:
+        - name: daemonset-scale
+          image: "daemonset-scale:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            limits:
+              memory: 128Mi
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          args:
+            - serve
+            - --link=all
+            - --namespace=daemonset-scale
+            - --listen=0.0.0.0:10250
+            - --health-listen=0.0.0.0:8080
+            - --shutdown-delay=5s
+            - --log-format=text
+            - --log-level=info
+            - --cert-lifetime=8760h
+          env:
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {apiVersion: v1, fieldPath: metadata.name}
+          ports:
+            - {name: api, containerPort: 10250}
+            - {name: health, containerPort: 8080}
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 2
+          livenessProbe:
+            httpGet: {path: /livez, port: health}
+            timeoutSeconds: 5

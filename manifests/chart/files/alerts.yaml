@@ -1,0 +1,48 @@
+# Each alert has a section of the same name in docs/runbook.md.
+groups:
+  - name: daemonset-scale
+    rules:
+      - alert: DaemonSetScaleDown
+        expr: absent(daemonset_scale_build_info)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica is up, so DaemonSet budgets refuse evictions and no namespace finishes deleting.
+      - alert: DaemonSetScaleNoLeader
+        expr: max(daemonset_scale_leader) == 0 and max(daemonset_scale_candidate) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No replica holds the Lease, so budgets do not follow changed counts.
+      - alert: DaemonSetScaleBudgetsOutOfSync
+        expr: max(daemonset_scale_budgets_out_of_sync) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A DaemonSet's budget is SyncFailed or has an old count.
+      - alert: DaemonSetScaleLinksFailing
+        expr: max(daemonset_scale_pending_pods) > 0 and sum(increase(daemonset_scale_link_failures_total[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Some pods cannot be linked or unlinked.
+      - alert: DaemonSetScaleCacheStale
+        expr: max(time() - daemonset_scale_cache_confirmed_timestamp_seconds) > 120
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica cannot watch kube-apiserver.
+      - alert: DaemonSetScaleErrors
+        expr: >-
+          sum(rate(daemonset_scale_requests_total{code=~"5.."}[5m]))
+          / sum(rate(daemonset_scale_requests_total{route=~"scale|parent|list"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: More than 5% of reads fail.
+      - alert: DaemonSetScaleCertificateExpiring
+        expr: min(daemonset_scale_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 86400
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The serving certificate expires within a week.

@@ -1,0 +1,93 @@
+{{/* Names are fixed: the APIService is one per cluster, and so is the install. */}}
+
+{{- define "daemonset-scale.selector" -}}
+app.kubernetes.io/name: daemonset-scale
+{{- end }}
+
+{{/* Takes the root context and any further labels. */}}
+{{- define "daemonset-scale.labelsWith" -}}
+{{- $root := first . -}}
+labels:
+  {{- merge (include "daemonset-scale.selector" $root | fromYaml) (last . | default dict) ($root.Values.commonLabels | default dict) | toYaml | nindent 2 }}
+{{- end }}
+
+{{- define "daemonset-scale.labels" -}}
+{{ include "daemonset-scale.labelsWith" (list . dict) }}
+{{- end }}
+
+{{/* The rest of a namespaced object's metadata. */}}
+{{- define "daemonset-scale.here" -}}
+namespace: {{ .Release.Namespace | quote }}
+{{ include "daemonset-scale.labels" . }}
+{{- end }}
+
+{{/* YAML reads an unquoted off as false. */}}
+{{- define "daemonset-scale.link" -}}
+{{ .Values.link | default "off" }}
+{{- end }}
+
+{{- define "daemonset-scale.links" -}}
+{{ if ne (include "daemonset-scale.link" .) "off" }}true{{ end }}
+{{- end }}
+
+{{- define "daemonset-scale.keepsCertificate" -}}
+{{ if eq .Values.tls.type "self-managed" }}true{{ end }}
+{{- end }}
+
+{{/* Takes the root context, the kind of role and its name. */}}
+{{- define "daemonset-scale.grant" -}}
+{{- $root := index . 0 -}}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ index . 1 }}
+  name: {{ index . 2 }}
+subjects:
+  - kind: ServiceAccount
+    name: daemonset-scale
+    namespace: {{ $root.Release.Namespace | quote }}
+{{- end }}
+
+{{- define "daemonset-scale.injectCA" -}}
+{{- if eq .Values.tls.type "cert-manager" }}
+  annotations:
+    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/daemonset-scale
+{{- end }}
+{{- end }}
+
+{{/* Otherwise the field is left out, so that applying the chart again does not wipe it. */}}
+{{- define "daemonset-scale.caBundle" -}}
+{{- if eq .Values.tls.type "secret" -}}
+{{- $pem := .Values.tls.secret.caBundle | default "" | replace "\ufeff" "" -}}
+{{- $pem = regexReplaceAll "\\s*[\\r\\n]\\s*" $pem "\n" | trim -}}
+{{- if not (contains "-----BEGIN CERTIFICATE-----\n" $pem) -}}
+{{- fail "tls.type=secret needs tls.secret.caBundle: the CA certificate, as PEM in UTF-8" -}}
+{{- end -}}
+caBundle: {{ printf "%s\n" $pem | b64enc }}
+{{- end }}
+{{- end }}
+
+{{/* What the server's pods and the unlink Job's have in common. */}}
+{{- define "daemonset-scale.pod" -}}
+{{- pick .Values "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" | list | include "daemonset-scale.nonEmpty" }}
+securityContext:
+  {{- toYaml .Values.podSecurityContext | nindent 2 }}
+{{- end }}
+
+{{- define "daemonset-scale.nonEmpty" -}}
+{{- range $key, $value := first . }}
+{{- if $value }}
+{{ dict $key $value | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "daemonset-scale.container" -}}
+{{- $image := .Values.image -}}
+image: {{ ternary (printf "%s@%s" $image.repository $image.digest) (printf "%s:%s" $image.repository ($image.tag | default .Chart.AppVersion)) (not (empty $image.digest)) | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+resources:
+  {{- toYaml .Values.resources | nindent 2 }}
+securityContext:
+  {{- toYaml .Values.securityContext | nindent 2 }}
+{{- end }}

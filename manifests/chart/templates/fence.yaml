@@ -1,0 +1,93 @@
+{{- if .Values.fence.enabled -}}
+# RBAC grants a patch on the whole object. This narrows ours to the few fields that we write.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: daemonset-scale
+  {{- include "daemonset-scale.labels" . | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    # Defaults, spelled out so that a server-side apply sees no difference.
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE, DELETE], scope: "*"}
+      - {apiGroups: [""], apiVersions: [v1], resources: [secrets], operations: [CREATE], scope: "*"}
+      - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets], operations: [UPDATE], scope: "*"}
+      - {apiGroups: [apiregistration.k8s.io], apiVersions: [v1], resources: [apiservices], operations: [UPDATE], scope: "*"}
+      - apiGroups: [admissionregistration.k8s.io]
+        apiVersions: [v1]
+        resources: [mutatingwebhookconfigurations]
+        operations: [UPDATE]
+        scope: "*"
+  matchConditions:
+    - name: only-our-account
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:daemonset-scale'
+  variables:
+    - {name: new, expression: dyn(object)}
+    - {name: old, expression: dyn(oldObject)}
+    - {name: updated, expression: "request.operation == 'UPDATE' ? request.kind.kind : ''"}
+    - {name: newOwners, expression: "variables.new.metadata.?ownerReferences.orValue([])"}
+    - {name: oldOwners, expression: "variables.old.metadata.?ownerReferences.orValue([])"}
+    - name: daemonSets
+      expression: >-
+        variables.oldOwners.filter(owner, owner.kind == 'DaemonSet' && (owner.apiVersion == 'daemonset-scale.io/v1' ||
+          owner.apiVersion == 'apps/v1' && owner.?controller.orValue(false)))
+    - {name: pair, expression: "variables.newOwners.filter(owner, owner.uid == variables.daemonSets[0].uid)"}
+    # Each entry is an old map, its new form, and the keys in which they may differ.
+    - name: comparisons
+      expression: >-
+        variables.updated == 'Pod' ? [
+          [variables.old, variables.new, dyn(['metadata'])],
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'ownerReferences'])]
+        ] : variables.updated == 'PodDisruptionBudget' ? [
+          [variables.old, variables.new, dyn(['metadata'])],
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'annotations'])],
+          [variables.old.metadata.?annotations.orValue({}), variables.new.metadata.?annotations.orValue({}),
+            dyn(['daemonset-scale.io/nudged-at'])]
+        ] : variables.updated == 'APIService' ? [
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'generation'])],
+          [variables.old.spec, variables.new.spec, dyn(['caBundle'])]
+        ] : variables.updated == 'MutatingWebhookConfiguration' ? [
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'generation'])],
+          [variables.old.webhooks[0], variables.new.webhooks[0], dyn(['clientConfig'])],
+          [variables.old.webhooks[0].clientConfig, variables.new.webhooks[0].clientConfig, dyn(['caBundle'])]
+        ] : []
+  validations:
+    - message: daemonset-scale may not delete a pod
+      reason: Forbidden
+      expression: request.operation != 'DELETE'
+    - message: daemonset-scale may only create an Opaque Secret
+      reason: Forbidden
+      expression: request.operation != 'CREATE' || variables.new.type == 'Opaque'
+    - message: daemonset-scale may only link or unlink a pod, nudge a budget, or set a caBundle
+      reason: Forbidden
+      expression: >-
+        variables.comparisons.all(maps, [maps[0], maps[1]].all(side, side.all(key,
+          key in maps[2] || key in maps[0] && key in maps[1] && maps[0][key] == maps[1][key])))
+    - message: daemonset-scale may not add a webhook
+      reason: Forbidden
+      expression: variables.updated != 'MutatingWebhookConfiguration' || size(variables.new.webhooks) == 1
+    - message: daemonset-scale may only link or unlink the DaemonSet that already controls a pod
+      reason: Forbidden
+      expression: >-
+        variables.updated != 'Pod' || size(variables.daemonSets) > 0 &&
+        variables.newOwners.filter(owner, owner.uid != variables.daemonSets[0].uid) ==
+          variables.oldOwners.filter(owner, owner.uid != variables.daemonSets[0].uid) &&
+        variables.pair.map(owner, owner.apiVersion) in [['apps/v1'], ['daemonset-scale.io/v1', 'apps/v1']] &&
+        variables.pair[0].?controller.orValue(false) == variables.daemonSets[0].?controller.orValue(false) &&
+        variables.pair.all(owner, owner.kind == 'DaemonSet' && owner.name == variables.daemonSets[0].name &&
+          owner.?blockOwnerDeletion.orValue(false) == (owner.apiVersion == 'apps/v1' && !variables.oldOwners.exists(old,
+            old.apiVersion == 'apps/v1' && old.uid == owner.uid && !old.?blockOwnerDeletion.orValue(false))))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: daemonset-scale
+  {{- include "daemonset-scale.labels" . | nindent 2 }}
+spec:
+  policyName: daemonset-scale
+  validationActions: [Deny]
+{{- end }}

@@ -1,0 +1,12 @@
+# For clusters with the OwnerReferencesPermissionEnforcement admission plugin.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../base
+patches:
+  # The plugin demands delete on a pod for any change of its owners. The fence refuses a real delete.
+  - target: {kind: ClusterRole, name: "daemonset-scale:link"}
+    patch: |
+      - op: add
+        path: /rules/-
+        value: {apiGroups: [""], resources: [pods], verbs: [delete]}
