@@ -1,0 +1,111 @@
+//! Shows the problem and the fix on a real control plane.
+
+use std::{
+    io::{Write, stdout},
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use clap::Parser;
+use serde_json::{Value, json};
+use testbed::{Json, Lease, Options, Scene};
+
+/// Shows a budget on a DaemonSet failing without daemonset-scale, and working with it.
+#[derive(Parser)]
+#[command(name = "scripts/demo")]
+struct Arguments {
+    /// Leave the cluster up at the end, and print its kubeconfig
+    #[arg(long)]
+    stay: bool,
+}
+
+fn main() {
+    let arguments = Arguments::parse();
+    std::panic::set_hook(Box::new(|failure| {
+        eprintln!("\nerror: {}", failure.payload_as_str().unwrap_or("the demo failed"))
+    }));
+    heading("A stock cluster with 5 worker nodes, a DaemonSet, and a budget with maxUnavailable: 1");
+    let scene =
+        waiting("starting the control plane", || Scene::named(Lease::bare(Options::beside_this_program()), "demo", 5));
+    let failure = waiting("creating the DaemonSet and its budget", || {
+        scene.daemonset("agent", 5, json!({}));
+        scene.budget("agent", json!({"maxUnavailable": 1}));
+        scene.await_failure("agent")
+    });
+    kubectl(&scene, "get daemonsets,poddisruptionbudgets -n demo");
+    println!("The budget is SyncFailed: {failure}");
+    let pods = scene.pods("agent");
+    evict(&scene, &pods[0], 429);
+
+    heading("Installing daemonset-scale");
+    println!("$ kubectl apply -k manifests");
+    waiting("starting its pods", || {
+        scene.kubectl("apply -k manifests").success();
+        scene.await_install();
+    });
+    kubectl(&scene, &format!("get --raw {}", scene.view("daemonsets/agent/scale")));
+    waiting("waiting for the controller manager, which looks for new APIs every 30 s", || scene.await_agent(5));
+    kubectl(&scene, "get poddisruptionbudgets -n demo");
+    kubectl(&scene, "get dsscale -n demo");
+
+    heading("One pod at a time");
+    scene.hold_new_pods();
+    evict(&scene, &pods[0], 201);
+    evict(&scene, &pods[1], 429);
+    waiting("waiting for the replacement to be Ready", || {
+        testbed::eventually("running pods", 5, || {
+            scene
+                .pods("agent")
+                .iter()
+                .filter(|pod| pod["status"]["phase"] == "Running" && pod.uid() != pods[0].uid())
+                .count()
+        });
+        scene.release_pods();
+        scene.await_agent(5);
+    });
+    evict(&scene, &pods[1], 201);
+
+    if arguments.stay {
+        heading("The cluster stays up until Ctrl-C. In another terminal:");
+        println!("export KUBECONFIG={}", scene.kubeconfig);
+        println!("export PATH={}:$PATH", scene.shell(r#"dirname "$(command -v kubectl)""#).success().trim());
+        loop {
+            thread::park();
+        }
+    }
+}
+
+fn heading(text: &str) {
+    println!("\n== {text}");
+}
+
+fn kubectl(scene: &Scene, arguments: &str) {
+    println!("$ kubectl {arguments}\n{}\n", scene.kubectl(arguments).success().trim_end());
+}
+
+fn evict(scene: &Scene, pod: &Value, expected: u16) {
+    let answer = scene.eviction(pod, "");
+    let verdict = if answer.code == 201 { "allowed".into() } else { format!("refused: {}", answer.message()) };
+    println!("Evicting {} gives {}, {verdict}", pod.name(), answer.code);
+    assert!(answer.code == expected, "the eviction should have given {expected}");
+}
+
+/// Prints a dot each second.
+fn waiting<T>(what: &str, work: impl FnOnce() -> T) -> T {
+    let (started, (running, done)) = (Instant::now(), mpsc::channel::<()>());
+    print!("{what} ");
+    let result = thread::scope(|scope| {
+        scope.spawn(move || {
+            while stdout().flush().is_ok()
+                && done.recv_timeout(Duration::from_secs(1)) == Err(mpsc::RecvTimeoutError::Timeout)
+            {
+                print!(".");
+            }
+        });
+        let _running = running;
+        work()
+    });
+    println!(" {} s", started.elapsed().as_secs());
+    result
+}

@@ -1,0 +1,91 @@
+//! Installing daemonset-scale on a cluster, and getting at its replicas.
+
+use std::sync::{Arc, atomic::Ordering};
+
+use k8s_openapi::ByteString;
+use serde_json::Value;
+
+use crate::{
+    API, API_SERVICE, Cluster, Component, Json, Replica, client::Client, eventually, pki::Credential, wait_for,
+};
+
+impl Cluster {
+    /// Applies a kustomization, and waits until budgets can use it.
+    pub fn install(&self, kustomization: &str) {
+        self.kubectl(&format!("apply -k {kustomization}")).success();
+        self.await_install();
+        self.refresh_discovery();
+    }
+
+    /// Waits until the Deployment has rolled out and kube-apiserver reaches it.
+    pub fn await_install(&self) {
+        wait_for("our pods", || {
+            let all = self.admin.fetch("/apis/apps/v1/deployments?fieldSelector=metadata.name=daemonset-scale").body;
+            let Value::Object(_) = all else { return Err(all.to_string()) };
+            let (deployment, replicas) = (&all["items"][0], self.replicas());
+            let (status, wanted) = (&deployment["status"], &deployment["spec"]["replicas"]);
+            let is_rolled_out = status["observedGeneration"] == deployment["metadata"]["generation"]
+                && ["replicas", "updatedReplicas", "readyReplicas"].iter().all(|count| status[count] == *wanted);
+            let is_up = is_rolled_out && *wanted == replicas.len() && replicas.iter().all(|replica| replica.is_ready());
+            is_up.then_some(()).ok_or_else(|| status.to_string())
+        });
+        eventually("our API's answer", 200, || self.admin.fetch(API).code);
+        eventually("our short name in discovery", true, || {
+            let aggregated = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json";
+            let groups = self.admin.with_header("accept", aggregated).fetch("/apis").body;
+            groups["kind"] == "APIGroupList" || groups.to_string().contains("dsscale")
+        });
+    }
+
+    /// The controller manager reads discovery every 30 s, and as it starts.
+    pub fn refresh_discovery(&self) {
+        self.launch(Component::ControllerManager);
+    }
+
+    pub fn replicas(&self) -> Vec<Arc<Replica>> {
+        self.kubelets.replicas.lock().unwrap().values().cloned().collect()
+    }
+
+    pub fn leader(&self) -> Arc<Replica> {
+        wait_for("a leader", || {
+            self.replicas().into_iter().find(|replica| replica.metric("leader ") == 1.0).ok_or("none")
+        })
+    }
+
+    pub fn follower(&self) -> Arc<Replica> {
+        let leader = self.leader();
+        self.replicas().into_iter().find(|replica| replica.name() != leader.name()).expect("two replicas")
+    }
+
+    /// Kills every replica with SIGKILL, and keeps them down.
+    pub fn begin_outage(&self) {
+        self.kubelets.outage.store(true, Ordering::Relaxed);
+        eventually("running replicas", 0, || {
+            self.replicas().iter().inspect(|replica| replica.signal("KILL")).filter_map(|it| it.process_id()).count()
+        });
+    }
+
+    pub fn end_outage(&self) {
+        self.kubelets.outage.store(false, Ordering::Relaxed);
+    }
+
+    pub fn ca_bundle(&self) -> String {
+        let bundle = serde_json::from_value(self.admin.get(API_SERVICE)["spec"]["caBundle"].take());
+        String::from_utf8(bundle.map_or(Vec::new(), |ByteString(bytes)| bytes)).expect("PEM")
+    }
+
+    /// Calls a replica past kube-apiserver, trusting what kube-apiserver trusts.
+    pub fn direct(&self, replica: &Replica, credential: Option<&Credential>) -> Client {
+        let host = format!("daemonset-scale.{}.svc", replica.pod["metadata"]["namespace"].text());
+        Client::new(replica.address(), &host, &self.ca_bundle(), credential)
+    }
+
+    /// Calls a replica as the front proxy does for a user.
+    pub fn proxied(&self, replica: &Replica, user: &str) -> Client {
+        self.direct(replica, Some(&self.front_proxy_ca.client("front-proxy", None))).with_header("x-remote-user", user)
+    }
+
+    pub fn proxied_admin(&self, replica: &Replica) -> Client {
+        self.proxied(replica, "admin").with_header("x-remote-group", "system:masters")
+    }
+}

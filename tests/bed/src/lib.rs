@@ -1,0 +1,81 @@
+//! A real control plane on loopback: etcd, kube-apiserver, the controller manager and the scheduler.
+//!
+//! Only kubelets and the Service network are simulated. Calls block, and panic when the bed itself fails.
+
+mod audit;
+mod balancer;
+pub mod client;
+mod cluster;
+mod install;
+mod kubelet;
+pub mod objects;
+pub mod pki;
+mod plane;
+mod pool;
+pub mod process;
+mod replica;
+mod scene;
+pub mod tap;
+pub mod tools;
+mod wait;
+
+use std::{path::Path, sync::LazyLock};
+
+pub use audit::Audited;
+pub use cluster::{Cluster, Options};
+pub use plane::Component;
+pub use pool::Lease;
+pub use replica::Replica;
+pub use scene::Scene;
+pub use wait::{eventually, holds_for, wait_for};
+
+pub const NAMESPACE: &str = "daemonset-scale";
+pub const API: &str = "/apis/daemonset-scale.io/v1";
+pub const API_SERVICE: &str = "/apis/apiregistration.k8s.io/v1/apiservices/v1.daemonset-scale.io";
+pub const WEBHOOK: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/daemonset-scale";
+pub const OUR_ACCOUNT: &str = "system:serviceaccount:daemonset-scale:daemonset-scale";
+pub const DISRUPTION_CONTROLLER: &str = "system:serviceaccount:kube-system:disruption-controller";
+
+pub static RUNTIME: LazyLock<tokio::runtime::Runtime> =
+    LazyLock::new(|| tokio::runtime::Runtime::new().expect("a runtime"));
+
+/// The root of the repository.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("tests/bed is two folders deep")
+}
+
+/// Shorthand for reading JSON. Anything absent reads as empty or zero, as it does in Go.
+pub trait Json {
+    fn text(&self) -> &str;
+    fn int(&self) -> i64;
+    fn items(&self) -> &[serde_json::Value];
+    fn name(&self) -> &str;
+    fn uid(&self) -> &str;
+    fn condition(&self, kind: &str) -> &serde_json::Value;
+}
+
+impl Json for serde_json::Value {
+    fn text(&self) -> &str {
+        self.as_str().unwrap_or_default()
+    }
+
+    fn int(&self) -> i64 {
+        self.as_i64().unwrap_or_default()
+    }
+
+    fn items(&self) -> &[Self] {
+        self.as_array().map_or(&[], Vec::as_slice)
+    }
+
+    fn name(&self) -> &str {
+        self["metadata"]["name"].text()
+    }
+
+    fn uid(&self) -> &str {
+        self["metadata"]["uid"].text()
+    }
+
+    fn condition(&self, kind: &str) -> &Self {
+        self["status"]["conditions"].items().iter().find(|it| it["type"] == kind).unwrap_or(&Self::Null)
+    }
+}

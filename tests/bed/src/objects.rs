@@ -1,0 +1,79 @@
+//! The objects that scenarios are made of.
+
+use serde_json::{Value, json};
+
+use crate::Json;
+
+pub fn pod_path(pod: &Value) -> String {
+    format!("/api/v1/namespaces/{}/pods/{}", pod["metadata"]["namespace"].text(), pod.name())
+}
+
+pub fn is_linked(pod: &Value) -> bool {
+    pod["metadata"]["ownerReferences"].items().iter().any(|owner| owner["apiVersion"] == "daemonset-scale.io/v1")
+}
+
+pub fn is_healthy(pod: &Value) -> bool {
+    pod.condition("Ready")["status"] == "True" && pod["metadata"]["deletionTimestamp"].is_null()
+}
+
+pub fn is_failed(budget: &Value) -> bool {
+    budget.condition("DisruptionAllowed")["reason"] == "SyncFailed"
+}
+
+/// A JSON merge patch, applied here.
+pub fn merged(mut object: Value, patch: Value) -> Value {
+    let Value::Object(fields) = patch else { return patch };
+    if !object.is_object() {
+        object = json!({});
+    }
+    for (key, value) in fields {
+        let old = object.as_object_mut().and_then(|object| object.remove(&key));
+        if !value.is_null() {
+            object[key] = merged(old.unwrap_or_default(), value);
+        }
+    }
+    object
+}
+
+/// Only nodes of the `system` pool have the memory that our own pods ask for.
+pub fn node(name: &str, pool: &str) -> Value {
+    let capacity = json!({"cpu": "64", "memory": if pool == "system" { "64Gi" } else { "1Mi" }, "pods": "30000"});
+    json!({
+        "metadata": {"name": name, "labels": {"pool": pool, "kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}},
+        "status": {"capacity": capacity, "allocatable": capacity, "conditions": [{"type": "Ready", "status": "True"}]},
+    })
+}
+
+pub fn template(app: &str) -> Value {
+    json!({
+        "metadata": {"labels": {"app": app}},
+        "spec": {"nodeSelector": {"pool": "worker"}, "containers": [{"name": "main", "image": "agent.invalid/agent"}]},
+    })
+}
+
+/// A DaemonSet as it is, or a Deployment or StatefulSet once it has replicas. Its pods have the label `app=NAME`.
+pub fn workload(name: &str) -> Value {
+    json!({"metadata": {"name": name}, "spec": {"selector": {"matchLabels": {"app": name}}, "template": template(name)}})
+}
+
+/// Selects `app=NAME`, unless `spec` has a selector of its own.
+pub fn budget(name: &str, mut spec: Value) -> Value {
+    if spec.get("selector").is_none() {
+        spec["selector"] = json!({"matchLabels": {"app": name}});
+    }
+    json!({"metadata": {"name": name}, "spec": spec})
+}
+
+/// A custom resource in the group `example.com` that keeps any field.
+pub fn definition(kind: &str, has_scale: bool) -> Value {
+    let plural = format!("{}s", kind.to_lowercase());
+    let scale = json!({"scale": {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}});
+    let version = json!({
+        "name": "v1", "served": true, "storage": true, "subresources": has_scale.then_some(scale),
+        "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}},
+    });
+    json!({
+        "metadata": {"name": format!("{plural}.example.com")},
+        "spec": {"group": "example.com", "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [version]},
+    })
+}

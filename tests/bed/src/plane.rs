@@ -1,0 +1,201 @@
+//! The four processes of the control plane.
+//!
+//! Each plane has a block of loopback addresses to itself, so ports never clash. The lower half is the
+//! Service network, which lets kube-apiserver reach a ClusterIP with no kube-proxy.
+
+use std::{
+    collections::HashMap,
+    net::{Ipv4Addr, SocketAddr, TcpListener},
+    path::PathBuf,
+    sync::Mutex,
+};
+
+use k8s_openapi::ByteString;
+use serde_json::{Value, json};
+
+use crate::{
+    Options, audit,
+    client::Client,
+    pki::{Authority, Credential},
+    process::{Process, Sandbox},
+    tools::Tool,
+    wait_for,
+};
+
+const CONTROL_PLANE_HOST: u8 = 128;
+/// The controllers that the scenarios need. The node lifecycle controller would evict from our silent nodes.
+const CONTROLLERS: &str = "clusterrole-aggregation,daemonset,deployment,disruption,endpoint,endpointslice,\
+    garbagecollector,job,namespace,podgc,replicaset,serviceaccount,statefulset";
+
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub enum Component {
+    Etcd,
+    ApiServer,
+    ControllerManager,
+    Scheduler,
+}
+
+impl Component {
+    fn tool(self, version: &str) -> Tool {
+        let name = match self {
+            Self::Etcd => return Tool::etcd(),
+            Self::ApiServer => "kube-apiserver",
+            Self::ControllerManager => "kube-controller-manager",
+            Self::Scheduler => "kube-scheduler",
+        };
+        Tool::kubernetes(name, version).unwrap_or_else(|error| panic!("{error}"))
+    }
+}
+
+pub struct Plane {
+    pub options: Options,
+    pub ca: Authority,
+    pub front_proxy_ca: Authority,
+    pub admin: Client,
+    pub kubeconfig: String,
+    block: [u8; 2],
+    running: Mutex<HashMap<Component, Process>>,
+    pub sandbox: Sandbox,
+    _claim: TcpListener,
+}
+
+impl Plane {
+    pub fn start(options: Options) -> Self {
+        let (block, claim) = wait_for("a free block of loopback addresses", || {
+            let block = [fastrand::u8(1..), fastrand::u8(..)];
+            TcpListener::bind((Ipv4Addr::new(127, block[0], block[1], CONTROL_PLANE_HOST), 6444)).map(|it| (block, it))
+        });
+        let (ca, front_proxy_ca) = (Authority::new("cluster"), Authority::new("front-proxy"));
+        let host = claim.local_addr().expect("a bound socket").ip();
+        let root = ca.client("admin", Some("system:masters"));
+        let admin = Client::new((host, 6443).into(), &host.to_string(), &ca.pem(), Some(&root));
+        let (sandbox, running, kubeconfig) = Default::default();
+        let mut plane = Self { options, ca, front_proxy_ca, admin, kubeconfig, block, running, sandbox, _claim: claim };
+        plane.kubeconfig = plane.write_kubeconfig("admin", plane.admin.address, &certified(&root));
+        for component in [Component::Etcd, Component::ApiServer, Component::ControllerManager, Component::Scheduler] {
+            plane.launch(component);
+        }
+        plane
+    }
+
+    pub fn ip(&self, host: u8) -> Ipv4Addr {
+        Ipv4Addr::new(127, self.block[0], self.block[1], host)
+    }
+
+    pub fn write_kubeconfig(&self, name: &str, server: SocketAddr, user: &Value) -> String {
+        let cluster =
+            json!({"server": format!("https://{server}"), "certificate-authority-data": base64(&self.ca.pem())});
+        let kubeconfig = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "bed",
+            "clusters": [{"name": "bed", "cluster": cluster}],
+            "users": [{"name": "user", "user": user}],
+            "contexts": [{"name": "bed", "context": {"cluster": "bed", "user": "user"}}],
+        });
+        self.sandbox.write(&format!("{name}.kubeconfig"), format!("{kubeconfig:#}"))
+    }
+
+    pub fn log_path(&self, name: &str) -> PathBuf {
+        self.sandbox.folder.join(format!("{name}.log"))
+    }
+
+    pub fn log(&self, name: &str) -> String {
+        String::from_utf8_lossy(&std::fs::read(self.log_path(name)).unwrap_or_default()).into_owned()
+    }
+
+    pub fn kill(&self, component: Component) {
+        self.running.lock().unwrap().remove(&component);
+    }
+
+    /// Starts the component, killing it first if it runs.
+    pub fn launch(&self, component: Component) {
+        self.kill(component);
+        let tool = component.tool(&self.options.kubernetes);
+        let mut command = self.sandbox.command(tool.path());
+        command.current_dir(&self.sandbox.folder).args(self.flags(component).iter().map(|flag| format!("--{flag}")));
+        // Less garbage collection makes a start much cheaper.
+        command.env("GOGC", "200").envs(cfg!(target_arch = "aarch64").then_some(("ETCD_UNSUPPORTED_ARCH", "arm64")));
+        let mut process = Process::spawn(&mut command, &self.log_path(tool.name));
+        wait_for(tool.name, || {
+            assert!(process.exit_code().is_none(), "{} ended:\n{}", tool.name, self.log(tool.name));
+            match component {
+                Component::Etcd => {
+                    std::net::TcpStream::connect((self.ip(CONTROL_PLANE_HOST), 2379)).map(drop).map_err(|_| 0)
+                }
+                Component::ApiServer => {
+                    Some(self.admin.fetch("/readyz").code).filter(|code| *code != 200).map_or(Ok(()), Err)
+                }
+                _ => Ok(()),
+            }
+        });
+        self.running.lock().unwrap().insert(component, process);
+    }
+
+    fn flags(&self, component: Component) -> Vec<String> {
+        let host = self.ip(CONTROL_PLANE_HOST);
+        let as_user = |name: &str| {
+            self.write_kubeconfig(name, self.admin.address, &certified(&self.ca.client(name, None)));
+            format!("kubeconfig={name}.kubeconfig leader-elect=false secure-port=0 kube-api-qps=500 kube-api-burst=500")
+        };
+        let flags = match component {
+            Component::Etcd => format!(
+                "data-dir=etcd unsafe-no-fsync listen-client-urls=http://{host}:2379 advertise-client-urls=http://{host}:2379 \
+                 listen-peer-urls=http://{host}:2380 initial-advertise-peer-urls=http://{host}:2380 \
+                 initial-cluster=default=http://{host}:2380"
+            ),
+            Component::ApiServer => {
+                self.write_secrets();
+                format!(
+                    "etcd-servers=http://{host}:2379 bind-address={host} advertise-address={host} \
+                     endpoint-reconciler-type=none service-cluster-ip-range={}/25 authorization-mode=RBAC \
+                     disable-admission-plugins=TaintNodesByCondition client-ca-file=ca.crt \
+                     tls-cert-file=serving.crt tls-private-key-file=serving.key \
+                     service-account-issuer=https://bed.invalid service-account-key-file=accounts.key \
+                     service-account-signing-key-file=accounts.key requestheader-client-ca-file=front-proxy-ca.crt \
+                     requestheader-allowed-names=front-proxy requestheader-username-headers=X-Remote-User \
+                     requestheader-group-headers=X-Remote-Group requestheader-extra-headers-prefix=X-Remote-Extra- \
+                     proxy-client-cert-file=front-proxy.crt proxy-client-key-file=front-proxy.key \
+                     audit-policy-file=audit.json audit-log-path=audit.log {}",
+                    self.ip(0),
+                    self.options.api_server_flags,
+                )
+            }
+            Component::ControllerManager => {
+                format!(
+                    "{} use-service-account-credentials controllers={CONTROLLERS}",
+                    as_user("system:kube-controller-manager")
+                )
+            }
+            Component::Scheduler => as_user("system:kube-scheduler"),
+        };
+        flags.split_whitespace().map(Into::into).collect()
+    }
+
+    fn write_secrets(&self) {
+        if self.sandbox.folder.join("ca.crt").exists() {
+            return;
+        }
+        let serving = self.ca.server(&[&self.ip(CONTROL_PLANE_HOST).to_string()]);
+        let front_proxy = self.front_proxy_ca.client("front-proxy", None);
+        for (name, content) in [
+            ("ca.crt", self.ca.pem()),
+            ("front-proxy-ca.crt", self.front_proxy_ca.pem()),
+            ("serving.crt", serving.certificate),
+            ("serving.key", serving.key),
+            ("front-proxy.crt", front_proxy.certificate),
+            ("front-proxy.key", front_proxy.key),
+            ("audit.json", audit::policy(self.options.is_observed).to_string()),
+        ] {
+            self.sandbox.write(name, content);
+        }
+        let accounts = rcgen::KeyPair::generate().expect("a key");
+        self.sandbox.write("accounts.key", accounts.serialize_pem() + &accounts.public_key_pem());
+    }
+}
+
+pub fn base64(text: &str) -> ByteString {
+    ByteString(text.into())
+}
+
+fn certified(credential: &Credential) -> Value {
+    json!({"client-certificate-data": base64(&credential.certificate), "client-key-data": base64(&credential.key)})
+}

@@ -1,0 +1,245 @@
+//! One of our pods, run as a process with the pod's own arguments, environment, files and ServiceAccount.
+
+use std::{
+    env, fs,
+    net::{Ipv4Addr, SocketAddr},
+    path::Path,
+    process::Command,
+    sync::{
+        Arc, Mutex, OnceLock, Weak,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::ByteString;
+use serde_json::{Value, json};
+
+use crate::{
+    Json, RUNTIME,
+    client::{Client, plain_get},
+    kubelet::{Kubelets, finish, report},
+    plane::Plane,
+    process::Process,
+    tap::Tap,
+};
+
+const RESTART_DELAY: Duration = Duration::from_secs(1);
+
+pub struct Replica {
+    pub pod: Value,
+    ip: Ipv4Addr,
+    tap: OnceLock<Tap>,
+    /// Set when it listens on the Service's address, with no balancer between.
+    cluster_ip: OnceLock<Ipv4Addr>,
+    process: Mutex<Option<Process>>,
+    is_ready: AtomicBool,
+    starts: AtomicUsize,
+    pub(crate) is_ending: AtomicBool,
+}
+
+/// What the pod's thread remembers between its rounds.
+#[derive(Default)]
+struct Life {
+    exited: Option<Instant>,
+    reported: Option<bool>,
+    is_told_to_end: bool,
+}
+
+impl Replica {
+    pub(crate) fn start(pod: Value, ip: Ipv4Addr, kubelets: &Arc<Kubelets>) -> Arc<Self> {
+        let (tap, cluster_ip, process, is_ready, starts, is_ending) = Default::default();
+        let replica = Arc::new(Self { pod, ip, tap, cluster_ip, process, is_ready, starts, is_ending });
+        let (running, kubelets): (_, Weak<Kubelets>) = (replica.clone(), Arc::downgrade(kubelets));
+        thread::spawn(move || {
+            let mut life = Life::default();
+            while kubelets.upgrade().is_some_and(|kubelets| running.tend(&kubelets, &mut life)) {
+                thread::sleep(Duration::from_millis(if life.reported == Some(true) { 200 } else { 20 }));
+            }
+        });
+        replica
+    }
+
+    pub fn name(&self) -> &str {
+        self.pod.name()
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        (*self.cluster_ip.get().unwrap_or(&self.ip), self.port("api")).into()
+    }
+
+    pub fn health_address(&self) -> SocketAddr {
+        (self.address().ip(), self.port("health")).into()
+    }
+
+    pub fn tap(&self) -> &Tap {
+        self.tap.get().expect("a started pod in an observed cluster")
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.is_ready.load(Relaxed)
+    }
+
+    pub fn starts(&self) -> usize {
+        self.starts.load(Relaxed)
+    }
+
+    pub fn process_id(&self) -> Option<u32> {
+        self.process.lock().unwrap().as_ref().map(Process::id)
+    }
+
+    pub fn signal(&self, name: &str) {
+        self.process.lock().unwrap().iter_mut().for_each(|process| process.signal(name));
+    }
+
+    pub(crate) fn reap(&self) {
+        self.process.lock().unwrap().take();
+    }
+
+    pub fn metrics(&self) -> String {
+        plain_get(self.health_address(), "/metrics").unwrap_or_default().1
+    }
+
+    /// The sum of the series whose name and labels start so, after our prefix.
+    pub fn metric(&self, series: &str) -> f64 {
+        let (metrics, series) = (self.metrics(), format!("daemonset_scale_{series}"));
+        let lines = metrics.lines().filter(|line| line.starts_with(&series));
+        lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+    }
+
+    fn container(&self) -> &Value {
+        &self.pod["spec"]["containers"][0]
+    }
+
+    fn port(&self, name: &str) -> u16 {
+        let port = self.container()["ports"].items().iter().find(|port| port["name"] == name);
+        port.map_or(0, |port| port["containerPort"].int().try_into().unwrap_or(0))
+    }
+
+    /// One round of a kubelet's care. Returns whether the pod needs more.
+    fn tend(&self, kubelets: &Arc<Kubelets>, life: &mut Life) -> bool {
+        let (api, is_ending) = (&kubelets.plane.admin, self.is_ending.load(Relaxed));
+        let mut process = self.process.lock().unwrap();
+        let exit_code = process.as_mut().and_then(Process::exit_code);
+        if exit_code.is_some() {
+            (*process, life.exited) = (None, Some(Instant::now()));
+        }
+        let is_running = process.is_some();
+        drop(process);
+        let is_finished = exit_code.is_some() && self.pod["spec"]["restartPolicy"] == "Never";
+        if is_finished || is_ending && !is_running {
+            kubelets.replicas.lock().unwrap().remove(self.pod.uid());
+            let phase = if exit_code == Some(0) { "Succeeded" } else { "Failed" };
+            RUNTIME.block_on(report(api, &self.pod, phase, false));
+            is_ending.then(|| RUNTIME.block_on(finish(api, &self.pod)));
+            return false;
+        }
+        if is_ending && !std::mem::replace(&mut life.is_told_to_end, true) {
+            self.signal("TERM");
+        }
+        let are_mounted = self.mount_secrets(&kubelets.plane);
+        let may_start = !kubelets.outage.load(Relaxed) && life.exited.is_none_or(|at| at.elapsed() > RESTART_DELAY);
+        if !is_running && may_start && are_mounted {
+            self.launch(kubelets);
+        }
+        let probe = self.container()["readinessProbe"]["httpGet"]["path"].text();
+        // A benchmark probes no more often than a kubelet would.
+        let is_spared = is_running && self.is_ready() && !kubelets.plane.options.is_observed && fastrand::u8(..10) > 0;
+        let is_ready =
+            !is_ending && (is_spared || plain_get(self.health_address(), probe).is_some_and(|(code, _)| code == 200));
+        self.is_ready.store(is_ready, Relaxed);
+        if life.reported.replace(is_ready) != Some(is_ready) {
+            RUNTIME.block_on(report(api, &self.pod, "Running", is_ready));
+        }
+        true
+    }
+
+    /// Each mounted Secret's name and path.
+    fn mounts(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.container()["volumeMounts"].items().iter().filter_map(|mount| {
+            let volume = self.pod["spec"]["volumes"].items().iter().find(|volume| volume["name"] == mount["name"])?;
+            Some((volume["secret"]["secretName"].as_str()?, mount["mountPath"].text()))
+        })
+    }
+
+    fn namespaced(&self, rest: &str) -> String {
+        format!("/api/v1/namespaces/{}/{rest}", self.pod["metadata"]["namespace"].text())
+    }
+
+    fn mount_secrets(&self, plane: &Plane) -> bool {
+        self.mounts().all(|(secret, path)| {
+            let secret = plane.admin.fetch(&self.namespaced(&format!("secrets/{secret}")));
+            for (key, value) in secret.body["data"].as_object().into_iter().flatten() {
+                let ByteString(content) = serde_json::from_value(value.clone()).expect("base64");
+                plane.sandbox.write(&format!("{}{path}/{key}", self.name()), content);
+            }
+            secret.code == 200
+        })
+    }
+
+    fn launch(&self, kubelets: &Arc<Kubelets>) {
+        let plane = &kubelets.plane;
+        let account =
+            self.namespaced(&format!("serviceaccounts/{}/token", self.pod["spec"]["serviceAccountName"].text()));
+        let granted = plane.admin.call("POST", &account, &json!({"spec": {"expirationSeconds": 7 * 86400}}));
+        let Some(token) = granted.body["status"]["token"].as_str() else { return };
+        let service = plane.admin.fetch(&self.namespaced("services/daemonset-scale")).body;
+        let cluster_ip: Option<Ipv4Addr> = service["spec"]["clusterIP"].text().parse().ok();
+        let mut server = plane.admin.address;
+        if plane.options.is_observed {
+            let port = service["spec"]["ports"][0]["port"].int().try_into().unwrap_or(0);
+            cluster_ip.into_iter().for_each(|ip| kubelets.route((ip, port).into()));
+            let upstream = Client::new(server, &server.ip().to_string(), &plane.ca.pem(), None);
+            let tap = || Tap::start((self.ip, 6443).into(), &plane.ca.server(&[&self.ip.to_string()]), upstream);
+            server = self.tap.get_or_init(tap).address;
+        } else if let Some(ip) = cluster_ip {
+            self.cluster_ip.get_or_init(|| ip);
+        }
+        let mut command = match env::var_os("TESTBED_ROOTFS") {
+            Some(root) => self.in_empty_root(plane, Path::new(&root), server, token),
+            None => {
+                let mut command = plane.sandbox.command(&plane.options.binary);
+                command.env("KUBECONFIG", plane.write_kubeconfig(self.name(), server, &json!({"token": token})));
+                command
+            }
+        };
+        let own_files = plane.sandbox.folder.join(self.name());
+        command.args(self.container()["args"].items().iter().map(|argument| {
+            let argument = argument.text().replace("0.0.0.0", &self.address().ip().to_string());
+            self.mounts().fold(argument, |it, (_, path)| {
+                it.replace(&format!("={path}"), &format!("={}{path}", own_files.display()))
+            })
+        }));
+        for variable in self.container()["env"].items() {
+            let field = format!("/{}", variable["valueFrom"]["fieldRef"]["fieldPath"].text().replace('.', "/"));
+            command.env(variable["name"].text(), self.pod.pointer(&field).unwrap_or(&variable["value"]).text());
+        }
+        *self.process.lock().unwrap() = Some(Process::spawn(&mut command, &plane.log_path(self.name())));
+        self.starts.fetch_add(1, Relaxed);
+    }
+
+    /// As a container runs: as the pod's user, in the image's root, with in-cluster credentials.
+    fn in_empty_root(&self, plane: &Plane, root: &Path, server: SocketAddr, token: &str) -> Command {
+        let folder = root.join("var/run/secrets/kubernetes.io/serviceaccount");
+        fs::create_dir_all(&folder).expect("a writable TESTBED_ROOTFS");
+        for (name, content) in
+            [("token", token), ("ca.crt", &plane.ca.pem()), ("namespace", self.pod["metadata"]["namespace"].text())]
+        {
+            let staged = folder.join(self.name());
+            fs::write(&staged, content)
+                .and_then(|()| fs::rename(staged, folder.join(name)))
+                .expect("a writable TESTBED_ROOTFS");
+        }
+        let user = &self.pod["spec"]["securityContext"];
+        let mut command = plane.sandbox.command("chroot");
+        command
+            .arg(format!("--userspec={}:{}", user["runAsUser"], user["runAsGroup"]))
+            .arg(root)
+            .arg("/daemonset-scale");
+        command
+            .env("KUBERNETES_SERVICE_HOST", server.ip().to_string())
+            .env("KUBERNETES_SERVICE_PORT", server.port().to_string());
+        command
+    }
+}

@@ -1,0 +1,237 @@
+//! A namespace and worker nodes on a cluster, with the steps that scenarios share.
+
+use std::{
+    collections::BTreeSet,
+    ops::Deref,
+    sync::atomic::{AtomicUsize, Ordering},
+};
+
+use serde_json::{Value, json};
+
+use crate::{
+    API, Cluster, Json, Lease, RUNTIME,
+    client::Answer,
+    eventually, kubelet,
+    objects::{self, is_failed, is_healthy, is_linked, merged},
+};
+
+static SCENES: AtomicUsize = AtomicUsize::new(0);
+
+pub struct Scene {
+    cluster: Lease,
+    pub namespace: String,
+    nodes_made: AtomicUsize,
+}
+
+impl Deref for Scene {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.cluster
+    }
+}
+
+impl Scene {
+    pub fn new(cluster: Lease, nodes: usize) -> Self {
+        Self::named(cluster, &format!("scene-{}", SCENES.fetch_add(1, Ordering::Relaxed)), nodes)
+    }
+
+    pub fn named(cluster: Lease, namespace: &str, nodes: usize) -> Self {
+        let scene = Self { cluster, namespace: namespace.into(), nodes_made: AtomicUsize::new(0) };
+        scene.admin.create("/api/v1/namespaces", &json!({"metadata": {"name": namespace}}));
+        eventually("the default ServiceAccount", 200, || {
+            scene.admin.fetch(&scene.path("serviceaccounts/default")).code
+        });
+        for _ in 0..nodes {
+            scene.add_node(json!({}));
+        }
+        scene
+    }
+
+    /// The URL of a collection or object in this namespace, from "pods" or "daemonsets/agent".
+    pub fn path(&self, what: &str) -> String {
+        let group = match what.split(['/', '?']).next().unwrap_or_default() {
+            "daemonsets" | "deployments" | "statefulsets" => "apis/apps",
+            "poddisruptionbudgets" => "apis/policy",
+            "jobs" => "apis/batch",
+            "roles" | "rolebindings" => "apis/rbac.authorization.k8s.io",
+            "widgets" | "gadgets" => "apis/example.com",
+            _ => "api",
+        };
+        format!("/{group}/v1/namespaces/{}/{what}", self.namespace)
+    }
+
+    /// The same in our API.
+    pub fn view(&self, what: &str) -> String {
+        format!("{API}/namespaces/{}/{what}", self.namespace)
+    }
+
+    #[track_caller]
+    pub fn get(&self, what: &str) -> Value {
+        self.admin.get(&self.path(what))
+    }
+
+    #[track_caller]
+    pub fn create(&self, resource: &str, object: &Value) -> Value {
+        self.admin.create(&self.path(resource), object)
+    }
+
+    #[track_caller]
+    pub fn merge(&self, what: &str, patch: Value) -> Value {
+        self.admin.merge(&self.path(what), &patch)
+    }
+
+    #[track_caller]
+    pub fn delete(&self, what: &str) {
+        self.admin.delete(&self.path(what));
+    }
+
+    /// Nodes are named worker-0, worker-1 and so on.
+    pub fn add_node(&self, extra: Value) -> String {
+        let name = format!("worker-{}", self.nodes_made.fetch_add(1, Ordering::Relaxed));
+        self.admin.create("/api/v1/nodes", &merged(objects::node(&name, "worker"), extra));
+        name
+    }
+
+    /// With its pods, for which the pod garbage collector would take a minute.
+    pub fn remove_node(&self, name: &str) {
+        self.admin.delete(&format!("/api/v1/nodes/{name}"));
+        self.admin.delete(&self.path(&format!("pods?fieldSelector=spec.nodeName={name}")));
+    }
+
+    pub fn set_taints(&self, node: &str, taints: Value) {
+        self.admin.merge(&format!("/api/v1/nodes/{node}"), &json!({"spec": {"taints": taints}}));
+    }
+
+    /// The DaemonSet controller leaves its status alone after some changes to nodes, until its next sync.
+    pub fn resync(&self, daemonset: &str) {
+        self.merge(
+            &format!("daemonsets/{daemonset}"),
+            json!({"metadata": {"annotations": {"resync": fastrand::u64(..).to_string()}}}),
+        );
+    }
+
+    /// Creates a DaemonSet, and waits for that many healthy pods.
+    #[track_caller]
+    pub fn daemonset(&self, name: &str, pods: usize, extra: Value) {
+        self.create("daemonsets", &merged(objects::workload(name), extra));
+        self.await_pods(name, pods);
+    }
+
+    pub fn budget(&self, name: &str, spec: Value) {
+        self.create("poddisruptionbudgets", &objects::budget(name, spec));
+    }
+
+    /// The DaemonSet "agent" on that many nodes, under a working budget "agent" with `maxUnavailable: 1`.
+    #[track_caller]
+    pub fn budgeted_agent(&self, pods: usize) {
+        self.daemonset("agent", pods, json!({}));
+        self.budget("agent", json!({"maxUnavailable": 1}));
+        self.await_agent(pods);
+    }
+
+    /// Waits until the budget "agent" is right for that many healthy pods.
+    #[track_caller]
+    pub fn await_agent(&self, pods: usize) {
+        self.await_pods("agent", pods);
+        eventually("linked pods", pods, || self.linked("agent"));
+        let pods = pods.try_into().expect("a small number");
+        self.await_numbers("agent", [pods, pods, pods - 1, 1]);
+    }
+
+    pub fn pods(&self, app: &str) -> Vec<Value> {
+        self.admin.list(&self.path(&format!("pods?labelSelector=app={app}")))
+    }
+
+    /// The uids of the pods that are not being deleted.
+    pub fn uids(&self, app: &str) -> BTreeSet<String> {
+        let pods = self.pods(app);
+        pods.iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_null()).map(|pod| pod.uid().into()).collect()
+    }
+
+    pub fn linked(&self, app: &str) -> usize {
+        self.pods(app).iter().filter(|pod| is_linked(pod)).count()
+    }
+
+    #[track_caller]
+    pub fn await_pods(&self, app: &str, count: usize) {
+        eventually(&format!("the health of {app}'s pods"), vec![true; count], || {
+            self.pods(app).iter().map(is_healthy).collect::<Vec<_>>()
+        });
+    }
+
+    /// Expected, healthy, desired and allowed. `None` while it is `SyncFailed` or not yet computed.
+    pub fn numbers(&self, budget: &str) -> Option<[i64; 4]> {
+        let budget = self.get(&format!("poddisruptionbudgets/{budget}"));
+        let is_current =
+            !is_failed(&budget) && budget["status"]["observedGeneration"] == budget["metadata"]["generation"];
+        is_current.then(|| {
+            ["expectedPods", "currentHealthy", "desiredHealthy", "disruptionsAllowed"]
+                .map(|it| budget["status"][it].int())
+        })
+    }
+
+    #[track_caller]
+    pub fn await_numbers(&self, budget: &str, numbers: [i64; 4]) {
+        eventually(&format!("budget {budget}"), Some(numbers), || self.numbers(budget));
+    }
+
+    /// Waits for `SyncFailed`, and returns its message.
+    #[track_caller]
+    pub fn await_failure(&self, budget: &str) -> String {
+        crate::wait_for("SyncFailed", || {
+            let budget = self.get(&format!("poddisruptionbudgets/{budget}"));
+            is_failed(&budget).then(|| budget.condition("DisruptionAllowed")["message"].text().into()).ok_or(budget)
+        })
+    }
+
+    pub fn evict(&self, pod: &Value) -> u16 {
+        self.eviction(pod, "").code
+    }
+
+    pub fn eviction(&self, pod: &Value, query: &str) -> Answer {
+        let options = json!({"preconditions": {"uid": pod.uid()}});
+        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name()}, "deleteOptions": options});
+        self.admin.call("POST", &format!("{}/eviction?{query}", objects::pod_path(pod)), &eviction)
+    }
+
+    pub fn set_ready(&self, pod: &Value, is_ready: bool) {
+        RUNTIME.block_on(kubelet::report(&self.admin, pod, "Running", is_ready));
+    }
+
+    /// From now on, new pods start but do not turn Ready.
+    pub fn hold_new_pods(&self) {
+        self.kubelets.held.lock().unwrap().insert(self.namespace.clone());
+    }
+
+    /// Ends the hold, and makes every started pod Ready.
+    pub fn release_pods(&self) {
+        self.kubelets.held.lock().unwrap().remove(&self.namespace);
+        let bound = || self.admin.list(&self.path("pods?fieldSelector=spec.nodeName!="));
+        eventually("pods that are starting", 0, || {
+            bound().iter().filter(|pod| pod["status"]["phase"] == "Pending").count()
+        });
+        bound().iter().filter(|pod| !is_healthy(pod)).for_each(|pod| self.set_ready(pod, true));
+    }
+
+    /// Our Events with this reason.
+    pub fn events(&self, reason: &str) -> Vec<Value> {
+        self.admin.list(&self.path(&format!("events?fieldSelector=reason={reason},source=daemonset-scale")))
+    }
+}
+
+impl Drop for Scene {
+    fn drop(&mut self) {
+        if self.cluster.is_pooled && !std::thread::panicking() {
+            // The namespace controller waits for some seconds first, and the next scene should not.
+            for resource in ["poddisruptionbudgets", "daemonsets", "deployments", "statefulsets", "jobs"] {
+                self.delete(resource);
+            }
+            eventually("pods left", 0, || {
+                self.admin.call("DELETE", &self.path("pods"), &Value::Null).body["items"].items().len()
+            });
+            self.admin.delete("/api/v1/nodes?labelSelector=pool!=system");
+            self.admin.call("DELETE", &format!("/api/v1/namespaces/{}", self.namespace), &Value::Null);
+        }
+    }
+}

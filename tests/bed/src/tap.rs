@@ -1,0 +1,153 @@
+//! A proxy between one of our pods and kube-apiserver, where faults of the network are injected.
+
+use std::{
+    convert::Infallible,
+    future::pending,
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+    time::Instant,
+};
+
+use anyhow::{Result, anyhow, bail};
+use bytes::Bytes;
+use futures::stream;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    server::conn::auto,
+};
+use tokio::{
+    net::TcpListener,
+    sync::watch,
+    task::{JoinHandle, JoinSet},
+};
+use tokio_rustls::TlsAcceptor;
+
+use crate::{RUNTIME, client::Client, pki::Credential};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    None,
+    /// Watches are broken off, and new ones refused.
+    CutWatches,
+    /// Watches stay open and deliver nothing, for good.
+    StallWatches,
+    /// Watches are broken off, and new ones ask for a version so old that kube-apiserver answers 410.
+    ExpireWatches,
+    /// Every request gets the bare 404 of a proxy that has lost its backend.
+    BareNotFound,
+    /// Pod patches get 429 with a Retry-After of two seconds.
+    Throttle,
+}
+
+pub struct Tap {
+    pub address: SocketAddr,
+    state: Arc<State>,
+    task: JoinHandle<()>,
+}
+
+struct State {
+    upstream: Client,
+    fault: watch::Sender<Fault>,
+    throttled: Mutex<Vec<Instant>>,
+}
+
+type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
+
+impl Tap {
+    pub(crate) fn start(address: SocketAddr, credential: &Credential, upstream: Client) -> Self {
+        let state = Arc::new(State { upstream, fault: watch::Sender::new(Fault::None), throttled: Mutex::default() });
+        let shared = state.clone();
+        let task = serve(address, credential, move |request| shared.clone().forward(request));
+        Self { address, state, task }
+    }
+
+    pub fn inject(&self, fault: Fault) {
+        self.state.fault.send_replace(fault);
+    }
+
+    /// When each 429 was sent.
+    pub fn throttled(&self) -> Vec<Instant> {
+        self.state.throttled.lock().unwrap().clone()
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+/// Serves HTTPS until the task is aborted. An `Err` from `answer` breaks the connection off.
+pub fn serve<Answer: Future<Output = Result<Response<Body>>> + Send + 'static>(
+    address: SocketAddr,
+    credential: &Credential,
+    answer: impl Fn(Request<Incoming>) -> Answer + Clone + Send + Sync + 'static,
+) -> JoinHandle<()> {
+    let acceptor = TlsAcceptor::from(credential.server_config());
+    let socket = crate::wait_for("a port", || RUNTIME.block_on(TcpListener::bind(address)));
+    RUNTIME.spawn(async move {
+        let mut connections = JoinSet::new();
+        while let Ok((stream, _)) = socket.accept().await {
+            let (acceptor, answer) = (acceptor.clone(), answer.clone());
+            connections.spawn(async move {
+                stream.set_nodelay(true)?;
+                let stream = TokioIo::new(acceptor.accept(stream).await?);
+                let served =
+                    auto::Builder::new(TokioExecutor::new()).serve_connection(stream, service_fn(answer)).await;
+                served.map_err(|error| anyhow!(error))
+            });
+            while connections.try_join_next().is_some() {}
+        }
+    })
+}
+
+pub fn whole(body: impl Into<Bytes>) -> Body {
+    Full::new(body.into()).map_err(|never: Infallible| match never {}).boxed_unsync()
+}
+
+impl State {
+    async fn forward(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>> {
+        let (head, body) = request.into_parts();
+        let (mut path, body) = (head.uri.to_string(), body.collect().await?.to_bytes());
+        let (is_watch, fault) = (path.contains("watch=true"), *self.fault.borrow());
+        match fault {
+            Fault::CutWatches if is_watch => bail!("cut"),
+            Fault::ExpireWatches if is_watch => path = path.replace("resourceVersion=", "resourceVersion=1&was="),
+            Fault::BareNotFound => return Ok(Response::builder().status(404).body(whole("404 page not found"))?),
+            Fault::Throttle if head.method == "PATCH" && path.contains("/pods/") => {
+                self.throttled.lock().unwrap().push(Instant::now());
+                return Ok(Response::builder().status(429).header("retry-after", "2").body(whole("slow down"))?);
+            }
+            _ => {}
+        }
+        let headers = head.headers.iter().filter(|(name, _)| *name != "host");
+        let request = headers
+            .fold(self.upstream.request(head.method.as_str(), &path), |it, (name, value)| it.header(name, value));
+        let response = self.upstream.send(request.body(Full::new(body))?).await?;
+        Ok(response
+            .map(|body| if is_watch { self.meddle(body, fault) } else { body.map_err(Into::into).boxed_unsync() }))
+    }
+
+    fn meddle(&self, body: Incoming, begun_under: Fault) -> Body {
+        let frames = stream::unfold((body, self.fault.subscribe()), move |(mut body, mut faults)| async move {
+            let strikes = |fault: &Fault| match fault {
+                Fault::None | Fault::Throttle => false,
+                Fault::ExpireWatches => begun_under != Fault::ExpireWatches,
+                _ => true,
+            };
+            let frame = tokio::select! {
+                biased;
+                fault = async { faults.wait_for(strikes).await.map_or(Fault::CutWatches, |fault| *fault) } => match fault {
+                    Fault::StallWatches => pending().await,
+                    _ => Err(anyhow!("cut")),
+                },
+                frame = body.frame() => frame?.map_err(Into::into),
+            };
+            Some((frame, (body, faults)))
+        });
+        StreamBody::new(frames).boxed_unsync()
+    }
+}

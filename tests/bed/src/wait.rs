@@ -1,0 +1,51 @@
+//! Waiting for conditions.
+
+use std::{
+    fmt::Debug,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+/// Long enough for the slowest recovery: a minute of discovery refresh, and then a nudge's back-off.
+const PATIENCE: Duration = Duration::from_secs(180);
+const POLL: Duration = Duration::from_millis(100);
+
+/// Polls until `probe` gives `Ok`. On a timeout, its last `Err` says what was seen.
+#[track_caller]
+pub fn wait_for<T, Seen: Debug>(what: &str, mut probe: impl FnMut() -> Result<T, Seen>) -> T {
+    let start = Instant::now();
+    loop {
+        match probe() {
+            Ok(found) => return found,
+            Err(seen) => assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}; last saw {seen:?}"),
+        }
+        sleep(POLL);
+    }
+}
+
+#[track_caller]
+pub fn eventually<T: Debug + PartialEq<Wanted>, Wanted: Debug>(
+    what: &str,
+    wanted: Wanted,
+    mut probe: impl FnMut() -> T,
+) {
+    wait_for(&format!("{what} to be {wanted:?}"), || match probe() {
+        seen if seen == wanted => Ok(()),
+        seen => Err(seen),
+    });
+}
+
+/// For claims that something does not happen, which only time can show.
+#[track_caller]
+pub fn holds_for<T: Debug + PartialEq<Wanted>, Wanted: Debug>(
+    seconds: u64,
+    what: &str,
+    wanted: Wanted,
+    mut probe: impl FnMut() -> T,
+) {
+    let start = Instant::now();
+    while start.elapsed().as_secs() < seconds {
+        assert_eq!(probe(), wanted, "{what}, after {:?}", start.elapsed());
+        sleep(POLL * 2);
+    }
+}
