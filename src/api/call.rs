@@ -71,12 +71,13 @@ impl Call {
         }
     }
 
-    /// The one name that a list is narrowed to, which lets `resourceNames` grant it.
-    pub fn selected_name(&self) -> &str {
+    /// The one value that the field selector of a list allows for a field, or an empty one.
+    pub fn selected(&self, field: &str) -> &str {
         let selector = self.parameter("fieldSelector");
-        let name = selector.split(',').find_map(|term| term.strip_prefix("metadata.name="));
-        let is_plain = ["list", "watch"].contains(&self.verb.as_str()) && !selector.contains('\\');
-        name.filter(|_| is_plain).map_or("", |name| name.strip_prefix('=').unwrap_or(name))
+        let value = selector.split(',').find_map(|term| term.strip_prefix(field)?.strip_prefix('='));
+        let value = value.map_or("", |value| value.strip_prefix('=').unwrap_or(value));
+        let is_list = ["list", "watch"].contains(&self.verb.as_str());
+        if is_list && !selector.contains('\\') && is_segment(value) { value } else { "" }
     }
 
     pub(super) fn route(&self) -> Result<Route<'_>, Failure> {
@@ -116,12 +117,16 @@ impl Target {
             ["apis", names::GROUP, names::VERSION, resource, rest @ ..] => ("", *resource, rest),
             _ => return Ok(Self::Path(format!("/{}", segments.join("/")))),
         };
-        if let Some(segment) = segments.iter().find(|it| ["", ".", ".."].contains(it) || it.contains('%')) {
+        if let Some(segment) = segments.iter().find(|it| !is_segment(it)) {
             return Err(Failure::new(400, format!("the path has the invalid segment {segment:?}")));
         }
         let (name, subresource) = rest.split_first().map_or(("", String::new()), |(name, rest)| (name, rest.join("/")));
         Ok(Self::Resource { namespace: namespace.into(), resource: resource.into(), name: name.into(), subresource })
     }
+}
+
+fn is_segment(text: &str) -> bool {
+    !["", ".", ".."].contains(&text) && !text.contains(['/', '%'])
 }
 
 #[cfg(test)]
@@ -156,7 +161,7 @@ mod tests {
             ("x=%5C,metadata.name=a", ""),
         ] {
             assert_eq!(
-                call(Method::GET, &format!("/daemonsets?fieldSelector={selector}")).unwrap().selected_name(),
+                call(Method::GET, &format!("/daemonsets?fieldSelector={selector}")).unwrap().selected("metadata.name"),
                 name
             );
         }

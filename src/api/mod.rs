@@ -88,6 +88,8 @@ impl Api {
 
     /// Selectors and continue tokens go to `apps/v1` as they came, so they mean exactly what they mean there.
     async fn read_list(&self, call: &Call, namespace: &str) -> Result<(PageMeta, Vec<DaemonSet>), Failure> {
+        // kube-apiserver narrows only the first page to a selected namespace, and then repeats items on the second.
+        let namespace = if namespace.is_empty() { call.selected("metadata.namespace") } else { namespace };
         let pass = |query: Query, name| query.with(name, call.parameter(name));
         let selected = ["labelSelector", "fieldSelector"].into_iter().fold(Query::within(namespace), pass);
         // A current list satisfies every other kind of version match.

@@ -122,7 +122,7 @@ impl<'a> Attributes<'a> {
                 version: VERSION,
                 namespace,
                 resource,
-                name: if name.is_empty() { call.selected_name() } else { name },
+                name: if name.is_empty() { call.selected("metadata.name") } else { name },
                 subresource,
                 field_selector: selector("fieldSelector"),
                 label_selector: selector("labelSelector"),

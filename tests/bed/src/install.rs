@@ -6,7 +6,8 @@ use k8s_openapi::ByteString;
 use serde_json::Value;
 
 use crate::{
-    API, API_SERVICE, Cluster, Component, Json, Replica, client::Client, eventually, pki::Credential, wait_for,
+    API, API_SERVICE, Cluster, Component, Json, Replica, client::Client, eventually, pki::Credential, tap::Fault,
+    wait_for,
 };
 
 impl Cluster {
@@ -63,6 +64,11 @@ impl Cluster {
         eventually("running replicas", 0, || {
             self.replicas().iter().inspect(|replica| replica.signal("KILL")).filter_map(|it| it.process_id()).count()
         });
+    }
+
+    /// Puts the fault between every replica and kube-apiserver.
+    pub fn inject(&self, fault: Fault) {
+        self.replicas().iter().for_each(|replica| replica.tap().inject(fault));
     }
 
     pub fn end_outage(&self) {

@@ -103,6 +103,12 @@ impl Scene {
         self.admin.merge(&format!("/api/v1/nodes/{node}"), &json!({"spec": {"taints": taints}}));
     }
 
+    /// Takes a node out of the DaemonSet's count, or puts it back, without touching its pod.
+    pub fn set_tainted(&self, node: &str, is_tainted: bool, daemonset: &str) {
+        self.set_taints(node, json!(is_tainted.then(|| [json!({"key": "example.com/busy", "effect": "NoSchedule"})])));
+        self.resync(daemonset);
+    }
+
     /// The DaemonSet controller leaves its status alone after some changes to nodes, until its next sync.
     pub fn resync(&self, daemonset: &str) {
         self.merge(

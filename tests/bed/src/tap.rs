@@ -4,7 +4,10 @@ use std::{
     convert::Infallible,
     future::pending,
     net::SocketAddr,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::Instant,
 };
 
@@ -36,8 +39,12 @@ pub enum Fault {
     StallWatches,
     /// Watches are broken off, and new ones ask for a version so old that kube-apiserver answers 410.
     ExpireWatches,
-    /// Every request gets the bare 404 of a proxy that has lost its backend.
-    BareNotFound,
+    /// Requests with this in their path get the bare 404 of a proxy that has lost its backend.
+    BareNotFound(&'static str),
+    /// That many pod patches pass, and all later ones hang.
+    HoldPatchesAfter(usize),
+    /// Reads other than watches wait until the fault ends.
+    HoldReads,
     /// Pod patches get 429 with a Retry-After of two seconds.
     Throttle,
 }
@@ -52,19 +59,26 @@ struct State {
     upstream: Client,
     fault: watch::Sender<Fault>,
     throttled: Mutex<Vec<Instant>>,
+    patches: AtomicUsize,
 }
 
 type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
 
 impl Tap {
     pub(crate) fn start(address: SocketAddr, credential: &Credential, upstream: Client) -> Self {
-        let state = Arc::new(State { upstream, fault: watch::Sender::new(Fault::None), throttled: Mutex::default() });
+        let state = Arc::new(State {
+            upstream,
+            fault: watch::Sender::new(Fault::None),
+            throttled: Mutex::default(),
+            patches: 0.into(),
+        });
         let shared = state.clone();
         let task = serve(address, credential, move |request| shared.clone().forward(request));
         Self { address, state, task }
     }
 
     pub fn inject(&self, fault: Fault) {
+        self.state.patches.store(0, Ordering::Relaxed);
         self.state.fault.send_replace(fault);
     }
 
@@ -113,11 +127,20 @@ impl State {
         let (head, body) = request.into_parts();
         let (mut path, body) = (head.uri.to_string(), body.collect().await?.to_bytes());
         let (is_watch, fault) = (path.contains("watch=true"), *self.fault.borrow());
+        let is_pod_patch = head.method == "PATCH" && path.contains("/pods/");
         match fault {
             Fault::CutWatches if is_watch => bail!("cut"),
             Fault::ExpireWatches if is_watch => path = path.replace("resourceVersion=", "resourceVersion=1&was="),
-            Fault::BareNotFound => return Ok(Response::builder().status(404).body(whole("404 page not found"))?),
-            Fault::Throttle if head.method == "PATCH" && path.contains("/pods/") => {
+            Fault::HoldReads if head.method == "GET" && !is_watch => {
+                self.fault.subscribe().wait_for(|now| *now != fault).await?;
+            }
+            Fault::BareNotFound(part) if path.contains(part) => {
+                return Ok(Response::builder().status(404).body(whole("404 page not found"))?);
+            }
+            Fault::HoldPatchesAfter(most) if is_pod_patch && self.patches.fetch_add(1, Ordering::Relaxed) >= most => {
+                pending().await
+            }
+            Fault::Throttle if is_pod_patch => {
                 self.throttled.lock().unwrap().push(Instant::now());
                 return Ok(Response::builder().status(429).header("retry-after", "2").body(whole("slow down"))?);
             }
@@ -134,9 +157,9 @@ impl State {
     fn meddle(&self, body: Incoming, begun_under: Fault) -> Body {
         let frames = stream::unfold((body, self.fault.subscribe()), move |(mut body, mut faults)| async move {
             let strikes = |fault: &Fault| match fault {
-                Fault::None | Fault::Throttle => false,
+                Fault::CutWatches | Fault::StallWatches => true,
                 Fault::ExpireWatches => begun_under != Fault::ExpireWatches,
-                _ => true,
+                _ => false,
             };
             let frame = tokio::select! {
                 biased;

@@ -1,0 +1,99 @@
+# Unit tests of the alert rules, for promtool. Samples are one minute apart.
+rule_files: [../manifests/chart/files/alerts.yaml]
+tests:
+  - name: every replica goes away
+    interval: 1m
+    input_series:
+      - {series: 'daemonset_scale_build_info{pod="a"}', values: '1x10 stale'}
+    alert_rule_test:
+      - {alertname: DaemonSetScaleDown, eval_time: 14m, exp_alerts: []}
+      - alertname: DaemonSetScaleDown
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No replica is up, so DaemonSet budgets refuse evictions and no namespace finishes deleting.
+  - name: nobody leads
+    interval: 1m
+    input_series:
+      - {series: 'daemonset_scale_candidate{pod="a"}', values: '1x30'}
+      - {series: 'daemonset_scale_leader{pod="a"}', values: '1x10 0x20'}
+    alert_rule_test:
+      - {alertname: DaemonSetScaleNoLeader, eval_time: 14m, exp_alerts: []}
+      - alertname: DaemonSetScaleNoLeader
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: No replica holds the Lease, so budgets do not follow changed counts.
+  - name: a budget stays wrong
+    interval: 1m
+    input_series:
+      - {series: 'daemonset_scale_budgets_out_of_sync{pod="a"}', values: '1x3 0x3 1x30'}
+      - {series: 'daemonset_scale_budgets_out_of_sync{pod="b"}', values: '0x40'}
+    alert_rule_test:
+      - {alertname: DaemonSetScaleBudgetsOutOfSync, eval_time: 15m, exp_alerts: []}
+      - alertname: DaemonSetScaleBudgetsOutOfSync
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A DaemonSet's budget is SyncFailed or has an old count.
+  - name: patches keep failing
+    interval: 1m
+    input_series:
+      - {series: 'daemonset_scale_pending_pods', values: '1x60'}
+      - {series: 'daemonset_scale_link_failures_total', values: '0x20 1+1x40'}
+    alert_rule_test:
+      - {alertname: DaemonSetScaleLinksFailing, eval_time: 30m, exp_alerts: []}
+      - alertname: DaemonSetScaleLinksFailing
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Some pods cannot be linked or unlinked.
+  - name: a watch stops
+    interval: 1m
+    input_series:
+      - {series: 'daemonset_scale_cache_confirmed_timestamp_seconds{resource="pods"}', values: '0+60x10 600x20'}
+    alert_rule_test:
+      - {alertname: DaemonSetScaleCacheStale, eval_time: 15m, exp_alerts: []}
+      - alertname: DaemonSetScaleCacheStale
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A replica cannot watch kube-apiserver.
+  - name: reads fail
+    interval: 1m
+    input_series:
+      - {series: 'daemonset_scale_requests_total{route="scale",code="200"}', values: '0+100x60'}
+      - {series: 'daemonset_scale_requests_total{route="scale",code="503"}', values: '0+1x20 20+20x40'}
+    alert_rule_test:
+      - {alertname: DaemonSetScaleErrors, eval_time: 20m, exp_alerts: []}
+      - alertname: DaemonSetScaleErrors
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: More than 5% of reads fail.
+  - name: the certificate is not renewed
+    interval: 1m
+    input_series:
+      - {series: 'daemonset_scale_certificate_expiry_timestamp_seconds{pod="a"}', values: '608400x130'}
+      - {series: 'daemonset_scale_certificate_expiry_timestamp_seconds{pod="starting"}', values: '0x130'}
+    alert_rule_test:
+      - {alertname: DaemonSetScaleCertificateExpiring, eval_time: 110m, exp_alerts: []}
+      - alertname: DaemonSetScaleCertificateExpiring
+        eval_time: 125m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The serving certificate expires within a week.
+  - name: a read-only install needs no leader
+    interval: 1m
+    input_series:
+      - {series: 'daemonset_scale_candidate', values: '0x30'}
+      - {series: 'daemonset_scale_leader', values: '0x30'}
+    alert_rule_test:
+      - {alertname: DaemonSetScaleNoLeader, eval_time: 20m, exp_alerts: []}

@@ -1,0 +1,169 @@
+//! Request rates and latencies, beside the alternatives.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures::future::join_all;
+use http_body_util::{BodyExt, Full};
+use serde_json::json;
+use testbed::{
+    DISRUPTION_CONTROLLER, Scene,
+    client::Client,
+    objects::{is_linked, merged, workload},
+};
+
+use crate::{
+    ceiling,
+    figures::{cpu_time, mebibytes, median, millis, print_table, quantile, spread},
+    progress,
+};
+
+const SLICE: Duration = Duration::from_secs(2);
+/// Spans the expiry of a cached authorization twice.
+const STEADY: Duration = Duration::from_secs(25);
+const NAMES: [&str; 4] = ["daemonset-scale", "ceiling", "built-in", "custom resource"];
+
+pub struct Series {
+    pub name: &'static str,
+    pub connections: usize,
+    /// One for each round.
+    pub rates: Vec<f64>,
+    latencies: Vec<f64>,
+}
+
+/// A request with a body is a POST.
+type Call = (String, Bytes);
+
+fn get(path: String) -> Call {
+    (path, Bytes::new())
+}
+
+async fn timed(client: &Client, (path, body): &Call) -> f64 {
+    let request =
+        client.request(if body.is_empty() { "GET" } else { "POST" }, path).header("accept", "application/json");
+    let started = Instant::now();
+    let response = client.send(request.body(Full::new(body.clone())).expect("a request")).await.expect("an answer");
+    assert_eq!(response.status(), 200, "{path}");
+    response.into_body().collect().await.expect("a body");
+    millis(started.elapsed())
+}
+
+/// One thread makes all the load, so that it takes as little as it can from the servers.
+struct Load(tokio::runtime::Runtime);
+
+impl Load {
+    /// Each client makes the calls in turn, one at a time. Returns the latencies of each call.
+    fn run(&self, clients: &[Client], calls: &[Call], length: Duration) -> Vec<Vec<f64>> {
+        let end = Instant::now() + length;
+        let each = self.0.block_on(join_all(clients.iter().map(|client| async move {
+            let mut latencies = vec![Vec::new(); calls.len()];
+            while latencies[0].is_empty() || Instant::now() < end {
+                for (call, latencies) in calls.iter().zip(&mut latencies) {
+                    latencies.push(timed(client, call).await);
+                }
+            }
+            latencies
+        })));
+        (0..calls.len()).map(|at| each.iter().flat_map(|latencies| latencies[at].clone()).collect()).collect()
+    }
+}
+
+fn connections(client: &Client, count: usize) -> Vec<Client> {
+    (0..count).map(|_| client.on_new_connection()).collect()
+}
+
+pub fn measure(scene: &Scene, rounds: u8) -> Vec<Series> {
+    let load = Load(tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime"));
+    let ours = scene.view("daemonsets/agent/scale");
+    let _ceiling = ceiling::start(scene, &scene.admin.get(&ours));
+    scene.define("Widget", true);
+    scene.create(
+        "widgets",
+        &json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": "w"}, "spec": {"replicas": 5}}),
+    );
+    scene.create("deployments", &workload("web"));
+    let calls =
+        [ours, ceiling::PATH.into(), scene.path("deployments/web/scale"), scene.path("widgets/w/scale")].map(get);
+    let clients = connections(&scene.client_as("kube-system", "disruption-controller"), 16);
+    load.run(&clients, &calls, SLICE * 3);
+
+    let new = |connections| NAMES.map(|name| Series { name, connections, rates: Vec::new(), latencies: Vec::new() });
+    let mut groups = [new(1), new(16)];
+    for round in 0..usize::from(rounds) {
+        progress(&format!("speed: round {} of {rounds}", round + 1));
+        for group in &mut groups {
+            // Each takes a turn at going first.
+            for at in (0..4).map(|turn| (turn + round) % 4) {
+                let latencies = load.run(&clients[..group[at].connections], &calls[at..=at], SLICE).remove(0);
+                group[at].rates.push(latencies.len() as f64 / SLICE.as_secs_f64());
+                group[at].latencies.extend(latencies);
+            }
+        }
+    }
+    print_rates(&groups);
+
+    progress("speed: across the expiry of an authorization, with none cached, and directly");
+    let row = |what: &str, latencies: &[f64]| {
+        vec![what.into(), format!("{:.2}", median(latencies)), format!("{:.2}", quantile(latencies, 0.99))]
+    };
+    let steady = load.run(&clients[..1], &[calls[0].clone(), calls[2].clone()], STEADY);
+    let idle = json!({"spec": {"template": {"spec": {"nodeSelector": {"pool": "none"}}}}});
+    let names: Vec<_> = (0..200).map(|at| format!("cold-{at}")).collect();
+    names.iter().for_each(|name| drop(scene.create("daemonsets", &merged(workload(name), idle.clone()))));
+    std::thread::sleep(SLICE);
+    let pairs = names.iter().flat_map(|name| [get(scene.view(&format!("daemonsets/{name}/scale"))), calls[2].clone()]);
+    let cold = load.run(&clients[..1], &pairs.collect::<Vec<_>>(), Duration::ZERO).concat();
+    let every_other = |first| cold.iter().copied().skip(first).step_by(2).collect::<Vec<_>>();
+
+    let replica = scene.leader();
+    let mut pod = scene.pods("agent").into_iter().find(is_linked).expect("a linked pod");
+    pod["kind"] = json!("Pod");
+    pod["metadata"]["ownerReferences"] =
+        json!([merged(pod["metadata"]["ownerReferences"][1].clone(), json!({"controller": true}))]);
+    let review = json!({"request": {"uid": "u", "namespace": scene.namespace, "operation": "CREATE", "object": pod}});
+    let caller = scene.direct(&replica, None);
+    assert!(caller.on_new_connection().create("/link", &review)["response"]["patch"].is_string());
+    let webhook = load.run(&[caller], &[("/link".into(), review.to_string().into())], SLICE * 2);
+    print_table(&[
+        vec!["One connection".into(), "Median, ms".into(), "p99, ms".into()],
+        row("daemonset-scale, 25 s across expiries", &steady[0]),
+        row("built-in, in turn with it", &steady[1]),
+        row("daemonset-scale, no cached authorization", &every_other(0)),
+        row("built-in, in turn with it", &every_other(1)),
+        row("the webhook, directly", &webhook[0]),
+    ]);
+
+    let mut rows = vec![["Directly", "Requests/s", "CPU a request, us"].map(String::from).to_vec()];
+    for count in [1, 16] {
+        let clients = connections(&scene.proxied(&replica, DISRUPTION_CONTROLLER), count);
+        let sample = |_| {
+            let before = cpu_time(&replica);
+            let requests = load.run(&clients, &calls[..1], SLICE)[0].len() as f64;
+            (requests / SLICE.as_secs_f64(), millis(cpu_time(&replica) - before) * 1000.0 / requests)
+        };
+        let (rates, costs): (Vec<_>, Vec<_>) = (0..3).map(sample).unzip();
+        rows.push(vec![format!("connections: {count}"), spread(&rates, 0), spread(&costs, 1)]);
+    }
+    print_table(&rows);
+    println!("\nPeak memory under all this load: {:.1} MiB", mebibytes(&replica, "VmHWM"));
+    groups.into_iter().flatten().collect()
+}
+
+fn print_rates(groups: &[[Series; 4]]) {
+    let mut rows =
+        vec![["Connections", "Scale of", "Requests/s", "p99, ms", "Ours over it"].map(String::from).to_vec()];
+    for group in groups {
+        for Series { name, connections, rates, latencies } in group {
+            let ratios: Vec<f64> = group[0].rates.iter().zip(rates).map(|(ours, theirs)| ours / theirs).collect();
+            let ratio = if *name == NAMES[0] { String::new() } else { spread(&ratios, 2) };
+            rows.push(vec![
+                connections.to_string(),
+                (*name).into(),
+                spread(rates, 0),
+                format!("{:.2}", quantile(latencies, 0.99)),
+                ratio,
+            ]);
+        }
+    }
+    print_table(&rows);
+}

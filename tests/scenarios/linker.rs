@@ -1,0 +1,103 @@
+//! Linking many running pods, against resistance.
+
+use std::time::Duration;
+
+use serde_json::json;
+use testbed::{
+    Json, Scene, eventually,
+    objects::{is_linked, pod_path},
+    tap::Fault,
+};
+
+use crate::{assert_has, own, owners, shared};
+
+fn patches_of(scene: &Scene, pod: &str) -> usize {
+    scene.audit().iter().filter(|it| it.is_our_write() && it.resource == "pods" && it.name == pod).count()
+}
+
+#[test]
+fn linking_and_unlinking_resume_after_a_kill() {
+    let scene = own(30);
+    scene.daemonset("agent", 30, json!({}));
+    let original = owners(&scene, "agent");
+    let leader = scene.leader();
+    leader.tap().inject(Fault::HoldPatchesAfter(12));
+    scene.budget("agent", json!({"maxUnavailable": 1}));
+    eventually("linked pods", 12, || scene.linked("agent"));
+    leader.signal("KILL");
+    scene.inject(Fault::None);
+    scene.await_agent(30);
+
+    scene.inject(Fault::HoldPatchesAfter(12));
+    scene.delete("poddisruptionbudgets/agent");
+    eventually("linked pods", 18, || scene.linked("agent"));
+    scene.begin_outage();
+    scene.inject(Fault::None);
+    scene.end_outage();
+    eventually("the references", original, || owners(&scene, "agent"));
+}
+
+#[test]
+fn retry_after_is_respected() {
+    let scene = shared(30);
+    scene.daemonset("agent", 30, json!({}));
+    let leader = scene.leader();
+    leader.tap().inject(Fault::Throttle);
+    scene.budget("agent", json!({"maxUnavailable": 1}));
+    let refusals = testbed::wait_for("a second round", || {
+        Some(leader.tap().throttled()).filter(|all| all.len() > 10).ok_or("one")
+    });
+    assert!(refusals[10] - refusals[0] >= Duration::from_secs(2), "ten are in flight at most, and then it waits");
+    leader.tap().inject(Fault::None);
+    scene.await_agent(30);
+    assert_eq!(scene.events("LinkFailed").len(), 0);
+}
+
+#[test]
+fn one_refused_pod_neither_stalls_the_rest_nor_spins() {
+    let scene = own(12);
+    scene.daemonset("agent", 12, json!({}));
+    let stubborn = scene.pods("agent").remove(0);
+    // A webhook that cannot be reached, and fails closed.
+    let webhooks = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+    let webhook = json!({
+        "name": "veto.example.com", "admissionReviewVersions": ["v1"], "sideEffects": "None",
+        "clientConfig": {"url": format!("https://{}:1", scene.ip(252))},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["UPDATE"]}],
+        "matchConditions": [{"name": "one", "expression": format!("request.name == '{}'", stubborn.name())}],
+    });
+    scene.admin.create(webhooks, &json!({"metadata": {"name": "veto"}, "webhooks": [webhook]}));
+    let probe = format!("{}?dryRun=All", pod_path(&stubborn));
+    eventually("the veto", 500, || scene.admin.patch(&probe, testbed::client::MERGE, &json!({})).code);
+
+    scene.budget("agent", json!({"maxUnavailable": 1}));
+    let event = testbed::wait_for("an Event", || scene.events("LinkFailed").pop().ok_or("none"));
+    assert_eq!(event["involvedObject"]["uid"], stubborn.uid());
+    assert_has(event["message"].text(), "veto.example.com");
+    eventually("linked pods", 11, || scene.linked("agent"));
+    assert!((3..8).contains(&patches_of(&scene, stubborn.name())));
+    eventually("pending pods", 1.0, || scene.leader().metric("pending_pods"));
+    scene.admin.delete(&format!("{webhooks}/veto"));
+    scene.await_agent(12);
+}
+
+#[test]
+fn a_link_that_keeps_being_undone_is_reported_and_slows_down() {
+    let scene = shared(1);
+    scene.daemonset("agent", 1, json!({}));
+    let original = scene.pods("agent").remove(0);
+    scene.budget("agent", json!({"maxUnavailable": 1}));
+    let event = testbed::wait_for("an Event", || {
+        if is_linked(&scene.pods("agent")[0]) {
+            scene.admin.merge(
+                &pod_path(&original),
+                &json!({"metadata": {"ownerReferences": original["metadata"]["ownerReferences"]}}),
+            );
+        }
+        scene.events("LinkUndone").pop().ok_or("none")
+    });
+    assert_has(event["message"].text(), "backing off");
+    assert!((2..8).contains(&patches_of(&scene, original.name())));
+    scene.await_agent(1);
+    assert_eq!(scene.pods("agent")[0].uid(), original.uid());
+}

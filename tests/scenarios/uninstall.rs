@@ -1,0 +1,75 @@
+//! Leaving nothing behind, with the very commands that the manual gives.
+
+use serde_json::{Value, json};
+use testbed::{Scene, eventually};
+
+use crate::{assert_has, has_mark, own, owners, snippet};
+
+/// A linked DaemonSet with a marked budget, and its references from before.
+pub fn link_and_mark(scene: &Scene) -> Vec<(String, Value)> {
+    scene.daemonset("agent", 3, json!({}));
+    let original = owners(scene, "agent");
+    scene.budget("agent", json!({"maxUnavailable": 1}));
+    scene.await_agent(3);
+    scene.set_tainted("worker-0", true, "agent");
+    scene.await_numbers("agent", [2, 3, 1, 2]);
+    assert!(has_mark(scene, "agent"));
+    original
+}
+
+#[track_caller]
+pub fn assert_nothing_left(scene: &Scene, original: &[(String, Value)]) {
+    assert_eq!(owners(scene, "agent"), original);
+    assert!(!has_mark(scene, "agent"));
+    let kinds = "apiservices,mutatingwebhookconfigurations,validatingadmissionpolicies,validatingadmissionpolicybindings,\
+        clusterroles,clusterrolebindings,roles,rolebindings,namespaces,secrets,leases,serviceaccounts,pods,jobs";
+    eventually("objects of ours", Vec::<String>::new(), || {
+        let all = scene.kubectl(&format!("get {kinds} -A -o name")).success();
+        all.lines().filter(|name| name.contains("daemonset-scale")).map(String::from).collect::<Vec<_>>()
+    });
+    scene.delete("daemonsets/agent");
+    scene.await_pods("agent", 0);
+}
+
+#[test]
+fn the_documented_uninstall_leaves_nothing() {
+    let scene = own(3);
+    let original = link_and_mark(&scene);
+    let preview = scene.cli("unlink --dry-run");
+    assert_has(&preview.stderr, "still installed");
+    assert_has(&preview.success(), "3 pods unlinked, 1 budget unmarked (dry run)");
+    assert_eq!(scene.linked("agent"), 3);
+    scene.shell(&snippet("docs/operations.md", "uninstall")).success();
+    assert_nothing_left(&scene, &original);
+}
+
+#[test]
+fn unlink_restores_every_reference_when_we_are_gone() {
+    let scene = own(3);
+    let original = link_and_mark(&scene);
+    scene.begin_outage();
+    scene.kubectl("delete -k manifests --wait=false").success();
+    let report = scene.cli("check -o json");
+    assert_eq!((report.code, &report.json()["install"]["podsLeftLinked"]), (1, &json!(3)));
+    assert_has(&scene.cli("unlink").success(), "3 pods unlinked, 1 budget unmarked\n");
+    assert_eq!(scene.cli("unlink").success(), "0 pods unlinked, 0 budgets unmarked\n");
+    assert_eq!((owners(&scene, "agent"), has_mark(&scene, "agent")), (original, false));
+}
+
+#[test]
+fn the_documented_recovery_mends_a_careless_removal() {
+    let scene = own(3);
+    let original = link_and_mark(&scene);
+    scene.budget("doomed", json!({"maxUnavailable": 1}));
+    scene.daemonset("doomed", 2, json!({}));
+    eventually("linked pods", 2, || scene.linked("doomed"));
+    scene.begin_outage();
+    scene.kubectl("delete namespace daemonset-scale --wait=false").success();
+    scene.delete("daemonsets/doomed");
+    eventually("our pods", 0, || scene.replicas().len());
+    assert_eq!((scene.linked("agent"), scene.pods("doomed").len()), (3, 2));
+
+    scene.shell(&snippet("docs/operations.md", "recovery")).success();
+    scene.await_pods("doomed", 0);
+    assert_nothing_left(&scene, &original);
+}

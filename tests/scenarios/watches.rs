@@ -1,0 +1,88 @@
+//! Watches that break, stall or lag.
+
+use serde_json::json;
+use testbed::{Component, Json, Replica, Scene, eventually, holds_for, objects::workload, tap::Fault};
+
+use crate::{own, owners};
+
+fn replicas_of(scene: &Scene, replica: &Replica) -> i64 {
+    scene.proxied_admin(replica).get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"].int()
+}
+
+#[test]
+fn a_broken_watch_gives_way_to_live_reads() {
+    let scene = own(4);
+    scene.budgeted_agent(4);
+    let uids = scene.uids("agent");
+    for (round, (fault, logged)) in [
+        (Fault::ExpireWatches, "watch broke"),
+        (Fault::CutWatches, "watch broke"),
+        (Fault::StallWatches, "the watch stalled"),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let wanted = 3 - i64::try_from(round).unwrap();
+        scene.inject(fault);
+        scene.set_tainted(&format!("worker-{round}"), true, "agent");
+        for replica in scene.replicas() {
+            eventually(&format!("the scale under {fault:?}"), wanted, || replicas_of(&scene, &replica));
+            eventually("the log", true, || scene.log(replica.name()).contains(logged));
+        }
+        scene.inject(Fault::None);
+        scene.await_numbers("agent", [wanted, 4, wanted - 1, 5 - wanted]);
+    }
+    assert_eq!(scene.uids("agent"), uids);
+}
+
+#[test]
+fn a_stale_cache_never_decides_what_exists() {
+    let scene = own(2);
+    scene.daemonset("gone", 2, json!({}));
+    scene.budgeted_agent(2);
+    scene.inject(Fault::StallWatches);
+    let new = scene.create("daemonsets", &workload("new"));
+    scene.delete("daemonsets/gone");
+    for what in ["daemonsets/new", "daemonsets/new/scale"] {
+        assert_eq!(scene.admin.get(&scene.view(what)).uid(), new.uid());
+    }
+    assert_eq!(scene.admin.fetch(&scene.view("daemonsets/gone")).code, 404);
+
+    // A 404 that does not name the DaemonSet is no proof that it is gone.
+    let references = owners(&scene, "agent");
+    scene.inject(Fault::BareNotFound("/daemonsets"));
+    let states = scene.admin.record(&scene.path("pods"));
+    scene.launch(Component::ControllerManager);
+    let lookups =
+        || scene.audit().into_iter().filter(|it| it.user.ends_with("garbage-collector") && it.name == "agent");
+    eventually("the garbage collector's lookup", true, || lookups().any(|it| it.code != 200));
+    holds_for(2, "writes to the pods", 0, || {
+        states.states().iter().filter(|pod| pod.name().starts_with("agent-")).count()
+    });
+    assert!(lookups().all(|it| it.code != 404));
+    scene.inject(Fault::None);
+    scene.await_agent(2);
+    assert_eq!(owners(&scene, "agent"), references);
+}
+
+#[test]
+fn a_lagging_follower_cannot_leave_a_budget_wrong() {
+    let scene = own(3);
+    scene.budgeted_agent(3);
+    // kube-apiserver keeps to one replica. That one must be the follower.
+    let scales = |replica: &Replica| replica.metric(r#"requests_total{route="scale""#);
+    let leader = scene.leader();
+    let before = scales(&leader);
+    scene.admin.get(&scene.view("daemonsets/agent/scale"));
+    if scales(&leader) > before {
+        let successor = scene.follower();
+        leader.tap().inject(Fault::BareNotFound("/leases"));
+        eventually("the new leader", (1.0, 0.0), || (successor.metric("leader "), leader.metric("leader ")));
+    }
+    let (follower, leader) = (scene.follower(), scene.leader());
+    let (answered, nudged) = (scales(&follower), leader.metric("nudges_total"));
+    follower.tap().inject(Fault::StallWatches);
+    scene.set_tainted("worker-0", true, "agent");
+    scene.await_numbers("agent", [2, 3, 1, 2]);
+    assert!(scales(&follower) > answered && leader.metric("nudges_total") > nudged);
+}
