@@ -33,13 +33,13 @@ spec:
     - {name: newOwners, expression: "variables.new.metadata.?ownerReferences.orValue([])"}
     - {name: oldOwners, expression: "variables.old.metadata.?ownerReferences.orValue([])"}
     - name: daemonSets
-      expression: >-
+      expression: |-
         variables.oldOwners.filter(owner, owner.kind == 'DaemonSet' && (owner.apiVersion == 'daemonset-scale.io/v1' ||
           owner.apiVersion == 'apps/v1' && owner.?controller.orValue(false)))
     - {name: pair, expression: "variables.newOwners.filter(owner, owner.uid == variables.daemonSets[0].uid)"}
     # Each entry is an old map, its new form, and the keys in which they may differ.
     - name: comparisons
-      expression: >-
+      expression: |-
         variables.updated == 'Pod' ? [
           [variables.old, variables.new, dyn(['metadata'])],
           [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'ownerReferences'])]
@@ -65,7 +65,7 @@ spec:
       expression: request.operation != 'CREATE' || variables.new.type == 'Opaque'
     - message: daemonset-scale may only link or unlink a pod, nudge a budget, or set a caBundle
       reason: Forbidden
-      expression: >-
+      expression: |-
         variables.comparisons.all(maps, [maps[0], maps[1]].all(side, side.all(key,
           key in maps[2] || key in maps[0] && key in maps[1] && maps[0][key] == maps[1][key])))
     - message: daemonset-scale may not add a webhook
@@ -73,7 +73,7 @@ spec:
       expression: variables.updated != 'MutatingWebhookConfiguration' || size(variables.new.webhooks) == 1
     - message: daemonset-scale may only link or unlink the DaemonSet that already controls a pod
       reason: Forbidden
-      expression: >-
+      expression: |-
         variables.updated != 'Pod' || size(variables.daemonSets) > 0 &&
         variables.newOwners.filter(owner, owner.uid != variables.daemonSets[0].uid) ==
           variables.oldOwners.filter(owner, owner.uid != variables.daemonSets[0].uid) &&

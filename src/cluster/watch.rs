@@ -53,6 +53,14 @@ struct Follower<T> {
     updates: mpsc::Sender<Update<T>>,
 }
 
+#[derive(Default)]
+struct Trouble {
+    /// `None` while all is well.
+    cause: Option<String>,
+    pause: Duration,
+    list_time: Duration,
+}
+
 #[derive(Deserialize)]
 struct Event<T> {
     r#type: String,
@@ -62,25 +70,28 @@ struct Event<T> {
 impl<T: Object> Follower<T> {
     async fn run(&self) {
         let resource = T::RESOURCE.plural;
-        // The pause before the next list; `None` while all is well.
-        let mut pause = None;
+        let mut trouble = Trouble::default();
         // So that a watch which never works is seen to age.
         Self::report(Instant::now());
         loop {
-            let Err(error) = self.list_and_watch(&mut pause).await;
+            let Err(error) = self.list_and_watch(&mut trouble).await;
             self.send(Update::Reset).await;
-            if pause.is_none() {
+            let cause = Some(error.to_string());
+            if trouble.cause != cause {
                 warn!(resource, %error, "the watch broke; this cache is not used until it is listed again");
             }
-            let next = pause.map_or(FIRST_RETRY, |last| SLOWEST_RETRY.min(last * 2));
-            pause = Some(next);
-            sleep(next.mul_f32(1.0 + fastrand::f32() / 4.0).max(error.retry_after.unwrap_or_default())).await;
+            // However large the collection, a watch that keeps breaking lists for at most a third of the time.
+            let repeated = SLOWEST_RETRY.min(trouble.pause * 2).max(trouble.list_time * 2);
+            trouble.pause = if trouble.cause.is_some() { repeated } else { FIRST_RETRY };
+            trouble.cause = cause;
+            sleep(trouble.pause.mul_f32(1.0 + fastrand::f32() / 4.0).max(error.retry_after.unwrap_or_default())).await;
         }
     }
 
-    async fn list_and_watch(&self, pause: &mut Option<Duration>) -> Result<std::convert::Infallible, ApiError> {
+    async fn list_and_watch(&self, trouble: &mut Trouble) -> Result<std::convert::Infallible, ApiError> {
         let mut current_at = Instant::now();
         let mut version = self.cluster.for_each(&self.query, |object| self.send(Update::Put(object))).await?;
+        trouble.list_time = current_at.elapsed();
         loop {
             let started = Instant::now();
             let deadline = started + STALENESS_BOUND;
@@ -94,7 +105,7 @@ impl<T: Object> Follower<T> {
                 return Err(ApiError::without_answer("the watch ended early"));
             }
             current_at = Instant::now().min(started + TURN);
-            if pause.take().is_some() {
+            if trouble.cause.take().is_some() {
                 info!(resource = T::RESOURCE.plural, "the watch works again");
             }
         }

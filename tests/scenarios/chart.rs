@@ -127,12 +127,8 @@ fn values_reach_valid_objects_and_render_the_same_each_time() {
 fn applying_the_manifests_again_changes_nothing() {
     let scene = crate::own(0);
     let state = || {
-        let generation = |path| scene.admin.get(path)["metadata"]["generation"].int();
-        (
-            scene.ca_bundle(),
-            generation(WEBHOOK),
-            generation("/apis/apps/v1/namespaces/daemonset-scale/deployments/daemonset-scale"),
-        )
+        let pods: Vec<_> = scene.replicas().iter().map(|replica| replica.name().to_owned()).collect();
+        (scene.ca_bundle(), scene.admin.get(WEBHOOK)["metadata"]["generation"].int(), pods)
     };
     let (before, states) = (state(), scene.admin.record(API_SERVICE.rsplit_once('/').unwrap().0));
     for flags in ["", "--server-side", "--server-side --field-manager=flux --force-conflicts"] {

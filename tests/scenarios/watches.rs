@@ -15,7 +15,7 @@ fn a_broken_watch_gives_way_to_live_reads() {
     scene.budgeted_agent(4);
     let uids = scene.uids("agent");
     for (round, (fault, logged)) in [
-        (Fault::ExpireWatches, "watch broke"),
+        (Fault::ExpireWatches, "too old resource version"),
         (Fault::CutWatches, "watch broke"),
         (Fault::StallWatches, "the watch stalled"),
     ]
