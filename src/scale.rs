@@ -56,6 +56,6 @@ pub async fn find(
     let cached = cache.fresh().and_then(|daemonsets| daemonsets.get(namespace, name).cloned());
     match cached {
         Some(daemonset) => Ok(Some(daemonset)),
-        None => Ok(cluster.get(namespace, name).await?.map(Arc::new)),
+        None => Ok(Box::pin(cluster.get(namespace, name)).await?.map(Arc::new)),
     }
 }

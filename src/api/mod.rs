@@ -38,11 +38,12 @@ impl Api {
     }
 
     pub async fn answer(self: Arc<Self>, call: Call) -> Result<Reply, Failure> {
+        // A future is as large as its largest branch, and is copied on its way here. Boxing keeps the scale's small.
         match call.route()? {
             Route::Document(path) => document::serve(path, &call),
             Route::Scale { namespace, name } => self.scale(&call, namespace, name).await,
-            Route::Parent { namespace, name } => self.parent(&call, namespace, name).await,
-            Route::List { namespace } => self.list(&call, namespace).await,
+            Route::Parent { namespace, name } => Box::pin(self.parent(&call, namespace, name)).await,
+            Route::List { namespace } => Box::pin(self.list(&call, namespace)).await,
         }
     }
 

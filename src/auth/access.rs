@@ -81,8 +81,10 @@ impl Authorizer {
         }
         let question = Question { user, attributes: Attributes::of(call) };
         let key = digest(&SHA256, &serde_json::to_vec(&question).map_err(failed)?).as_ref().to_vec();
-        let verdict =
-            self.verdicts.try_get_with_by_ref(&key, Box::pin(self.review(&question))).await.map_err(failed)?;
+        let verdict = match self.verdicts.get(&key).await {
+            Some(verdict) => verdict,
+            None => Box::pin(self.verdicts.try_get_with_by_ref(&key, self.review(&question))).await.map_err(failed)?,
+        };
         if verdict.given.elapsed() > REFRESH_AFTER && !verdict.is_refreshing.swap(true, Ordering::Relaxed) {
             let (this, question) = (self.clone(), json!(question));
             tokio::spawn(async move {

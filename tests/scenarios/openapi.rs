@@ -81,8 +81,11 @@ fn both_versions_are_taken_up_and_describe_real_answers() {
     // Until our pods are up, any APIService is logged as unavailable.
     let log = scene.log("kube-apiserver");
     let is_about_us = |line: &&str| line.starts_with(['E', 'W']) && line.contains("daemonset-scale");
-    let is_unavailable =
-        |line: &&str| ["503", "unavailable", "failing or missing response", "could not get list of group versions"].iter().any(|sign| line.contains(sign));
+    let is_unavailable = |line: &&str| {
+        ["503", "unavailable", "failing or missing response", "could not get list of group versions"]
+            .iter()
+            .any(|sign| line.contains(sign))
+    };
     let complaints: Vec<_> = log.lines().filter(is_about_us).filter(|line| !is_unavailable(line)).collect();
     assert!(complaints.iter().all(|line| !line.to_lowercase().contains("openapi")), "{complaints:#?}");
 }

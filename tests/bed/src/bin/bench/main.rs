@@ -19,7 +19,7 @@ struct Arguments {
     #[arg(long, value_parser = ["speed", "size"])]
     only: Option<String>,
     /// Interleaved rounds of the speed part
-    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u8).range(1..))]
+    #[arg(long, default_value_t = 24, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
     /// Nodes at the larger size; the smaller has a tenth
     #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u16).range(100..=10000))]

@@ -18,7 +18,8 @@ use crate::{
     progress,
 };
 
-const SLICE: Duration = Duration::from_secs(2);
+/// Short, so that a slow spell of the machine falls on all the candidates alike.
+const SLICE: Duration = Duration::from_secs(1);
 /// Spans the expiry of a cached authorization twice.
 const STEADY: Duration = Duration::from_secs(25);
 const NAMES: [&str; 4] = ["daemonset-scale", "ceiling", "built-in", "custom resource"];
@@ -85,7 +86,7 @@ pub fn measure(scene: &Scene, rounds: u8) -> Vec<Series> {
     let calls =
         [ours, ceiling::PATH.into(), scene.path("deployments/web/scale"), scene.path("widgets/w/scale")].map(get);
     let clients = connections(&scene.client_as("kube-system", "disruption-controller"), 16);
-    load.run(&clients, &calls, SLICE * 3);
+    load.run(&clients, &calls, SLICE * 6);
 
     let new = |connections| NAMES.map(|name| Series { name, connections, rates: Vec::new(), latencies: Vec::new() });
     let mut groups = [new(1), new(16)];
@@ -123,7 +124,7 @@ pub fn measure(scene: &Scene, rounds: u8) -> Vec<Series> {
     let review = json!({"request": {"uid": "u", "namespace": scene.namespace, "operation": "CREATE", "object": pod}});
     let caller = scene.direct(&replica, None);
     assert!(caller.on_new_connection().create("/link", &review)["response"]["patch"].is_string());
-    let webhook = load.run(&[caller], &[("/link".into(), review.to_string().into())], SLICE * 2);
+    let webhook = load.run(&[caller], &[("/link".into(), review.to_string().into())], SLICE * 5);
     print_table(&[
         vec!["One connection".into(), "Median, ms".into(), "p99, ms".into()],
         row("daemonset-scale, 25 s across expiries", &steady[0]),
@@ -141,7 +142,7 @@ pub fn measure(scene: &Scene, rounds: u8) -> Vec<Series> {
             let requests = load.run(&clients, &calls[..1], SLICE)[0].len() as f64;
             (requests / SLICE.as_secs_f64(), millis(cpu_time(&replica) - before) * 1000.0 / requests)
         };
-        let (rates, costs): (Vec<_>, Vec<_>) = (0..3).map(sample).unzip();
+        let (rates, costs): (Vec<_>, Vec<_>) = (0..5).map(sample).unzip();
         rows.push(vec![format!("connections: {count}"), spread(&rates, 0), spread(&costs, 1)]);
     }
     print_table(&rows);
