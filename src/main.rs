@@ -16,6 +16,10 @@ mod server;
 mod text;
 mod tls;
 
+/// musl's allocator maps and unmaps memory in the course of single requests.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 // One thread is ample for this work, and keeps memory and idle CPU low.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> std::process::ExitCode {
