@@ -144,7 +144,12 @@ impl Cluster {
         }
         let Resource { kind, api_version, .. } = T::RESOURCE;
         let empty = json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}});
-        self.patch(&T::RESOURCE.object(namespace, name), Patch::Apply, &empty).await
+        let path = T::RESOURCE.object(namespace, name);
+        match self.patch(&path, Patch::Apply, &empty).await {
+            // Another replica made it first.
+            Err(error) if error.is(409) => self.read(&path).await,
+            outcome => outcome,
+        }
     }
 
     /// A merge patch whose answer is of no interest.

@@ -72,7 +72,7 @@ pub async fn run(options: Options) -> Result<()> {
 
     let (namespace, delay) = (options.namespace.clone(), options.shutdown_delay);
     let Started { tls, router, linking } = tokio::select! {
-        started = start(options) => started?,
+        started = start(options, ready.subscribe()) => started?,
         () = any_of(&mut signals) => return Ok(()),
     };
     ready.send_replace(true);
@@ -94,7 +94,7 @@ pub async fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
-async fn start(options: Options) -> Result<Started> {
+async fn start(options: Options, is_ready: watch::Receiver<bool>) -> Result<Started> {
     let Options { namespace, counting, link: mut mode, .. } = options;
     let (cluster, version) = options.connection.open().await?;
     let granted = rights::verify(&cluster, &namespace, mode, options.tls.is_self_managed()).await?;
@@ -114,7 +114,7 @@ async fn start(options: Options) -> Result<Started> {
     let home = tls::Home { cluster, namespace, api_service: inputs.api_service.clone(), has_webhook: granted.webhook };
     let tls = options.tls.start(home).await?;
     tokio::join!(inputs.daemonsets.until_fresh(), inputs.budgets.until_fresh(), inputs.api_service.until_fresh());
-    Ok(Started { tls, router: Router::new(&inputs, front_proxy), linking: granted.linking.then_some(inputs) })
+    Ok(Started { tls, router: Router::new(&inputs, front_proxy, is_ready), linking: granted.linking.then_some(inputs) })
 }
 
 async fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {

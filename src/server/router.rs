@@ -2,9 +2,9 @@
 
 use std::{sync::Arc, time::Instant};
 
-use http::{Request, request::Parts};
+use http::{HeaderValue, Request, Version, header, request::Parts};
 use hyper::body::Incoming;
-use tokio::{net::TcpListener, time::timeout};
+use tokio::{net::TcpListener, sync::watch, time::timeout};
 use tokio_rustls::TlsAcceptor;
 use tower::{BoxError, ServiceBuilder, ServiceExt, load_shed::error::Overloaded, util::BoxCloneSyncService};
 use tracing::debug;
@@ -21,10 +21,11 @@ use crate::{
 pub struct Router {
     api: BoxCloneSyncService<(Arc<Peer>, Parts), Reply, BoxError>,
     webhook: Webhook,
+    is_ready: watch::Receiver<bool>,
 }
 
 impl Router {
-    pub fn new(inputs: &Inputs, front_proxy: FrontProxy) -> Self {
+    pub fn new(inputs: &Inputs, front_proxy: FrontProxy, is_ready: watch::Receiver<bool>) -> Self {
         let Inputs { cluster, counting, daemonsets, budgets, .. } = inputs.clone();
         let authorizer = Arc::new(Authorizer::new(cluster.clone()));
         let api = Arc::new(Api::new(cluster, counting, daemonsets, budgets));
@@ -43,7 +44,7 @@ impl Router {
             .concurrency_limit(limits::REQUESTS)
             .filter_async(authorize)
             .service_fn(move |call| api.clone().answer(call));
-        Self { api: BoxCloneSyncService::new(layers), webhook: Webhook::new(inputs.clone()) }
+        Self { api: BoxCloneSyncService::new(layers), webhook: Webhook::new(inputs.clone()), is_ready }
     }
 
     pub async fn serve(self, socket: TcpListener, tls: Arc<rustls::ServerConfig>, stop: impl Future<Output = ()>) {
@@ -66,16 +67,21 @@ impl Router {
 
     async fn answer(self: Arc<Self>, peer: Arc<Peer>, request: Request<Incoming>) -> Reply {
         let (started, route) = (Instant::now(), route_label(request.uri().path()));
+        let version = request.version();
         let outcome = if route == "webhook" {
             Box::pin(self.webhook.answer(request)).await
         } else {
             let answer = timeout(limits::REQUEST_TIME, self.api.clone().oneshot((peer, request.into_parts().0))).await;
             answer.map_err(|_| Failure::new(504, "the request took too long")).and_then(|it| it.map_err(failure))
         };
-        let reply = outcome.unwrap_or_else(|failure| {
+        let mut reply = outcome.unwrap_or_else(|failure| {
             debug!(route, code = failure.code().as_u16(), detail = failure.to_string(), "refused a request");
             failure.into_reply()
         });
+        // HTTP/1.1 has no GOAWAY. Moving a busy client off now keeps it from sending into a closing connection.
+        if version == Version::HTTP_11 && !*self.is_ready.borrow() {
+            reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
         METRICS.answered(route, reply.status().as_u16(), started.elapsed());
         reply
     }

@@ -207,7 +207,7 @@ impl Bench<'_> {
             let task = RUNTIME.spawn(async move {
                 client
                     .watch(&path, &mut version, |_, object| {
-                        drop(sender.send((object["status"][field].int(), Instant::now())))
+                        let _ = sender.send((object["status"][field].int(), Instant::now()));
                     })
                     .await
             });
