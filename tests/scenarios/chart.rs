@@ -69,6 +69,8 @@ fn bad_values_are_refused_by_name() {
         ("replica: 3", "replica"),
         ("tls: {typ: secret}", "typ"),
         ("link: sometimes", "link"),
+        ("listenAddress:", "listenAddress"),
+        ("log: {level: null}", "level"),
         ("hostNetwork: true", "the kubelet listens on 10250"),
         ("tls: {type: secret, secret: {name: s}}", "tls.secret.caBundle"),
         ("tls: {type: secret, secret: {caBundle: \"-----BEGIN CERTIFICATE-----\\nx\"}}", "tls.secret.name"),

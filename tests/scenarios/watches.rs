@@ -12,6 +12,10 @@ fn replicas_of(scene: &Scene, replica: &Replica) -> i64 {
 #[test]
 fn a_broken_watch_gives_way_to_live_reads() {
     let scene = own(4);
+    // Until its first restart, kube-apiserver remembers every version, and none can expire.
+    scene.launch(Component::ApiServer);
+    scene.await_install();
+    scene.refresh_discovery();
     scene.budgeted_agent(4);
     let uids = scene.uids("agent");
     for (round, (fault, logged)) in [

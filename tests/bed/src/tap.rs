@@ -37,7 +37,7 @@ pub enum Fault {
     CutWatches,
     /// Watches stay open and deliver nothing, for good.
     StallWatches,
-    /// Watches are broken off, and new ones ask for a version so old that kube-apiserver answers 410.
+    /// Watches are broken off, and new ones ask for a version so old that a restarted kube-apiserver answers 410.
     ExpireWatches,
     /// Requests with this in their path get the bare 404 of a proxy that has lost its backend.
     BareNotFound(&'static str),
