@@ -86,7 +86,7 @@ pub fn of_install(Survey { install, mode, obstacle, .. }: &Survey, left_linked: 
         let pods = format!("{} ({})", counted(left_linked.len(), "pod"), some_of(left_linked));
         found.push(if install.api_service == Health::Absent {
             let message =
-                format!("The APIService is gone, but the link is still on {pods}. They would outlive their DaemonSet.");
+                format!("The APIService is gone, but the link is still on {pods}. They could outlive their DaemonSet.");
             Error.finding("PodsLeftLinked", message, format!("Run {APP} unlink."))
         } else {
             let remedy = format!("The server unlinks within seconds. If this stays, run {APP} unlink.");
