@@ -137,8 +137,7 @@ fn the_count_of_wanted_nodes_is_the_real_controllers() {
         let excluded: usize = nodes["excluded"].items().iter().map(|group| group["nodes"].items().len()).sum();
         assert_eq!(nodes["wanted"], 38 - excluded);
         eventually(&format!("the controller's count for {spec}"), (1, nodes["wanted"].int()), || {
-            scene.resync(&name);
-            let status = scene.get(&format!("daemonsets/{name}"))["status"].take();
+            let status = scene.resync(&name);
             (status["observedGeneration"].int(), status["desiredNumberScheduled"].int())
         });
         counts.insert(nodes["wanted"].int());

@@ -9,8 +9,8 @@ fn taint(scene: &Scene, nodes: &[String]) {
     for node in nodes {
         scene.set_taints(node, json!([{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]));
     }
-    // On a real cluster, any pod event of the DaemonSet does this.
-    scene.resync("agent");
+    // On a real cluster, any pod event of the DaemonSet makes its controller sync.
+    eventually("misscheduled pods", json!(nodes.len()), || scene.resync("agent")["numberMisscheduled"].take());
 }
 
 fn pods_on(scene: &Scene, node: &str) -> Vec<Value> {
@@ -89,7 +89,6 @@ fn three_of_ten_nodes_are_removed() {
     let (states, original) = (scene.admin.record(&scene.path("pods")), scene.uids("agent"));
     set_limit(0);
     taint(&scene, &second);
-    eventually("misscheduled pods", 3, || scene.get("daemonsets/agent")["status"]["numberMisscheduled"].int());
     scene.await_numbers("agent", [10, 10, 10, 0]);
     holds_for(3, "nodes left under a blocking budget", 3, || terminate(&scene, &second));
     set_limit(1);

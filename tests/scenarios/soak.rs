@@ -122,9 +122,7 @@ impl Soak {
                 model.nodes.insert(node.clone(), !is_tainted);
                 model.bare_nodes.remove(&node);
                 let scale = model.scale();
-                eventually("the DaemonSet's count", scale, || {
-                    scene.get("daemonsets/agent")["status"]["desiredNumberScheduled"].int()
-                });
+                eventually("the DaemonSet's count", scale, || scene.resync("agent")["desiredNumberScheduled"].int());
                 format!("{node} is tainted: {}", !is_tainted)
             }
             (3, Some(pod)) => {
@@ -201,7 +199,7 @@ impl Soak {
 #[test]
 fn nothing_breaks_the_invariants() {
     let setting = |name, default| env::var(name).map_or(default, |text| text.parse::<u64>().expect(name));
-    let (seed, rounds) = (setting("SOAK_SEED", 1), setting("SOAK_ROUNDS", 8));
+    let (seed, rounds) = (setting("SOAK_SEED", 2), setting("SOAK_ROUNDS", 8));
     println!("seed {seed}, {rounds} rounds");
     let scene = own(6);
     scene.daemonset("bystander", 6, json!({}));

@@ -105,16 +105,16 @@ impl Scene {
 
     /// Takes a node out of the DaemonSet's count, or puts it back, without touching its pod.
     pub fn set_tainted(&self, node: &str, is_tainted: bool, daemonset: &str) {
+        let before = self.resync(daemonset)["desiredNumberScheduled"].int();
         self.set_taints(node, json!(is_tainted.then(|| [json!({"key": "example.com/busy", "effect": "NoSchedule"})])));
-        self.resync(daemonset);
+        eventually("the old count", false, || self.resync(daemonset)["desiredNumberScheduled"].int() == before);
     }
 
-    /// The DaemonSet controller leaves its status alone after some changes to nodes, until its next sync.
-    pub fn resync(&self, daemonset: &str) {
-        self.merge(
-            &format!("daemonsets/{daemonset}"),
-            json!({"metadata": {"annotations": {"resync": fastrand::u64(..).to_string()}}}),
-        );
+    /// Makes the DaemonSet controller sync, which a taint alone does not, and returns the status so far.
+    /// A sync can overtake a change of a node, so repeat it until the status shows that change.
+    pub fn resync(&self, daemonset: &str) -> Value {
+        let patch = json!({"metadata": {"annotations": {"resync": fastrand::u64(..).to_string()}}});
+        self.merge(&format!("daemonsets/{daemonset}"), patch)["status"].take()
     }
 
     /// Creates a DaemonSet, and waits for that many healthy pods.
