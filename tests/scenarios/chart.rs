@@ -146,8 +146,9 @@ fn helm_installs_upgrades_and_uninstalls_under_restricted_pod_security() {
     let scene = bare(3);
     let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
     scene.admin.create("/api/v1/namespaces", &json!({"metadata": {"name": "addons", "labels": labels}}));
-    let unconfined = scene.kubectl("run unconfined --image=agent.invalid/agent -n addons").failure();
-    assert!(unconfined.contains("violates PodSecurity") || unconfined.contains("service account"), "{unconfined}");
+    eventually("the refusal of an unconfined pod", true, || {
+        scene.kubectl("run unconfined --image=agent.invalid/agent -n addons").failure().contains("violates PodSecurity")
+    });
     helm_install(&scene, "addons", "");
     let original = link_and_mark(&scene);
     let bundle = scene.ca_bundle();

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::json;
 use testbed::{API, API_SERVICE, Component, Json, Scene, eventually, holds_for, objects::is_linked};
 
-use crate::{has_mark, own, owners, traffic::assert_unbroken_during};
+use crate::{collector_lookups, has_mark, own, owners, traffic::assert_unbroken_during};
 
 /// Three budgeted pods, and their uids.
 fn budgeted() -> (Scene, BTreeSet<String>) {
@@ -73,11 +73,9 @@ fn pods_are_created_while_we_are_frozen() {
 fn kube_apiserver_and_the_controller_manager_restart() {
     let (scene, uids) = budgeted();
     let references = owners(&scene, "agent");
-    let lookups =
-        || scene.audit().iter().filter(|it| it.user.ends_with("garbage-collector") && it.name == "agent").count();
-    let before = lookups();
+    let before = collector_lookups(&scene).len();
     scene.launch(Component::ControllerManager);
-    eventually("the garbage collector has asked us", true, || lookups() > before);
+    eventually("the garbage collector has asked us", true, || collector_lookups(&scene).len() > before);
 
     scene.launch(Component::ApiServer);
     scene.add_node(json!({}));

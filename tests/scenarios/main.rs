@@ -65,6 +65,12 @@ fn has_mark(scene: &Scene, budget: &str) -> bool {
         .is_string()
 }
 
+/// The codes that the garbage collector got for this scene's "agent". A shared cluster's log has earlier scenes too.
+fn collector_lookups(scene: &Scene) -> Vec<i64> {
+    let by_collector = scene.audit().into_iter().filter(|it| it.user.ends_with("garbage-collector"));
+    by_collector.filter(|it| it.namespace == scene.namespace && it.name == "agent").map(|it| it.code).collect()
+}
+
 /// The lines of a table, with single spaces between the cells.
 fn rows(table: &str) -> Vec<String> {
     table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()

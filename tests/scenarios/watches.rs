@@ -3,7 +3,7 @@
 use serde_json::json;
 use testbed::{Component, Json, Replica, Scene, eventually, holds_for, objects::workload, tap::Fault};
 
-use crate::{own, owners};
+use crate::{collector_lookups, own, owners};
 
 fn replicas_of(scene: &Scene, replica: &Replica) -> i64 {
     scene.proxied_admin(replica).get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"].int()
@@ -57,13 +57,11 @@ fn a_stale_cache_never_decides_what_exists() {
     scene.inject(Fault::BareNotFound("/daemonsets"));
     let states = scene.admin.record(&scene.path("pods"));
     scene.launch(Component::ControllerManager);
-    let lookups =
-        || scene.audit().into_iter().filter(|it| it.user.ends_with("garbage-collector") && it.name == "agent");
-    eventually("the garbage collector's lookup", true, || lookups().any(|it| it.code != 200));
+    eventually("the garbage collector's lookup", true, || collector_lookups(&scene).iter().any(|code| *code != 200));
     holds_for(2, "writes to the pods", 0, || {
         states.states().iter().filter(|pod| pod.name().starts_with("agent-")).count()
     });
-    assert!(lookups().all(|it| it.code != 404));
+    assert!(!collector_lookups(&scene).contains(&404));
     scene.inject(Fault::None);
     scene.await_agent(2);
     assert_eq!(owners(&scene, "agent"), references);
