@@ -1,18 +1,20 @@
 //! Makes PodDisruptionBudgets with `maxUnavailable` or a percentage work on DaemonSets.
 //!
 //! The folders are layers, and each imports only from those before it: `model`, `domain`, `client`, `state`, `http`,
-//! `tls`, `auth`, `api`, `admission`, `controller`, `cmd`.
+//! `tls`, `auth`, `api`, `admission`, `controller`, `cli`, `inspect`, `cmd`.
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing))]
 
 mod admission;
 mod api;
 mod auth;
+mod cli;
 mod client;
 mod cmd;
 mod controller;
 mod domain;
 mod http;
+mod inspect;
 mod metrics;
 mod model;
 mod names;

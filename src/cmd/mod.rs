@@ -1,8 +1,5 @@
 //! The command line, and the exit codes.
 
-mod flags;
-mod inspect;
-mod output;
 mod serve;
 mod unlink;
 
@@ -11,8 +8,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, error::ErrorKind};
 
-use self::output::Format;
-use crate::{client::Connection, names, text};
+use crate::{
+    cli::{COULD_NOT_RUN, Global, output},
+    inspect, names, text,
+};
 
 /// Makes PodDisruptionBudgets with maxUnavailable or a percentage work on DaemonSets.
 #[derive(Parser)]
@@ -22,20 +21,6 @@ struct CommandLine {
     command: Command,
     #[command(flatten)]
     global: Global,
-}
-
-/// As in kubectl, these go before or after the command.
-#[derive(clap::Args)]
-#[command(next_help_heading = "Global options")]
-pub struct Global {
-    /// The namespace [default: the context's; for unlink, all; for serve, daemonset-scale]
-    #[arg(short, long, global = true, value_parser = text::object_name)]
-    namespace: Option<String>,
-    /// The form of the output of check, explain and version
-    #[arg(short, long, global = true, value_enum, value_name = "FORMAT")]
-    output: Option<Format>,
-    #[command(flatten)]
-    connection: Connection,
 }
 
 #[derive(clap::Subcommand)]
@@ -55,9 +40,6 @@ enum Command {
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
-
-/// A command could not do its work at all. 1 is left for "it ran, and found a fault".
-pub const COULD_NOT_RUN: u8 = 2;
 
 pub async fn run() -> ExitCode {
     let outcome = match CommandLine::try_parse() {

@@ -6,10 +6,11 @@ use anyhow::{Context, Result};
 use futures::future::join_all;
 use tokio::time::sleep;
 
-use super::Global;
 use crate::{
+    cli::Global,
     client::{ApiError, Client, Query, retry_on_429, writes},
     domain::owner_references,
+    inspect,
     model::{ApiService, Meta, ObjectRef, Partial, Pdb, Pod, Resource},
     names,
     text::{counted, print, printable},
@@ -33,7 +34,7 @@ pub async fn run(options: Options, global: &Global) -> Result<ExitCode> {
     let (client, _) = global.connection.open().await?;
     let client = if options.dry_run { client.dry_run() } else { client };
     let namespace = global.namespace.as_deref();
-    super::inspect::ensure_namespace_exists(&client, namespace).await?;
+    inspect::ensure_namespace_exists(&client, namespace).await?;
     if options.delete_apiservice {
         client
             .delete(Resource::API_SERVICES, None, names::API_SERVICE)

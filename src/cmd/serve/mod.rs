@@ -17,9 +17,9 @@ use tokio::{
 use tracing::{info, warn};
 
 use self::{permissions::Granted, router::Router};
-use super::flags::Flags;
 use crate::{
     auth::FrontProxy,
+    cli::flags::Flags,
     client::{Client, Connection},
     controller,
     domain::link_rule::{Mode, version_obstacle},

@@ -4,10 +4,8 @@ use k8s_openapi::api::core::v1::Toleration;
 
 use super::daemonset::{BudgetReport, Eviction, Nodes, Placed, Pods, Report};
 use crate::{
-    cmd::{
-        inspect::{analysis::limit_text, findings},
-        output::{Colour, Page},
-    },
+    cli::output::{Colour, Page},
+    inspect::{analysis::limit_text, findings},
     text::{counted, some_of},
 };
 

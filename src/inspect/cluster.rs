@@ -19,13 +19,13 @@ use super::{
     inventory::{Inventory, daemonset_of, is_linked},
 };
 use crate::{
+    cli::flags::Flags,
     client::{
         ApiError, Client, Query,
         permissions::{Permission, missing},
         scales,
         writes::OwnerPatch,
     },
-    cmd::flags::Flags,
     domain::{link_rule::version_obstacle, owner_references},
     model::{DaemonSet, Kind, Meta, Node, ObjectRef, OwnerReference, Pdb, Pod, Resource},
     names,

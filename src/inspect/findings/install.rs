@@ -7,8 +7,8 @@ use super::{
     Severity::{Error, Warning},
 };
 use crate::{
-    cmd::inspect::{install::Health, inventory::Inventory},
     domain::link_rule::Mode,
+    inspect::{install::Health, inventory::Inventory},
     names::{API_SERVICE, APP},
     text::{counted, some_of},
 };

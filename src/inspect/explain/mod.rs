@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow, bail};
 
 use crate::{
-    cmd::{Global, flags::Flags},
+    cli::{Global, flags::Flags, output},
     text::object_name,
 };
 
@@ -32,7 +32,9 @@ pub async fn run(Options { target, name, supposed }: Options, global: &Global) -
     };
     let name = object_name(kind).and(object_name(name)).map_err(|cause| anyhow!("{target:?} is not valid: {cause}"))?;
     match kind.trim_end_matches(".apps") {
-        "ds" | "daemonset" | "daemonsets" => daemonset::run(&name, supposed, global).await?,
+        "ds" | "daemonset" | "daemonsets" => {
+            output::show(&daemonset::report(&name, supposed, global).await?, global.output, daemonset_text::write)?
+        }
         "no" | "node" | "nodes" => node::run(&name, supposed, global).await?,
         _ => bail!("cannot explain a {kind}; give ds/NAME or node/NAME"),
     }

@@ -7,7 +7,7 @@ mod pods;
 use serde::Serialize;
 
 pub use self::{install::of_install, pdb::of_pdb};
-use crate::cmd::output::{Colour, Page};
+use crate::cli::output::{Colour, Page};
 
 #[derive(Serialize)]
 pub struct Finding {

@@ -4,35 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::install::Install;
+use super::{install::Install, unseen::Unseen};
 use crate::{
-    client::{ApiError, scales::Workload},
-    cmd::flags::Flags,
+    cli::flags::Flags,
+    client::scales::Workload,
     domain::{
         link_rule::{Choice, Mode, Rules},
         owner_references, scale,
     },
     model::{DaemonSet, Node, OwnerReference, Pdb, Pod},
 };
-
-/// What could not be read, and why.
-#[derive(Default)]
-pub struct Unseen {
-    pub notes: Vec<String>,
-    /// Whether a PDB cannot be judged for want of it.
-    pub is_incomplete: bool,
-}
-
-impl Unseen {
-    pub fn needed<T>(&mut self, what: &str, outcome: Result<T, ApiError>) -> Option<T> {
-        self.is_incomplete |= outcome.is_err();
-        self.optional(what, outcome)
-    }
-
-    pub fn optional<T>(&mut self, what: &str, outcome: Result<T, ApiError>) -> Option<T> {
-        outcome.inspect_err(|error| self.notes.push(format!("{what}: {error}"))).ok()
-    }
-}
 
 /// A collection is `None` if it could not be read.
 #[derive(Default)]

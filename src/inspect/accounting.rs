@@ -223,7 +223,7 @@ mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
-    use crate::cmd::{flags::Flags, inspect::findings};
+    use crate::{cli::flags::Flags, inspect::findings};
 
     fn scene(rng: &mut Rng) -> Inventory {
         let supposed = Flags { count_misscheduled: Some(rng.bool()), ..Flags::default() };

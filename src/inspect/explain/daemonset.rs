@@ -7,22 +7,18 @@ use k8s_openapi::{api::core::v1::Toleration, jiff::Timestamp};
 use serde::Serialize;
 
 use crate::{
-    cmd::{
-        Global,
-        flags::Flags,
-        inspect::{
-            accounting::{self, Accounting},
-            analysis::PdbAnalysis,
-            cluster,
-            findings::{self, Finding},
-            inventory::{Inventory, is_linked},
-        },
-        output,
-    },
+    cli::{Global, flags::Flags},
     domain::{
         eviction,
         pdb_status::Numbers,
         placement::{self, Cause},
+    },
+    inspect::{
+        accounting::{self, Accounting},
+        analysis::PdbAnalysis,
+        cluster,
+        findings::{self, Finding},
+        inventory::{Inventory, is_linked},
     },
     model::{DaemonSet, DaemonSetStatus, Limit, Node, Pdb, Pod, Taint},
 };
@@ -110,7 +106,7 @@ pub struct Eviction {
     pub pods: Vec<String>,
 }
 
-pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<()> {
+pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Report> {
     let (client, version) = global.connection.open().await?;
     let namespace = global.namespace.as_deref().unwrap_or(client.default_namespace());
     cluster::ensure_namespace_exists(&client, Some(namespace)).await?;
@@ -132,7 +128,7 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<()> {
     let pods = inventory.pods.as_ref().map(|_| Vec::from_iter(inventory.pods_of(&daemonset)));
     let mut findings = findings::of_install(&inventory, &[]);
     findings.extend(analyses.iter().flat_map(findings::of_pdb));
-    let report = Report {
+    Ok(Report {
         namespace: namespace.into(),
         name: name.into(),
         replicas: inventory.replicas(&daemonset),
@@ -144,8 +140,7 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<()> {
         evictions: pods.as_ref().filter(|_| inventory.pdbs.is_some()).map(|pods| evictions(pods, &inventory)),
         findings,
         unseen: inventory.unseen.notes.clone(),
-    };
-    output::show(&report, global.output, super::daemonset_text::write)
+    })
 }
 
 impl Nodes {

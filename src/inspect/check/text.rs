@@ -2,15 +2,13 @@
 
 use super::report::{BudgetReport, BudgetSpec, FilesReport, InstallReport, Report, Verdict};
 use crate::{
-    cmd::{
-        inspect::{
-            analysis::limit_text,
-            findings::{self, Finding},
-            install::Health,
-        },
-        output::{Colour, Page},
-    },
+    cli::output::{Colour, Page},
     domain::pdb_status::Numbers,
+    inspect::{
+        analysis::limit_text,
+        findings::{self, Finding},
+        install::Health,
+    },
     text::counted,
 };
 

@@ -4,16 +4,16 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Serialize;
 
 use crate::{
-    cmd::inspect::{
+    domain::{
+        link_rule::{Fallback, Mode},
+        pdb_status::Numbers,
+    },
+    inspect::{
         accounting::Accounting,
         analysis::{PdbAnalysis, State},
         findings::{Finding, Severity},
         install::Health,
         inventory::{Inventory, is_linked},
-    },
-    domain::{
-        link_rule::{Fallback, Mode},
-        pdb_status::Numbers,
     },
     model::Limit,
 };

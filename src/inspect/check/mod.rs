@@ -16,8 +16,8 @@ use super::{
     inventory::{Inventory, is_linked},
 };
 use crate::{
+    cli::{COULD_NOT_RUN, Global, flags::Flags, output},
     client::{Client, Query},
-    cmd::{COULD_NOT_RUN, Global, flags::Flags, output},
     domain::owner_references,
     model::{Meta, Partial, Pdb, Pod},
     text::object_name,

@@ -10,16 +10,16 @@ use super::{
     pods,
 };
 use crate::{
-    cmd::inspect::{
-        accounting::Accounting,
-        analysis::{Other, PdbAnalysis, State},
-        install::Health,
-        inventory::is_linked,
-    },
     domain::{
         link_rule::{Choice, Mode},
         pdb_status::{Numbers, scaled},
         sync_failure::{NoScale, blames_another_owner},
+    },
+    inspect::{
+        accounting::Accounting,
+        analysis::{Other, PdbAnalysis, State},
+        install::Health,
+        inventory::is_linked,
     },
     model::{Limit, Pod},
     names::{APP, LINK_ANNOTATION},

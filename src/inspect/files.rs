@@ -15,8 +15,8 @@ use serde_saphyr::options::DuplicateKeyPolicy;
 
 use super::inventory::Inventory;
 use crate::{
+    cli::flags::Flags,
     client::scales::Workload,
-    cmd::flags::Flags,
     domain::sync_failure::NoScale,
     model::{DaemonSet, Limit, OwnerReference, Pdb, Pod, Resource},
 };

@@ -2,11 +2,11 @@
 
 use super::{Finding, Severity::Warning};
 use crate::{
-    cmd::inspect::{
+    domain::eviction,
+    inspect::{
         accounting::{Cause, Entry},
         analysis::PdbAnalysis,
     },
-    domain::eviction,
     text::{counted, first_of},
 };
 

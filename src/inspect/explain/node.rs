@@ -6,20 +6,20 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use crate::{
-    client::{Client, Query, writes::OwnerPatch},
-    cmd::{
+    cli::{
         Global,
         flags::Flags,
-        inspect::{
-            analysis::PdbAnalysis,
-            cluster,
-            findings::{self, Finding},
-            install::Health,
-            inventory::{Inventory, daemonset_of, is_linked},
-        },
         output::{self, Colour, Page},
     },
+    client::{Client, Query, writes::OwnerPatch},
     domain::{eviction, placement},
+    inspect::{
+        analysis::PdbAnalysis,
+        cluster,
+        findings::{self, Finding},
+        install::Health,
+        inventory::{Inventory, daemonset_of, is_linked},
+    },
     model::{Node, Pdb, Pod, Taint},
     text::counted,
 };

@@ -11,5 +11,6 @@ mod files;
 mod findings;
 mod install;
 mod inventory;
+mod unseen;
 
 pub use cluster::ensure_namespace_exists;

@@ -4,10 +4,10 @@ use http::StatusCode;
 use k8s_openapi::{api::apps::v1::Deployment, jiff::Timestamp};
 use serde::{Serialize, de::IgnoredAny};
 
-use super::inventory::Unseen;
+use super::unseen::Unseen;
 use crate::{
+    cli::flags::Flags,
     client::Client,
-    cmd::flags::Flags,
     model::{ApiService, Kind, MutatingWebhooks, Resource, ValidatingWebhooks, WebhookConfiguration},
     names,
     tls::pem,
