@@ -5,7 +5,7 @@ use kube::core::params::ListParams;
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::{Admission, Review, Verdict};
+use super::{Admission, Response, Review};
 use crate::{
     client::{
         ApiError, Query,
@@ -20,17 +20,17 @@ use crate::{
 const IN_FLIGHT: usize = 10;
 
 impl Admission {
-    pub(super) async fn cordon(&self, review: Review<NodeSpec>) -> Verdict {
+    pub(super) async fn cordon(&self, review: Review<NodeSpec>) -> Response {
         let is_cordon = review.object.is_some_and(|new| new.spec.unschedulable)
             && review.old_object.is_some_and(|old| !old.spec.unschedulable);
         if let Ok(node) = object_name(&review.name)
             && is_cordon
-            && self.state.read(|caches| caches.minds_cordons())
+            && self.state.read(|caches| caches.unlinks_cordoned())
             && let Err(error) = self.unlink_node(&node).await
         {
             warn!(node, %error, "cannot list the pods of a node that is being cordoned");
         }
-        Verdict::Admit
+        Response::Admit
     }
 
     async fn unlink_node(&self, node: &str) -> Result<(), ApiError> {

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 use tracing::debug;
 
-use super::{Admission, Review, Verdict};
+use super::{Admission, Response, Review};
 use crate::{
     client::scales::{self, Workload},
     domain::sync_failure::blames_another_owner,
@@ -100,29 +100,29 @@ pub(super) fn register_metrics() {
 }
 
 impl Admission {
-    pub(super) async fn complete(&self, review: Review<NotUsed, PdbStatus>) -> Verdict {
-        let (Some(namespace), Some(new)) = (&review.namespace, &review.object) else { return Verdict::Admit };
+    pub(super) async fn complete(&self, review: Review<NotUsed, PdbStatus>) -> Response {
+        let (Some(namespace), Some(new)) = (&review.namespace, &review.object) else { return Response::Admit };
         // The Eviction API writes the status too, and never with this reason.
         let Some(sent) = new.status.as_ref().filter(|status| status.disruptions_allowed == 0) else {
-            return Verdict::Admit;
+            return Response::Admit;
         };
         let (Some(failure), Some(version)) = (sent.sync_failure(), &new.metadata.resource_version) else {
-            return Verdict::Admit;
+            return Response::Admit;
         };
         let write = Write { namespace, name: &review.name, version, failure, arrived: Instant::now() };
-        let (verdict, declined) = match self.settle(&write).await {
+        let (response, declined) = match self.settle(&write).await {
             Step::Complete { status, reason } => {
                 METRICS.fallback_completed.get_or_create(&[("reason", reason)]).inc();
-                return Verdict::Patch(completion(&new.metadata, &status));
+                return Response::Patch(completion(&new.metadata, &status));
             }
             Step::Fail(message) => (rewording(sent, &message), Declined::OwnerWithoutScale),
-            Step::ReadScales(_) => (Verdict::Admit, Declined::UnreadableScale),
-            Step::FindDaemonSet(_) | Step::Wait(_) => (Verdict::Admit, Declined::Behind),
-            Step::Decline(declined) => (Verdict::Admit, declined),
+            Step::ReadScales(_) => (Response::Admit, Declined::UnreadableScale),
+            Step::FindDaemonSet(_) | Step::Wait(_) => (Response::Admit, Declined::Behind),
+            Step::Decline(declined) => (Response::Admit, declined),
         };
         debug!(namespace, name = write.name, reason = ?declined, "a PDB's status stays a failure");
         METRICS.fallback_declined.get_or_create(&declined.label()).inc();
-        verdict
+        response
     }
 
     /// Returns the step at which it ended, or ran out of time.
@@ -258,12 +258,12 @@ fn completion(sent: &ObjectMeta, status: &PdbStatus) -> Vec<Value> {
 }
 
 /// The controller reports whichever failure it meets first, and each change of message would cause another sync.
-fn rewording(sent: &PdbStatus, message: &str) -> Verdict {
+fn rewording(sent: &PdbStatus, message: &str) -> Response {
     match sent.conditions.iter().position(|condition| condition.type_ == DISRUPTION_ALLOWED) {
-        Some(at) => Verdict::Patch(vec![
+        Some(at) => Response::Patch(vec![
             json!({"op": "add", "path": format!("/status/conditions/{at}/message"), "value": message}),
         ]),
-        None => Verdict::Admit,
+        None => Response::Admit,
     }
 }
 
@@ -273,7 +273,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        domain::link_rule::{Fallback, Mode, Rules},
+        domain::rules::{Fallback, Mode, Rules},
         state::fixture::Fixture,
     };
 

@@ -4,17 +4,17 @@ use kube::core::admission::Operation;
 use serde_json::json;
 use tracing::debug;
 
-use super::{Admission, Review, Verdict};
+use super::{Admission, Response, Review};
 use crate::{
-    domain::{link_rule::Choice, owner_references},
+    domain::{owner_references, rules::Choice},
     model::{Labels, PodSpec},
 };
 
 impl Admission {
-    pub(super) async fn link(&self, review: Review<PodSpec>) -> Verdict {
+    pub(super) async fn link(&self, review: Review<PodSpec>) -> Response {
         let (Operation::Create, Some(namespace), Some(pod)) = (review.operation, review.namespace, review.object)
         else {
-            return Verdict::Admit;
+            return Response::Admit;
         };
         let labels = Labels::from(pod.metadata.labels.unwrap_or_default());
         let owners = pod.metadata.owner_references.unwrap_or_default();
@@ -27,20 +27,20 @@ impl Admission {
         };
         // Most pods have no PDB, and need no look at their DaemonSet.
         let Some(owner) = owner_references::daemonset(&owners).filter(|_| wants_link(Choice::In)) else {
-            return Verdict::Admit;
+            return Response::Admit;
         };
         let choice = match self.state.daemonset(&self.client, &namespace, &owner.name).await {
             Ok(Some(daemonset)) if daemonset.metadata.uid == owner.uid => Choice::of(&daemonset.metadata),
-            Ok(_) => return Verdict::Admit,
+            Ok(_) => return Response::Admit,
             Err(error) => {
                 debug!(%error, "cannot read a new pod's DaemonSet");
-                return Verdict::Admit;
+                return Response::Admit;
             }
         };
         let linked = owner_references::linked(&owners);
         if !wants_link(choice) || linked == owners {
-            return Verdict::Admit;
+            return Response::Admit;
         }
-        Verdict::Patch(vec![json!({"op": "replace", "path": "/metadata/ownerReferences", "value": linked})])
+        Response::Patch(vec![json!({"op": "replace", "path": "/metadata/ownerReferences", "value": linked})])
     }
 }

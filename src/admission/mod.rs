@@ -37,7 +37,7 @@ pub enum Webhook {
     Owners,
 }
 
-enum Verdict {
+enum Response {
     Admit,
     /// Admits it with these JSON patch operations.
     Patch(Vec<Value>),
@@ -112,15 +112,15 @@ impl Admission {
         let _slot = self.slots.try_acquire().map_err(|_| StatusError::too_many_requests())?;
         let body = self.bodies.read(request.into_body()).await?;
         let uid = uid_of(&body.bytes)?;
-        let verdict = timeout(webhook.deadline(), self.review(webhook, &body.bytes)).await.unwrap_or_else(|_| {
+        let response = timeout(webhook.deadline(), self.review(webhook, &body.bytes)).await.unwrap_or_else(|_| {
             warn!(webhook = webhook.route(), "ran out of time; admitting the write as it is");
             None
         });
-        Ok(json_reply(&response(&uid, verdict.unwrap_or(Verdict::Admit))))
+        Ok(json_reply(&encode(&uid, response.unwrap_or(Response::Admit))))
     }
 
     /// `None` if the review is not what this webhook is registered for.
-    async fn review(&self, webhook: Webhook, body: &[u8]) -> Option<Verdict> {
+    async fn review(&self, webhook: Webhook, body: &[u8]) -> Option<Response> {
         Some(match webhook {
             Webhook::Link => self.link(decode(body)?).await,
             Webhook::Fallback => self.complete(decode(body)?).await,
@@ -143,14 +143,14 @@ fn decode<Request: DeserializeOwned>(body: &[u8]) -> Option<Request> {
 }
 
 /// kube's `AdmissionResponse` writes a patch as an array of numbers, and ours is released as base64.
-fn response(uid: &str, verdict: Verdict) -> Value {
-    let response = match verdict {
-        Verdict::Admit => json!({"uid": uid, "allowed": true}),
-        Verdict::Patch(operations) => {
+fn encode(uid: &str, response: Response) -> Value {
+    let response = match response {
+        Response::Admit => json!({"uid": uid, "allowed": true}),
+        Response::Patch(operations) => {
             let patch = ByteString(Value::from(operations).to_string().into());
             json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": patch})
         }
-        Verdict::Refuse(message) => json!({"uid": uid, "allowed": false, "status": {"code": 403, "message": message}}),
+        Response::Refuse(message) => json!({"uid": uid, "allowed": false, "status": {"code": 403, "message": message}}),
     };
     json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
 }

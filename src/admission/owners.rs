@@ -7,20 +7,20 @@
 use kube::core::NotUsed;
 use tracing::debug;
 
-use super::{Admission, Review, Verdict};
+use super::{Admission, Response, Review};
 use crate::{
     domain::owner_references,
     model::{DaemonSet, Partial},
 };
 
 impl Admission {
-    pub(super) async fn guard_owners(&self, review: Review<NotUsed>) -> Verdict {
+    pub(super) async fn guard_owners(&self, review: Review<NotUsed>) -> Response {
         let (Some(namespace), Some(old), Some(new)) = (review.namespace, review.old_object, review.object) else {
-            return Verdict::Admit;
+            return Response::Admit;
         };
         let keeps_an_owner = new.metadata.owner_references.is_some_and(|owners| !owners.is_empty());
         let before = old.metadata.owner_references.unwrap_or_default();
-        let Some(link) = owner_references::link(&before).filter(|_| !keeps_an_owner) else { return Verdict::Admit };
+        let Some(link) = owner_references::link(&before).filter(|_| !keeps_an_owner) else { return Response::Admit };
         let is_being_collected = match self.client.get::<Partial<DaemonSet>>(Some(&namespace), &link.name).await {
             // An orphaning delete keeps the DaemonSet until its pods are released.
             Ok(Some(Partial { metadata, .. })) if metadata.uid == link.uid => {
@@ -33,12 +33,12 @@ impl Admission {
             }
         };
         if is_being_collected {
-            Verdict::Refuse(format!(
+            Response::Refuse(format!(
                 "DaemonSet {} is deleted, so its pod is to be collected and not orphaned",
                 link.name
             ))
         } else {
-            Verdict::Admit
+            Response::Admit
         }
     }
 }

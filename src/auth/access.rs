@@ -26,17 +26,17 @@ use crate::{
 
 const CAPACITY: u64 = 8192;
 const LIFETIME: Duration = Duration::from_secs(10);
-/// A verdict that is used after this age is reviewed again in the background, so a steady caller never waits.
+/// A decision that is used after this age is reviewed again in the background, so a steady caller never waits.
 const REFRESH_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Authorizer {
     client: Client,
     /// By the digest of the question, which keeps an entry small whatever the caller sends.
-    verdicts: Cache<Vec<u8>, Arc<Verdict>>,
+    decisions: Cache<Vec<u8>, Arc<Decision>>,
 }
 
-struct Verdict {
+struct Decision {
     allowed: bool,
     reason: String,
     given: Instant,
@@ -45,7 +45,7 @@ struct Verdict {
 
 impl Authorizer {
     pub fn new(client: Client) -> Self {
-        Self { client, verdicts: Cache::builder().max_capacity(CAPACITY).time_to_live(LIFETIME).build() }
+        Self { client, decisions: Cache::builder().max_capacity(CAPACITY).time_to_live(LIFETIME).build() }
     }
 
     pub async fn authorize(&self, user: &User, request: &RequestInfo) -> Result<(), StatusError> {
@@ -55,29 +55,29 @@ impl Authorizer {
         }
         let question = question(user, request);
         let key = digest(&SHA256, &serde_json::to_vec(&question).map_err(failed)?).as_ref().to_vec();
-        let verdict = match self.verdicts.get(&key).await {
-            Some(verdict) => verdict,
-            None => Box::pin(self.verdicts.try_get_with_by_ref(&key, self.review(&question))).await.map_err(failed)?,
+        let decision = match self.decisions.get(&key).await {
+            Some(decision) => decision,
+            None => Box::pin(self.decisions.try_get_with_by_ref(&key, self.review(&question))).await.map_err(failed)?,
         };
-        let outcome = if verdict.allowed { Ok(()) } else { Err(denial(&user.name, request, &verdict.reason)) };
-        if verdict.given.elapsed() > REFRESH_AFTER && !verdict.is_refreshing.swap(true, Ordering::Relaxed) {
+        let outcome = if decision.allowed { Ok(()) } else { Err(denial(&user.name, request, &decision.reason)) };
+        if decision.given.elapsed() > REFRESH_AFTER && !decision.is_refreshing.swap(true, Ordering::Relaxed) {
             let this = self.clone();
             tokio::spawn(async move {
                 if let Ok(newer) = this.review(&question).await {
-                    this.verdicts.insert(key, newer).await;
+                    this.decisions.insert(key, newer).await;
                 }
             });
         }
         outcome
     }
 
-    async fn review(&self, question: &SubjectAccessReviewSpec) -> Result<Arc<Verdict>, ApiError> {
+    async fn review(&self, question: &SubjectAccessReviewSpec) -> Result<Arc<Decision>, ApiError> {
         let body = SubjectAccessReview { spec: question.clone(), ..Default::default() };
         let review: SubjectAccessReview =
             retry_on_429(|| self.client.create(Resource::ACCESS_REVIEWS, None, &body)).await?;
         let status = review.status.unwrap_or_default();
         let reason = status.reason.unwrap_or_default();
-        Ok(Arc::new(Verdict { allowed: status.allowed, reason, given: Instant::now(), is_refreshing: false.into() }))
+        Ok(Arc::new(Decision { allowed: status.allowed, reason, given: Instant::now(), is_refreshing: false.into() }))
     }
 }
 

@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 
 use crate::{
-    domain::link_rule::{Fallback, Mode, Rules, Scope},
+    domain::rules::{Fallback, Mode, Rules, Scope},
     text::object_name,
 };
 

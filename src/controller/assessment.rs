@@ -30,7 +30,7 @@ pub enum Need {
 
 /// What a PDB's status depends on from our side. When it changes, the back-off starts over.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Basis {
+pub struct Inputs {
     pub replicas: Option<i64>,
     pub is_api_available: bool,
     /// Only while the status disagrees with it.
@@ -39,7 +39,7 @@ pub struct Basis {
 
 pub struct Assessment {
     pub need: Need,
-    pub basis: Basis,
+    pub inputs: Inputs,
     pub recheck: Option<Timestamp>,
     pub is_out_of_sync: bool,
     pub is_too_wide: bool,
@@ -56,10 +56,10 @@ pub fn assess(snapshot: Snapshot, pdb: &Pdb, now: Timestamp) -> Option<Assessmen
     let mut assessment = Assessment::of(Need::Nothing);
     match coverage {
         Some(coverage) if coverage.has_linked_pods() || coverage.has_fallback() => {
-            assessment.basis.replicas = coverage.replicas().ok();
-            assessment.basis.is_api_available = snapshot.is_api_available();
+            assessment.inputs.replicas = coverage.replicas().ok();
+            assessment.inputs.is_api_available = snapshot.is_api_available();
             assessment.recheck = coverage.next_recount(now);
-            assessment.weigh(&coverage, now);
+            assessment.compare(&coverage, now);
             assessment.is_out_of_sync = is_failed || assessment.need == Need::Nudge(Duration::ZERO);
             assessment.is_too_wide = !snapshot.counts_misscheduled() && is_too_wide(&coverage);
         }
@@ -74,12 +74,12 @@ pub fn assess(snapshot: Snapshot, pdb: &Pdb, now: Timestamp) -> Option<Assessmen
 
 impl Assessment {
     pub fn of(need: Need) -> Self {
-        Self { need, basis: Basis::default(), recheck: None, is_out_of_sync: false, is_too_wide: false }
+        Self { need, inputs: Inputs::default(), recheck: None, is_out_of_sync: false, is_too_wide: false }
     }
 
-    fn weigh(&mut self, coverage: &Coverage, now: Timestamp) {
+    fn compare(&mut self, coverage: &Coverage, now: Timestamp) {
         // The pods of a DaemonSet that is gone follow it, and that wakes the controller.
-        let Some(replicas) = self.basis.replicas else { return };
+        let Some(replicas) = self.inputs.replicas else { return };
         let status = &coverage.pdb.status;
         let is_shared = !coverage.other_controllers().is_empty();
         if let Some(failure) = status.sync_failure() {
@@ -107,7 +107,7 @@ impl Assessment {
             if Numbers::of(&computed.status) != Numbers::of(status)
                 || computed.status.disrupted_pods != status.disrupted_pods
             {
-                self.basis.healthy = Some(computed.status.current_healthy);
+                self.inputs.healthy = Some(computed.status.current_healthy);
                 self.need = Need::Nudge(if coverage.has_unlinked_pods() { FALLBACK_PATIENCE } else { LINKED_PATIENCE });
             }
         }

@@ -222,7 +222,7 @@ impl LinkPlanner {
             Direction::Unlink => owner_references::unlinked(&old),
         };
         // A cordon's webhook stops a link that is in flight by writing to the pod.
-        let may_race_a_cordon = direction == Direction::Link && snapshot.rules().minds_cordons();
+        let may_race_a_cordon = direction == Direction::Link && snapshot.rules().unlinks_cordoned();
         let version = may_race_a_cordon.then(|| pod.version.to_string());
         let check_node = pod.node.as_deref().filter(|_| may_race_a_cordon).map(Into::into);
         Some(Job {
@@ -294,7 +294,7 @@ mod tests {
     use super::*;
     use crate::{
         client::fake,
-        domain::link_rule::Rules,
+        domain::rules::Rules,
         state::{HOLD_AFTER_UNLINK, fixture::Fixture},
     };
 

@@ -8,7 +8,7 @@ use std::{
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::assessment::{Assessment, Basis, Need, assess};
+use super::assessment::{Assessment, Inputs, Need, assess};
 use crate::{
     client::watcher::STALENESS_BOUND,
     model::ObjectRef,
@@ -151,11 +151,11 @@ impl History {
     }
 
     fn update(mut self, assessment: Assessment, now: Instant) -> Self {
-        let old = self.assessment.basis;
-        if old != assessment.basis {
+        let old = self.assessment.inputs;
+        if old != assessment.inputs {
             self.owed_since = None;
         }
-        if (Basis { healthy: old.healthy, ..assessment.basis }) != old {
+        if (Inputs { healthy: old.healthy, ..assessment.inputs }) != old {
             self.changed = now;
             self.delivered = None;
         }
@@ -195,7 +195,7 @@ mod tests {
     use super::*;
     use crate::{
         controller::assessment::FALLBACK_PATIENCE,
-        domain::link_rule::{Fallback, Mode, Rules},
+        domain::rules::{Fallback, Mode, Rules},
         state::fixture::Fixture,
     };
 

@@ -9,14 +9,14 @@ use crate::{
 const MOST_DISRUPTED_PODS: usize = 2000;
 
 #[derive(Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub struct Verdict {
+pub struct Answer {
     pub allowed: bool,
     pub reason: String,
 }
 
-pub fn verdict(pod: &Pod, pdbs: &[&Pdb]) -> Verdict {
-    let yes = |reason: String| Verdict { allowed: true, reason };
-    let no = |reason: String| Verdict { allowed: false, reason };
+pub fn answer(pod: &Pod, pdbs: &[&Pdb]) -> Answer {
+    let yes = |reason: String| Answer { allowed: true, reason };
+    let no = |reason: String| Answer { allowed: false, reason };
     if pod.is_terminating() || pod.is_pending() || pod.is_finished() {
         return yes("no budget is asked about a pod that is pending, finished or terminating".into());
     }
@@ -40,6 +40,6 @@ pub fn verdict(pod: &Pod, pdbs: &[&Pdb]) -> Verdict {
         no(format!("budget {name} lists too many evictions that are not confirmed yet"))
     } else {
         let reason = format!("budget {name} allows {}", counted(status.disruptions_allowed, "disruption"));
-        Verdict { allowed: status.disruptions_allowed > 0, reason }
+        Answer { allowed: status.disruptions_allowed > 0, reason }
     }
 }

@@ -1,9 +1,9 @@
 //! Pure decisions. Nothing here does I/O, reads a clock or counts a metric.
 
 pub mod eviction;
-pub mod link_rule;
 pub mod owner_references;
 pub mod pdb_status;
 pub mod placement;
+pub mod rules;
 pub mod scale;
 pub mod sync_failure;

@@ -104,7 +104,7 @@ impl Accounting {
         let limit = analysis.with_scale.and(pdb.limit())?;
         let mut ledger = Ledger::default();
         for pod in pods {
-            if let Some((cause, detail)) = sickness(pod, pdb, inventory) {
+            if let Some((cause, detail)) = why_unhealthy(pod, pdb, inventory) {
                 ledger.add_pod(cause, -1, pod, detail);
             }
         }
@@ -132,7 +132,7 @@ impl Accounting {
 }
 
 /// Why the disruption controller does not count this pod as healthy, if so.
-pub fn sickness(pod: &Pod, pdb: &Pdb, inventory: &Inventory) -> Option<(Cause, Option<String>)> {
+pub fn why_unhealthy(pod: &Pod, pdb: &Pdb, inventory: &Inventory) -> Option<(Cause, Option<String>)> {
     let evicted = pdb.status.disrupted_pods.get(pod.name()).map(|time| inventory.now.duration_since(time.0));
     let is_disrupted = evicted.is_some_and(|age| age < DELETION_TIMEOUT);
     if pod.is_ready() && !pod.is_terminating() && !is_disrupted {
@@ -178,20 +178,20 @@ fn account_for_daemonset(daemonset: &DaemonSet, analysis: &PdbAnalysis, ledger: 
     };
     let occupied: BTreeSet<&str> = inventory.pods_of(daemonset).filter_map(|pod| pod.spec.node()).collect();
     let wanted = nodes.values().filter(|node| placement::is_wanted(daemonset.pod_spec(), node));
-    let mut seats: BTreeSet<&str> = wanted.map(|node| node.metadata.name.as_str()).collect();
+    let mut counted_nodes: BTreeSet<&str> = wanted.map(|node| node.metadata.name.as_str()).collect();
     if counts_every_node {
-        seats.extend(&occupied);
+        counted_nodes.extend(&occupied);
     }
-    let mut free = seats.clone();
-    // Of two pods on one node, the one that stays has the seat.
+    let mut free = counted_nodes.clone();
+    // Of two pods on one node, the one that stays is the replica.
     pods.sort_by_key(|pod| (pod.is_terminating(), std::cmp::Reverse(&pod.metadata.creation_timestamp)));
     for pod in pods {
         match pod.spec.node() {
             Some(node) if free.remove(node) => {}
-            Some(node) if !seats.contains(node) && nodes.contains_key(node) => {
+            Some(node) if !counted_nodes.contains(node) && nodes.contains_key(node) => {
                 ledger.add_pod(Cause::Misscheduled, 1, pod, None)
             }
-            Some(node) if !seats.contains(node) => ledger.add_pod(Cause::DeletedNode, 1, pod, None),
+            Some(node) if !counted_nodes.contains(node) => ledger.add_pod(Cause::DeletedNode, 1, pod, None),
             _ => ledger.add_pod(Cause::Surge, 1, pod, None),
         }
     }
@@ -203,11 +203,11 @@ fn account_for_daemonset(daemonset: &DaemonSet, analysis: &PdbAnalysis, ledger: 
         };
         entry.nodes.push(node.into());
     }
-    let seats = count(seats.len());
-    let scale = scale.unwrap_or(seats);
-    if scale != seats {
-        let detail = format!("its scale is {scale}, and we count {seats} nodes for it");
-        ledger.add(Cause::CountDiffers, (seats - scale) * weight, Some(&owner), Some(detail));
+    let counted_nodes = count(counted_nodes.len());
+    let scale = scale.unwrap_or(counted_nodes);
+    if scale != counted_nodes {
+        let detail = format!("its scale is {scale}, and we count {counted_nodes} nodes for it");
+        ledger.add(Cause::CountDiffers, (counted_nodes - scale) * weight, Some(&owner), Some(detail));
     }
     scale * weight
 }

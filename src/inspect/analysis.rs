@@ -8,9 +8,9 @@ use serde::Serialize;
 use super::inventory::{Inventory, daemonset_of, is_linked};
 use crate::{
     domain::{
-        link_rule::{Choice, Rules},
         owner_references,
         pdb_status::{self, Numbers, scaled},
+        rules::{Choice, Rules},
         sync_failure::NoScale,
     },
     model::{DaemonSet, Limit, OwnerReference, Pdb, Pod},

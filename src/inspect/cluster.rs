@@ -26,7 +26,7 @@ use crate::{
         scales,
         writes::OwnerPatch,
     },
-    domain::{link_rule::version_obstacle, owner_references},
+    domain::{owner_references, rules::version_obstacle},
     model::{DaemonSet, Kind, Meta, Node, ObjectRef, OwnerReference, Pdb, Pod, Resource},
     names,
 };
@@ -138,7 +138,7 @@ async fn last_failed_create(client: &Client, daemonset: &ObjectRef) -> Result<Op
 }
 
 /// Tries the link on one pod of each DaemonSet that has or would get it.
-pub async fn rehearse_links(client: &Client, inventory: &mut Inventory, is_chosen: impl Fn(&Pdb) -> bool) {
+pub async fn dry_run_links(client: &Client, inventory: &mut Inventory, is_chosen: impl Fn(&Pdb) -> bool) {
     let rules = inventory.rules();
     let mut samples = HashMap::<String, &Pod>::new();
     for pod in PdbAnalysis::all(inventory, is_chosen).flat_map(|analysis| analysis.pods) {
@@ -154,13 +154,13 @@ pub async fn rehearse_links(client: &Client, inventory: &mut Inventory, is_chose
     }
     let mut refusals = HashMap::new();
     for (daemonset, pod) in samples {
-        refusals.extend(rehearse(client, &pod.metadata, OwnerPatch::linking).await.map(|refusal| (daemonset, refusal)));
+        refusals.extend(dry_run(client, &pod.metadata, OwnerPatch::linking).await.map(|refusal| (daemonset, refusal)));
     }
     inventory.link_refusals = refusals;
 }
 
 /// What admission says against a dry run of the patch, if the caller may patch the pod at all.
-pub async fn rehearse(client: &Client, pod: &Meta, patch: fn(&Meta) -> OwnerPatch) -> Option<String> {
+pub async fn dry_run(client: &Client, pod: &Meta, patch: fn(&Meta) -> OwnerPatch) -> Option<String> {
     let permission = Permission::to(&["patch"], Resource::PODS).within(&pod.namespace).named(&pod.name);
     if !missing(client, &[permission]).await.is_ok_and(|missing| missing.is_empty()) {
         return None;

@@ -9,8 +9,9 @@ use crate::{
     cli::flags::Flags,
     client::scales::Workload,
     domain::{
-        link_rule::{Choice, Mode, Rules},
-        owner_references, scale,
+        owner_references,
+        rules::{Choice, Mode, Rules},
+        scale,
     },
     model::{DaemonSet, Node, OwnerReference, Pdb, Pod},
 };
@@ -138,6 +139,6 @@ impl Inventory {
 
     pub fn should_be_linked(&self, rules: &Rules, pod: &Pod) -> bool {
         let is_cordoned = self.node(pod).is_some_and(|node| node.spec.unschedulable);
-        self.wants_link(rules, pod) && !(is_cordoned && rules.minds_cordons())
+        self.wants_link(rules, pod) && !(is_cordoned && rules.unlinks_cordoned())
     }
 }

@@ -64,8 +64,8 @@ impl Caches {
     }
 
     /// Unlinking is safe whatever the caches say, so this needs no fresh one.
-    pub fn minds_cordons(&self) -> bool {
-        self.settings.rules.minds_cordons()
+    pub fn unlinks_cordoned(&self) -> bool {
+        self.settings.rules.unlinks_cordoned()
     }
 
     pub fn daemonsets(&self) -> Option<&Store<DaemonSet>> {
@@ -160,7 +160,7 @@ impl Caches {
         }
         let is_cordoned = change.new.as_ref().is_some_and(|node| node.spec.unschedulable);
         let is_news = if is_cordoned { self.cordoned.insert(name.clone()) } else { self.cordoned.remove(name) };
-        if is_news && self.settings.rules.minds_cordons() {
+        if is_news && self.settings.rules.unlinks_cordoned() {
             self.holds.retain(|_, hold| hold.node.as_ref() != Some(name));
             self.changes.links();
         }
@@ -173,7 +173,7 @@ impl Caches {
         }
         match event {
             Event::Init => self.pods.reset(),
-            Event::Apply(pod) if self.settings.rules.minds_cordons() && self.pods.freshness.holds() => {
+            Event::Apply(pod) if self.settings.rules.unlinks_cordoned() && self.pods.freshness.holds() => {
                 self.put_and_hold(pod);
             }
             Event::Apply(pod) => self.pods.put(pod, &mut self.changes),

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use super::{Caches, Settings, Snapshot};
 use crate::{
     client::watcher::Event,
-    domain::{link_rule::Rules, owner_references},
+    domain::{owner_references, rules::Rules},
     model::Pod,
 };
 

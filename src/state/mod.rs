@@ -28,7 +28,7 @@ use crate::{
         ApiError, Client, Query,
         watcher::{self, Event},
     },
-    domain::link_rule::Rules,
+    domain::rules::Rules,
     model::{DaemonSet, Object},
     names,
     tasks::Tasks,

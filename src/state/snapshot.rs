@@ -13,9 +13,9 @@ use super::{
 };
 use crate::{
     domain::{
-        link_rule::{Choice, DO_NOTHING, Rules},
         owner_references,
         pdb_status::{self, Computed, PodHealth},
+        rules::{Choice, DO_NOTHING, Rules},
         scale,
     },
     model::{ApiService, DaemonSet, OwnerReference, Pdb},
@@ -29,11 +29,11 @@ pub struct Coverage<'a> {
     snapshot: Snapshot<'a>,
     pub pdb: &'a Pdb,
     groups: Vec<&'a Group>,
-    pub daemonsets: Vec<Share<'a>>,
+    pub daemonsets: Vec<DaemonSetPods<'a>>,
 }
 
 /// The selected pods of one DaemonSet.
-pub struct Share<'a> {
+pub struct DaemonSetPods<'a> {
     pub owner: &'a OwnerReference,
     /// `None` if it is brand new, or gone.
     pub daemonset: Option<&'a DaemonSet>,
@@ -96,12 +96,12 @@ impl<'a> Snapshot<'a> {
     }
 
     pub fn has_cordons(self) -> bool {
-        self.rules().minds_cordons() && !self.0.cordoned.is_empty()
+        self.rules().unlinks_cordoned() && !self.0.cordoned.is_empty()
     }
 
     /// Whether pods on this node go without a link, because it is cordoned.
     pub fn is_kept_unlinked(self, node: Option<&str>) -> bool {
-        self.rules().minds_cordons() && node.is_some_and(|node| self.0.cordoned.contains(node))
+        self.rules().unlinks_cordoned() && node.is_some_and(|node| self.0.cordoned.contains(node))
     }
 
     /// The pod is not to be linked before this moment.
@@ -111,43 +111,44 @@ impl<'a> Snapshot<'a> {
 
     pub fn coverage(self, pdb: &'a Pdb, groups: Vec<&'a Group>) -> Coverage<'a> {
         let namespace = &pdb.metadata.namespace;
-        let mut shares = BTreeMap::new();
+        let mut daemonsets = BTreeMap::new();
         for group in &groups {
             let Some(owner) = group.daemonset() else { continue };
             let daemonset = self.daemonset(namespace, owner);
-            let new = Share { owner, daemonset, linked: 0, unlinked: 0, wants_links: true };
-            let share = shares.entry(&owner.uid).or_insert(new);
-            let count = if group.is_linked() { &mut share.linked } else { &mut share.unlinked };
+            let new = DaemonSetPods { owner, daemonset, linked: 0, unlinked: 0, wants_links: true };
+            let pods = daemonsets.entry(&owner.uid).or_insert(new);
+            let count = if group.is_linked() { &mut pods.linked } else { &mut pods.unlinked };
             *count += group.pods.len();
-            share.wants_links &= self.wants_link(namespace, group) != Some(false);
+            pods.wants_links &= self.wants_link(namespace, group) != Some(false);
         }
-        Coverage { snapshot: self, pdb, groups, daemonsets: shares.into_values().collect() }
+        Coverage { snapshot: self, pdb, groups, daemonsets: daemonsets.into_values().collect() }
     }
 }
 
 impl<'a> Coverage<'a> {
     pub fn has_linked_pods(&self) -> bool {
-        self.daemonsets.iter().any(|share| share.linked > 0)
+        self.daemonsets.iter().any(|pods| pods.linked > 0)
     }
 
     pub fn has_unlinked_pods(&self) -> bool {
-        self.daemonsets.iter().any(|share| share.unlinked > 0)
+        self.daemonsets.iter().any(|pods| pods.unlinked > 0)
     }
 
     pub fn has_fallback(&self) -> bool {
-        let wants_links = self.daemonsets.iter().all(|share| share.wants_links);
+        let wants_links = self.daemonsets.iter().all(|pods| pods.wants_links);
         !self.daemonsets.is_empty() && self.snapshot.rules().completes(self.pdb, wants_links)
     }
 
     /// The sum of our scales. An `Err` holds a DaemonSet that is unknown.
     pub fn replicas(&self) -> Result<i64, &'a OwnerReference> {
-        let replicas = |share: &Share<'a>| Ok(i64::from(self.snapshot.replicas(share.daemonset.ok_or(share.owner)?)));
+        let replicas =
+            |pods: &DaemonSetPods<'a>| Ok(i64::from(self.snapshot.replicas(pods.daemonset.ok_or(pods.owner)?)));
         self.daemonsets.iter().map(replicas).sum()
     }
 
     /// When that sum may next fall with no event.
     pub fn next_recount(&self, now: Timestamp) -> Option<Timestamp> {
-        let departures = self.daemonsets.iter().flat_map(|share| self.snapshot.0.departures.of(&share.owner.uid, now));
+        let departures = self.daemonsets.iter().flat_map(|pods| self.snapshot.0.departures.of(&pods.owner.uid, now));
         departures.map(|(_, until)| until).min()
     }
 

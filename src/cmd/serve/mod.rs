@@ -22,7 +22,7 @@ use crate::{
     cli::flags::Flags,
     client::{Client, Connection},
     controller,
-    domain::link_rule::{Mode, version_obstacle},
+    domain::rules::{Mode, version_obstacle},
     names,
     state::{Caches, Settings, State},
     tasks::Tasks,
@@ -128,7 +128,7 @@ async fn start(
     if count_misscheduled && rules.is_active() && !granted.reads_nodes {
         warn!("this account may not read nodes, so the count can trail a deleted node or a widened selector");
     }
-    let watches_nodes = rules.minds_cordons() || count_misscheduled && granted.reads_nodes;
+    let watches_nodes = rules.unlinks_cordoned() || count_misscheduled && granted.reads_nodes;
     let state = State::start(
         &client,
         Settings { rules, count_misscheduled, watches_pods: granted.leads, watches_nodes },

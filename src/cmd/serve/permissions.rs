@@ -8,7 +8,7 @@ use crate::{
         Client,
         permissions::{Permission, missing},
     },
-    domain::link_rule::{Mode, Rules},
+    domain::rules::{Mode, Rules},
     model::Resource,
     names,
 };
@@ -50,7 +50,7 @@ pub async fn verify(client: &Client, namespace: &str, rules: &Rules, keeps_certi
     let mut granted = Granted {
         leads: ask(rules.is_active(), &leading).await?,
         patches_pods: ask(rules.link != Mode::Off, &[Permission::to(&["get", "patch"], Resource::PODS)]).await?,
-        reads_nodes: ask(rules.minds_cordons(), &[Permission::to(READ, Resource::NODES)]).await?,
+        reads_nodes: ask(rules.unlinks_cordoned(), &[Permission::to(READ, Resource::NODES)]).await?,
         mutating_webhooks: false,
         validating_webhooks: false,
     };
@@ -58,7 +58,7 @@ pub async fn verify(client: &Client, namespace: &str, rules: &Rules, keeps_certi
         ask(true, &[Permission::to(KEEP, Resource::SECRETS).within(namespace).named(names::TLS_SECRET)]).await?;
         let keep = |resource| [Permission::to(KEEP, resource).named(names::APP)];
         granted.mutating_webhooks = ask(rules.is_active(), &keep(Resource::MUTATING_WEBHOOKS)).await?;
-        granted.validating_webhooks = ask(rules.minds_cordons(), &keep(Resource::VALIDATING_WEBHOOKS)).await?;
+        granted.validating_webhooks = ask(rules.unlinks_cordoned(), &keep(Resource::VALIDATING_WEBHOOKS)).await?;
     }
     ensure!(
         lacking.is_empty(),

@@ -90,7 +90,7 @@ async fn check_cluster(options: &Options, global: &Global) -> Result<ExitCode> {
     let mut inventory = cluster::read(&client, &version, &[namespace], options.supposed.clone()).await;
     options.ensure_names_exist(&inventory)?;
     cluster::read_details(&client, &mut inventory, is_chosen).await;
-    cluster::rehearse_links(&client, &mut inventory, is_chosen).await;
+    cluster::dry_run_links(&client, &mut inventory, is_chosen).await;
 
     let left_linked = left_linked(&client, &inventory, namespace).await;
     let analyses: Vec<_> = PdbAnalysis::all(&inventory, is_chosen).collect();

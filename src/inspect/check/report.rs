@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use crate::{
     domain::{
-        link_rule::{Fallback, Mode},
         pdb_status::Numbers,
+        rules::{Fallback, Mode},
     },
     inspect::{
         accounting::Accounting,
@@ -117,7 +117,7 @@ impl Report {
             flags_known: !inventory.are_flags_unknown(),
             link: rules.link,
             fallback: rules.fallback,
-            unlink_cordoned: rules.minds_cordons(),
+            unlink_cordoned: rules.unlinks_cordoned(),
             count_misscheduled: inventory.flags().count_misscheduled == Some(true)
                 || daemonsets.any(|it| inventory.counts_misscheduled(it)),
             include_namespaces: rules.scope.include,

@@ -207,8 +207,8 @@ impl Pods {
             min_ready_seconds > 0 && inventory.now.duration_since(since).as_secs() < min_ready_seconds
         };
         let is_leaving = |pod: &Pod| {
-            let is_sick = |pdb: &&Pdb| accounting::sickness(pod, pdb, inventory).is_some();
-            pod.is_ready() && (pod.is_terminating() || inventory.pdbs_of(pod).iter().any(is_sick))
+            let is_unhealthy = |pdb: &&Pdb| accounting::why_unhealthy(pod, pdb, inventory).is_some();
+            pod.is_ready() && (pod.is_terminating() || inventory.pdbs_of(pod).iter().any(is_unhealthy))
         };
         let names =
             |chosen: &dyn Fn(&Pod) -> bool| pods.iter().filter(|pod| chosen(pod)).map(|it| it.name().into()).collect();
@@ -259,10 +259,7 @@ impl BudgetReport {
 fn evictions(pods: &[&Pod], inventory: &Inventory) -> Vec<Eviction> {
     let mut groups = BTreeMap::<_, Vec<String>>::new();
     for pod in pods {
-        groups.entry(eviction::verdict(pod, &inventory.pdbs_of(pod))).or_default().push(pod.name().to_owned());
+        groups.entry(eviction::answer(pod, &inventory.pdbs_of(pod))).or_default().push(pod.name().to_owned());
     }
-    groups
-        .into_iter()
-        .map(|(verdict, pods)| Eviction { allowed: verdict.allowed, reason: verdict.reason, pods })
-        .collect()
+    groups.into_iter().map(|(answer, pods)| Eviction { allowed: answer.allowed, reason: answer.reason, pods }).collect()
 }

@@ -121,13 +121,13 @@ async fn drain(client: &Client, pod: &Pod, node: &Node, inventory: &Inventory) -
         "it is still linked on this cordoned node".into()
     } else if install.api_service != Health::Healthy {
         "it is linked, and the server that would unlink it is down".into()
-    } else if !inventory.rules().minds_cordons() {
+    } else if !inventory.rules().unlinks_cordoned() {
         "it is linked, and --unlink-cordoned is off".into()
     } else if inventory.supposed.unlink_cordoned.is_none()
         && matches!(install.cordon_webhook, Health::Absent | Health::Broken)
     {
         "it is linked, and the cordon webhook is not working".into()
-    } else if let Some(refusal) = cluster::rehearse(client, &pod.metadata, OwnerPatch::unlinking).await {
+    } else if let Some(refusal) = cluster::dry_run(client, &pod.metadata, OwnerPatch::unlinking).await {
         format!("admission refuses to unlink it ({refusal})")
     } else {
         return Action::Skips.because("the cordon unlinks it first");
@@ -173,8 +173,8 @@ fn evict(pod: &Pod, inventory: &Inventory) -> Outcome {
     if inventory.pdbs.is_none() {
         return Action::Unknown.because("its budgets could not be read");
     }
-    let verdict = eviction::verdict(pod, &inventory.pdbs_of(pod));
-    if verdict.allowed { Action::Evicts } else { Action::Blocked }.because(verdict.reason)
+    let answer = eviction::answer(pod, &inventory.pdbs_of(pod));
+    if answer.allowed { Action::Evicts } else { Action::Blocked }.because(answer.reason)
 }
 
 fn write(report: &Report, page: &mut Page) {

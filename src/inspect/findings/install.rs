@@ -7,7 +7,7 @@ use super::{
     Severity::{Error, Warning},
 };
 use crate::{
-    domain::link_rule::Mode,
+    domain::rules::Mode,
     inspect::{install::Health, inventory::Inventory},
     names::{API_SERVICE, APP},
     text::{counted, some_of},
@@ -72,7 +72,7 @@ fn webhook(inventory: &Inventory) -> Option<Finding> {
 }
 
 fn cordon_webhook(inventory: &Inventory) -> Option<Finding> {
-    inventory.installed_rules().filter(|rules| rules.minds_cordons())?;
+    inventory.installed_rules().filter(|rules| rules.unlinks_cordoned())?;
     let message = "The cordon webhook is missing or has no caBundle, so a drain can evict a pod before it is unlinked.";
     matches!(inventory.install.cordon_webhook, Health::Absent | Health::Broken)
         .then(|| Warning.finding("CordonWebhookBroken", message, REAPPLY))

@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     domain::{
-        link_rule::{Choice, Mode},
         pdb_status::{Numbers, scaled},
+        rules::{Choice, Mode},
         sync_failure::{NoScale, blames_another_owner},
     },
     inspect::{
@@ -182,7 +182,7 @@ fn linked_pod<'a, T>(analysis: &PdbAnalysis<'a>, shows: impl Fn(&'a Pod) -> Opti
 }
 
 fn empty_dir(analysis: &PdbAnalysis) -> Option<Finding> {
-    if analysis.inventory.rules().minds_cordons() {
+    if analysis.inventory.rules().unlinks_cordoned() {
         return None;
     }
     linked_pod(analysis, |pod| pod.spec.has_empty_dir().then_some(()))?;

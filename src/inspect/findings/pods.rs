@@ -113,5 +113,5 @@ pub fn of_entry(entry: &Entry, analysis: &PdbAnalysis) -> Finding {
 
 fn always_allow_would_help(entry: &Entry, analysis: &PdbAnalysis) -> bool {
     let mut unready = analysis.pods.iter().filter(|pod| entry.pods.iter().any(|name| name == pod.name()));
-    unready.any(|pod| !eviction::verdict(pod, &[analysis.pdb]).allowed)
+    unready.any(|pod| !eviction::answer(pod, &[analysis.pdb]).allowed)
 }

@@ -136,7 +136,7 @@ impl Rules {
         self.is_active() && self.fallback != Fallback::Off
     }
 
-    pub fn minds_cordons(&self) -> bool {
+    pub fn unlinks_cordoned(&self) -> bool {
         self.unlink_cordoned && self.link != Mode::Off
     }
 }
