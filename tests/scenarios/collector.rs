@@ -11,7 +11,7 @@ use testbed::{
     tap::Fault,
 };
 
-use crate::{assert_has, collector_lookups, options, own, owners};
+use crate::{assert_has, collector_lookups, options, own, owners, shared};
 
 const PODS: usize = 200;
 
@@ -79,4 +79,20 @@ fn stripping_both_references_is_refused_only_once_the_daemonset_is_gone() {
         scene.inject(Fault::None);
         assert_eq!(stripping.join().unwrap(), 403);
     });
+
+    scene.inject(Fault::Fail("/daemonsets/agent", 2));
+    assert_has(set_owners(Value::Null).message(), "DaemonSet agent is deleted");
+    scene.inject(Fault::Fail("/daemonsets/agent", usize::MAX));
+    assert_has(set_owners(Value::Null).message(), "cannot tell whether DaemonSet agent");
+}
+
+#[test]
+fn an_orphaning_delete_finishes_while_the_daemonset_cannot_be_read() {
+    let scene = shared(3);
+    scene.budgeted_agent(3);
+    let uids = scene.uids("agent");
+    scene.inject(Fault::Fail("/daemonsets/agent", usize::MAX));
+    scene.kubectl(&format!("delete ds agent --cascade=orphan --timeout=170s -n {}", scene.namespace)).success();
+    assert!(owners(&scene, "agent").iter().all(|(_, owners)| owners.is_null()));
+    assert_eq!(scene.uids("agent"), uids);
 }

@@ -138,6 +138,26 @@ fn a_dry_run_changes_nothing_and_a_forged_cordon_little() {
 }
 
 #[test]
+fn a_cordon_outlasts_failed_calls_and_says_when_it_gives_up() {
+    let scene = shared(3);
+    blocking_agent(&scene, 3);
+    let follower = scene.follower();
+    scene.route_to(Some(&follower));
+    // With the leader's patches held, only the webhook can unlink.
+    scene.leader().tap().inject(Fault::DelayPatches("/pods/"));
+    for (node, failing) in [("worker-0", "spec.nodeName"), ("worker-1", "/pods/")] {
+        follower.tap().inject(Fault::Fail(failing, 2));
+        assert_drains(&scene, node);
+    }
+
+    let before = follower.metric("cordons_incomplete_total");
+    follower.tap().inject(Fault::DelayPatches("/pods/"));
+    scene.set_cordoned("worker-2", true);
+    assert_eq!(follower.metric("cordons_incomplete_total"), before + 1.0);
+    assert_has(&scene.log(follower.name()), r#"a drain may evict them node="worker-2""#);
+}
+
+#[test]
 fn a_cordon_passes_while_we_are_down() {
     let scene = shared(1);
     scene.budgeted_agent(1);

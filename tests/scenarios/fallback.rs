@@ -1,11 +1,12 @@
 //! A PDB stays right when its pods are not linked.
 
-use std::{thread, time::Duration};
+use std::thread;
 
+use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use testbed::{
     Json, Lease, NAMESPACE, Options, Scene, eventually, holds_for,
-    objects::{is_failed, is_healthy, is_linked, merged, numbers, template, workload},
+    objects::{is_healthy, is_linked, merged, numbers, template, workload},
     tap::Fault,
 };
 
@@ -33,21 +34,25 @@ fn unlinked_agent(scene: &Scene, pods: i64) {
 /// A sync that changes nothing must store nothing. Each stored version causes another sync, so many PDBs would loop.
 #[track_caller]
 fn assert_rests(scene: &Scene, budget: &str, app: &str) {
-    let version = || scene.get(&format!("poddisruptionbudgets/{budget}"))["metadata"]["resourceVersion"].take();
-    let is_kept_by_a_sync = || {
-        // The times in managed fields are whole seconds.
-        thread::sleep(Duration::from_millis(1100));
-        let before = version();
-        // The controller has one worker, so the second call shows that the first write has ended.
-        for _ in 0..2 {
-            let earlier = calls(scene);
-            let touch = json!({"metadata": {"annotations": {"wake": fastrand::u64(..).to_string()}}});
-            scene.merge(&format!("pods/{}", scene.pods(app)[0].name()), touch);
-            eventually("a sync", true, || calls(scene) > earlier);
-        }
-        version() == before
-    };
-    assert!((0..10).any(|_| is_kept_by_a_sync()), "each sync stored a new version of {budget}");
+    let path = format!("poddisruptionbudgets/{budget}");
+    let (first, states) = (scene.get(&path), scene.admin.record(&scene.path("poddisruptionbudgets")));
+    // The times in managed fields are whole seconds, so a sync within the same second would prove nothing.
+    let start = Timestamp::now().as_second();
+    eventually("the next second", true, || Timestamp::now().as_second() > start);
+    for _ in 0..3 {
+        let earlier = calls(scene);
+        let touch = json!({"metadata": {"annotations": {"wake": fastrand::u64(..).to_string()}}});
+        scene.merge(&format!("pods/{}", scene.pods(app)[0].name()), touch);
+        eventually("a sync", true, || calls(scene) > earlier);
+    }
+    let last = scene.merge(&path, json!({"metadata": {"labels": {"end": start.to_string()}}}));
+    eventually("the recording", true, || states.states().contains(&last));
+
+    // A nudge that was still owed, or the label above, is a reason for a new version.
+    let content = |state: &Value| (state["metadata"]["annotations"].clone(), state["metadata"]["labels"].clone());
+    let states = [vec![first], states.states()].concat();
+    let needless = states.windows(2).find(|pair| content(&pair[0]) == content(&pair[1]));
+    assert_eq!(needless, None, "a sync stored a new version of {budget}");
 }
 
 #[test]
@@ -119,12 +124,12 @@ fn hands_off_changes_no_pod_rests_and_fails_closed() {
     assert!(!budget().to_string().contains(pods[0].name()), "an evicted pod leaves no trace: {:#}", budget());
 
     let activity = || (budget(), scene.metric(CALLS), scene.our_writes("poddisruptionbudgets"));
-    let settled = testbed::wait_for("a quiet second", || {
-        let before = activity();
-        thread::sleep(std::time::Duration::from_secs(1));
-        Some(activity()).filter(|after| *after == before).ok_or("busy")
-    });
-    holds_for(8, "the PDB, the calls and our writes", settled, activity);
+    // The controller takes PDBs in turn, and each status that it writes queues one more sync.
+    for marker in ["first", "second", "third"] {
+        scene.budget(marker, json!({"minAvailable": 0}));
+        scene.await_numbers(marker, [0; 4]);
+    }
+    holds_for(8, "the PDB, the calls and our writes", activity(), activity);
     assert_eq!(scene.our_writes("pods"), 0);
 
     scene.begin_outage();
@@ -146,11 +151,20 @@ fn it_sums_other_owners_and_fails_on_a_job_as_upstream_does() {
     scene.daemonset("second", 5, json!({}));
     scene.create("pods", &merged(template("bare"), json!({"metadata": {"name": "bare"}})));
     scene.await_pods("bare", 1);
-    // Listing the pods and reading the other scales can outlast a call on a busy machine, which declines it in doubt.
-    let by_design = || ["not_covered", "owner_without_scale"].map(|reason| declined(&scene, reason));
-    let before = by_design();
     scene.budget("all", json!({"maxUnavailable": "10%", "selector": {}}));
     scene.await_numbers("all", [25, 26, 22, 4]);
+
+    // A scale that cannot be read is never guessed, and a proxy's 404 does not pass for a deleted owner.
+    for fault in [Fault::HoldReads, Fault::BareNotFound("/scale"), Fault::BareNotFound("/apis")] {
+        let without_scale = declined(&scene, "owner_without_scale");
+        scene.inject(fault);
+        wake(&scene, "all");
+        scene.await_failure("all");
+        assert_eq!(declined(&scene, "owner_without_scale"), without_scale, "{fault:?}");
+        scene.inject(Fault::None);
+        scene.await_numbers("all", [25, 26, 22, 4]);
+    }
+
     // Two ReplicaSets of one Deployment count once.
     scene.hold_new_pods();
     let restart = json!({"strategy": {"rollingUpdate": {"maxUnavailable": 0, "maxSurge": 2}}, "template": {"metadata": {"labels": {"new": "yes"}}}});
@@ -162,26 +176,32 @@ fn it_sums_other_owners_and_fails_on_a_job_as_upstream_does() {
         scene.resync("second");
         scene.numbers("all")
     });
-    assert_eq!(by_design(), before);
 
+    let before = declined(&scene, "owner_without_scale");
     let job = merged(template("job"), json!({"spec": {"restartPolicy": "Never"}}));
     scene.create("jobs", &json!({"metadata": {"name": "job"}, "spec": {"template": job}}));
     eventually("the failure", "jobs.batch does not implement the scale subresource", || scene.await_failure("all"));
-    eventually("the reason", true, || by_design()[1] > before[1]);
-    scene.release_pods();
-    scene.await_pods("deployment", 5);
-    // A sync that we decline under load keeps the controller's own message, and is rightly nudged.
-    let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
-    eventually("a sync after which the failure rests", true, || {
-        wake(&scene, "all");
-        let state = || (scene.await_failure("all"), scene.our_writes("poddisruptionbudgets"));
-        let before = state();
-        thread::sleep(Duration::from_secs(3));
-        before.0.starts_with("jobs.batch") && state() == before
-    });
-    let states = states.states();
-    assert!(!states.is_empty() && states.iter().all(is_failed));
+    eventually("the reason", true, || declined(&scene, "owner_without_scale") > before);
     assert_rests(&scene, "all", "second");
+}
+
+#[test]
+fn a_replica_set_whose_deployment_is_gone_counts_by_its_own_scale() {
+    let scene = shared_with(HANDS_OFF, 2);
+    scene.daemonset("agent", 2, json!({}));
+    // The second owner keeps the garbage collector from deleting it, and the policy from removing the first.
+    let deployment =
+        json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "gone", "uid": "gone", "controller": true});
+    let _policy = scene.refuse_updates(&["replicasets"], "true", "the owners stay");
+    let keeper = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "agent", "uid": scene.get("daemonsets/agent").uid()});
+    let replica_set = json!({"metadata": {"ownerReferences": [deployment, keeper]}, "spec": {"replicas": 3}});
+    scene.create("replicasets", &merged(workload("web"), replica_set));
+    scene.await_pods("web", 3);
+    scene.budget("web", json!({"maxUnavailable": 1}));
+    scene.await_numbers("web", [3, 3, 2, 1]);
+    scene.budget("all", json!({"maxUnavailable": 1, "selector": {}}));
+    scene.await_numbers("all", [5, 5, 4, 1]);
+    assert_eq!(scene.get("replicasets/web")["metadata"]["ownerReferences"][0]["uid"], "gone");
 }
 
 #[test]
@@ -214,22 +234,17 @@ fn the_nudge_mends_a_status_that_missed_its_pod_event() {
 #[test]
 fn it_waits_for_a_new_daemonset_that_its_watch_shows_late() {
     let scene = shared_with(HANDS_OFF, 1);
-    let is_never_failed = |name: String| {
-        scene.budget(&name, json!({"maxUnavailable": 1}));
-        scene.await_numbers(&name, [0, 0, 0, 0]);
-        let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
-        scene.inject(Fault::LagWatches("/daemonsets"));
-        scene.create("daemonsets", &workload(&name));
-        // The controller records this just before its write.
-        let events = format!("events?fieldSelector=reason=CalculateExpectedPodCountFailed,involvedObject.name={name}");
-        eventually("a failed sync", false, || scene.admin.list(&scene.path(&events)).is_empty());
-        thread::sleep(Duration::from_millis(250));
-        scene.inject(Fault::None);
-        eventually("the recording", true, || states.states().iter().any(|it| numbers(it) == [1, 1, 0, 1]));
-        !states.states().iter().any(is_failed)
-    };
-    // A busy machine can stretch the lag past the second that we wait.
-    assert!((0..5).any(|at| is_never_failed(format!("agent-{at}"))), "each new DaemonSet's PDB was SyncFailed");
+    // This PDB's pods are known by the time that the second DaemonSet comes.
+    unlinked_agent(&scene, 1);
+    scene.merge("poddisruptionbudgets/agent", json!({"spec": {"selector": {"matchLabels": null}}}));
+    scene.await_numbers("agent", [1, 1, 0, 1]);
+    let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
+    scene.inject(Fault::LagWatchesUntilRead("/daemonsets"));
+    scene.create("daemonsets", &workload("new"));
+    eventually("the recording", true, || states.states().iter().any(|it| numbers(it) == [2, 2, 1, 1]));
+    assert_never_failed(&states);
+    let is_live_read = |it: &testbed::Audited| it.verb == "get" && it.name == "new" && it.namespace == scene.namespace;
+    assert!(scene.audit().iter().any(is_live_read), "the lag was never met");
 }
 
 #[test]

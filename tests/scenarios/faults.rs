@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use serde_json::json;
-use testbed::{API, API_SERVICE, Component, Json, Scene, eventually, holds_for, objects::is_linked};
+use testbed::{API, API_SERVICE, Component, Json, Scene, eventually, holds_for, objects::is_linked, tap::Fault};
 
-use crate::{collector_lookups, has_mark, own, owners, traffic::assert_unbroken_during};
+use crate::{collector_lookups, has_mark, own, owners, shared, traffic::assert_unbroken_during};
 
 /// Three budgeted pods, and their uids.
 fn budgeted() -> (Scene, BTreeSet<String>) {
@@ -50,9 +50,23 @@ fn a_frozen_leader_is_replaced_and_steps_down_when_it_wakes() {
     eventually("the follower leads", 1.0, || follower.metric("leader "));
     leader.signal("CONT");
     eventually("the old leader", true, || leader.metrics().contains("daemonset_scale_leader 0"));
+    assert_eq!(leader.metric("linked_pods"), 0.0);
     scene.set_tainted("worker-0", true, "agent");
     scene.await_numbers("agent", [2, 3, 1, 2]);
     assert_eq!((scene.uids("agent"), follower.metric("leader ")), (uids, 1.0));
+}
+
+#[test]
+fn the_lease_gets_its_owner_although_the_first_try_fails() {
+    let scene = shared(0);
+    let lease = "/apis/coordination.k8s.io/v1/namespaces/daemonset-scale/leases/daemonset-scale";
+    let old = scene.admin.get(lease);
+    scene.inject(Fault::Fail("/selfsubjectreviews", 1));
+    scene.admin.delete(lease);
+    eventually("a new Lease with an owner", true, || {
+        let new = scene.admin.fetch(lease).body;
+        new.uid() != old.uid() && new["metadata"]["ownerReferences"][0]["kind"] == "ServiceAccount"
+    });
 }
 
 #[test]

@@ -84,6 +84,23 @@ fn one_refused_pod_neither_stalls_the_rest_nor_spins() {
 }
 
 #[test]
+fn a_new_pod_does_not_wait_for_a_refused_siblings_back_off() {
+    let scene = shared(2);
+    scene.daemonset("agent", 2, json!({}));
+    let refused = scene.pods_on("worker-0").remove(0);
+    let _policy = scene.refuse_updates(&["pods"], "object.spec.nodeName == 'worker-0'", "not on this node");
+    scene.budget("agent", json!({"maxUnavailable": 1}));
+    // The sixth try comes after 31 s, and the seventh 32 s later.
+    eventually("tries of the refused pod", true, || patches_of(&scene, refused.name()) >= 6);
+    let tries = patches_of(&scene, refused.name());
+    for linked in 2..4 {
+        scene.add_node(json!({}));
+        eventually("linked pods", linked, || scene.linked("agent"));
+    }
+    assert_eq!(patches_of(&scene, refused.name()), tries, "the new pods were linked before its next try");
+}
+
+#[test]
 fn a_link_that_keeps_being_undone_is_reported_and_slows_down() {
     let scene = shared(1);
     scene.daemonset("agent", 1, json!({}));

@@ -1,9 +1,9 @@
 //! Watches that break, stall or lag.
 
 use serde_json::json;
-use testbed::{Component, Json, Replica, Scene, eventually, holds_for, objects::workload, tap::Fault};
+use testbed::{Audited, Component, Json, Lease, Replica, Scene, eventually, holds_for, objects::workload, tap::Fault};
 
-use crate::{collector_lookups, own, owners, shared};
+use crate::{COUNTING, collector_lookups, options, own, owners, shared, shared_with};
 
 fn replicas_of(scene: &Scene, replica: &Replica) -> i64 {
     scene.proxied_admin(replica).get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"].int()
@@ -83,10 +83,40 @@ fn a_lagging_follower_cannot_leave_a_budget_wrong() {
 }
 
 #[test]
+fn a_watch_that_pauses_and_ends_with_events_undelivered_confirms_nothing() {
+    let scene = shared_with(COUNTING, 3);
+    scene.budgeted_agent(3);
+    scene.set_tainted("worker-0", true, "agent");
+    let leader = scene.leader();
+    eventually("linked pods", 3.0, || leader.metric("linked_pods"));
+    leader.tap().inject(Fault::TruncateWatches("/pods"));
+    let pod = format!("pods/{}", scene.pods("agent")[0].name());
+    eventually("the scale and the leader's gauge", (503, 0.0), || {
+        scene.merge(&pod, json!({"metadata": {"annotations": {"touch": fastrand::u64(..).to_string()}}}));
+        let scale = scene.proxied_admin(&leader).fetch(&scene.view("daemonsets/agent/scale"));
+        (scale.code, leader.metric("linked_pods"))
+    });
+    leader.tap().inject(Fault::None);
+    eventually("linked pods", 3.0, || leader.metric("linked_pods"));
+}
+
+#[test]
+fn a_replica_at_rest_opens_at_most_fifty_watches_a_minute() {
+    let scene = Scene::new(Lease::bare(options()), 0);
+    scene.install(COUNTING);
+    let replica = scene.follower();
+    let before = replica.tap().watches();
+    holds_for(59, "at most 50 watches", true, || replica.tap().watches() - before <= 50);
+    assert!(replica.tap().watches() > before);
+}
+
+#[test]
 fn a_proxy_that_keeps_cutting_watches_causes_no_list_and_stops_no_work() {
     let scene = own(3);
     scene.budgeted_agent(3);
-    let lists = || scene.audit().iter().filter(|it| it.user == testbed::OUR_ACCOUNT && it.verb == "list").count();
+    // A list for one name only asks for the current version.
+    let is_list = |it: &&Audited| it.user == testbed::OUR_ACCOUNT && it.verb == "list" && it.name.is_empty();
+    let lists = || scene.audit().iter().filter(is_list).count();
     let before = (lists(), scene.metric("watch_lists_total"));
     scene.inject(Fault::CutWatchesAfter(3));
     let leader = scene.leader();

@@ -116,13 +116,14 @@ impl Cluster {
         self.kubelets.spares_frozen.store(false, Ordering::Relaxed);
         self.kubelets.routing.send_replace(Routing::Any);
         // A watch that was struck can still break, so each must have been confirmed since.
-        let now = time::OffsetDateTime::now_utc().unix_timestamp();
+        let now = time::OffsetDateTime::now_utc().unix_timestamp() as f64;
         for replica in self.replicas().iter().filter(|it| it.tap.get().is_some_and(Tap::take_has_struck)) {
-            eventually("watches that work", true, || {
-                let metrics = replica.metrics();
-                let series = metrics.lines().filter(|line| line.starts_with("daemonset_scale_cache_confirmed"));
-                series.filter_map(|line| line.rsplit(' ').next()?.parse::<i64>().ok()).min() > Some(now)
-            });
+            for resource in ["daemonsets", "poddisruptionbudgets", "pods", "nodes"] {
+                let series = format!("cache_confirmed_timestamp_seconds{{resource={resource:?}");
+                eventually(&format!("a working watch of {resource}"), true, || {
+                    replica.is_ready() && replica.try_metric(&series).is_none_or(|confirmed| confirmed > now)
+                });
+            }
         }
     }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::{
     API, Cluster, Json, Lease, RUNTIME,
-    client::Answer,
+    client::{Answer, MERGE},
     eventually, kubelet,
     objects::{self, is_failed, is_healthy, is_linked, merged},
 };
@@ -21,6 +21,22 @@ pub struct Scene {
     cluster: Lease,
     pub namespace: String,
     nodes_made: AtomicUsize,
+}
+
+const POLICIES: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies";
+const BINDINGS: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings";
+
+pub struct Refusal<'a> {
+    scene: &'a Scene,
+    name: String,
+}
+
+impl Drop for Refusal<'_> {
+    fn drop(&mut self) {
+        for collection in [BINDINGS, POLICIES] {
+            self.scene.admin.call("DELETE", &format!("{collection}/{}", self.name), &Value::Null);
+        }
+    }
 }
 
 impl Deref for Scene {
@@ -51,7 +67,7 @@ impl Scene {
     /// The URL of a collection or object in this namespace, from "pods" or "daemonsets/agent".
     pub fn path(&self, what: &str) -> String {
         let group = match what.split(['/', '?']).next().unwrap_or_default() {
-            "daemonsets" | "deployments" | "statefulsets" => "apis/apps",
+            "daemonsets" | "deployments" | "replicasets" | "statefulsets" => "apis/apps",
             "poddisruptionbudgets" => "apis/policy",
             "jobs" => "apis/batch",
             "roles" | "rolebindings" => "apis/rbac.authorization.k8s.io",
@@ -238,6 +254,26 @@ impl Scene {
         self.namespace = namespace.into();
     }
 
+    /// Makes admission refuse updates in this namespace for which `condition` holds, until the result is dropped.
+    pub fn refuse_updates(&self, resources: &[&str], condition: &str, message: &str) -> Refusal<'_> {
+        let name = format!("refusal-{}", fastrand::u32(..));
+        let rule = json!({"apiGroups": ["*"], "apiVersions": ["*"], "resources": resources, "operations": ["UPDATE"]});
+        let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": self.namespace}});
+        let marker = json!({"apiGroups": [""], "apiVersions": ["v1"], "resources": ["serviceaccounts"], "operations": ["UPDATE"]});
+        let spec = json!({
+            "matchConstraints": {"namespaceSelector": selector, "resourceRules": [rule, marker]},
+            "validations": [{"expression": format!("request.kind.kind != 'ServiceAccount' && !({condition})"), "message": message}],
+        });
+        self.admin.create(POLICIES, &json!({"metadata": {"name": name}, "spec": spec}));
+        let binding = json!({"metadata": {"name": name}, "spec": {"policyName": name, "validationActions": ["Deny"]}});
+        self.admin.create(BINDINGS, &binding);
+        eventually("the policy", true, || {
+            let probe = self.path("serviceaccounts/default?dryRun=All");
+            self.admin.patch(&probe, MERGE, &json!({})).message().contains(&name)
+        });
+        Refusal { scene: self, name }
+    }
+
     /// Our writes in this namespace to one resource, by the audit log.
     pub fn our_writes(&self, resource: &str) -> usize {
         self.audit()
@@ -257,7 +293,8 @@ impl Drop for Scene {
         if self.cluster.pool.is_some() && !std::thread::panicking() {
             self.end_faults();
             // The namespace controller waits for some seconds first, and the next scene should not.
-            for resource in ["poddisruptionbudgets", "daemonsets", "deployments", "statefulsets", "jobs"] {
+            for resource in ["poddisruptionbudgets", "daemonsets", "deployments", "replicasets", "statefulsets", "jobs"]
+            {
                 self.delete(resource);
             }
             eventually("pods left", 0, || {

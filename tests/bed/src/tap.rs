@@ -16,7 +16,10 @@ use bytes::Bytes;
 use futures::stream;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
-use hyper::{body::Incoming, service::service_fn};
+use hyper::{
+    body::{Frame, Incoming},
+    service::service_fn,
+};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
@@ -41,6 +44,12 @@ pub enum Fault {
     CutWatchesAfter(u64),
     /// Watches with this in their path deliver nothing until the fault ends.
     LagWatches(&'static str),
+    /// The same, and the fault ends at the first live read with this in its path.
+    LagWatchesUntilRead(&'static str),
+    /// Watches with this in their path deliver one event, pause, and end on time without the rest.
+    TruncateWatches(&'static str),
+    /// That many requests with this in their path get 503. Watches pass.
+    Fail(&'static str, usize),
     /// Patches with this in their path wait until the fault ends.
     DelayPatches(&'static str),
     /// Every request but a watch waits until the fault ends.
@@ -67,7 +76,9 @@ struct State {
     upstream: Client,
     fault: watch::Sender<Fault>,
     throttled: Mutex<Vec<Instant>>,
-    patches: AtomicUsize,
+    /// How many requests the present fault has met.
+    met: AtomicUsize,
+    watches: AtomicUsize,
     held: AtomicUsize,
     has_struck: AtomicBool,
 }
@@ -80,7 +91,8 @@ impl Tap {
             upstream,
             fault: watch::Sender::new(Fault::None),
             throttled: Mutex::default(),
-            patches: 0.into(),
+            met: 0.into(),
+            watches: 0.into(),
             held: 0.into(),
             has_struck: false.into(),
         });
@@ -90,7 +102,7 @@ impl Tap {
     }
 
     pub fn inject(&self, fault: Fault) {
-        self.state.patches.store(0, Ordering::Relaxed);
+        self.state.met.store(0, Ordering::Relaxed);
         self.state.held.store(0, Ordering::Relaxed);
         self.state.has_struck.fetch_or(fault != Fault::None, Ordering::Relaxed);
         self.state.fault.send_replace(fault);
@@ -104,6 +116,11 @@ impl Tap {
     /// How many requests the present fault has made wait.
     pub fn held(&self) -> usize {
         self.state.held.load(Ordering::Relaxed)
+    }
+
+    /// How many watches the pod has opened.
+    pub fn watches(&self) -> usize {
+        self.state.watches.load(Ordering::Relaxed)
     }
 
     /// When each 429 was sent.
@@ -146,13 +163,35 @@ pub fn whole(body: impl Into<Bytes>) -> Body {
     Full::new(body.into()).map_err(|never: Infallible| match never {}).boxed_unsync()
 }
 
+fn first_line(body: Incoming) -> Body {
+    let mut is_over = false;
+    let cut = move |frame: Frame<Bytes>| {
+        frame.map_data(|mut data| {
+            let end = if is_over { Some(0) } else { data.iter().position(|byte| *byte == b'\n').map(|at| at + 1) };
+            is_over = end.is_some();
+            data.truncate(end.unwrap_or(usize::MAX));
+            data
+        })
+    };
+    body.map_frame(cut).map_err(Into::into).boxed_unsync()
+}
+
 impl State {
     async fn forward(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>> {
         let (head, body) = request.into_parts();
         let (mut path, body) = (head.uri.to_string(), body.collect().await?.to_bytes());
         let (is_watch, fault) = (path.contains("watch=true"), *self.fault.borrow());
         let is_pod_patch = head.method == "PATCH" && path.contains("/pods/");
+        self.watches.fetch_add(is_watch.into(), Ordering::Relaxed);
         match fault {
+            Fault::LagWatchesUntilRead(part) if !is_watch && path.contains(&format!("{part}/")) => {
+                self.fault.send_replace(Fault::None);
+            }
+            Fault::Fail(part, most)
+                if !is_watch && path.contains(part) && self.met.fetch_add(1, Ordering::Relaxed) < most =>
+            {
+                return Ok(Response::builder().status(503).body(whole("no backend"))?);
+            }
             Fault::CutWatches if is_watch => bail!("cut"),
             Fault::ExpireWatches if is_watch => path = path.replace("resourceVersion=", "resourceVersion=1&was="),
             Fault::HoldReads if head.method == "GET" && !is_watch => self.hold(fault).await?,
@@ -161,7 +200,7 @@ impl State {
             Fault::BareNotFound(part) if path.contains(part) => {
                 return Ok(Response::builder().status(404).body(whole("404 page not found"))?);
             }
-            Fault::HoldPatchesAfter(most) if is_pod_patch && self.patches.fetch_add(1, Ordering::Relaxed) >= most => {
+            Fault::HoldPatchesAfter(most) if is_pod_patch && self.met.fetch_add(1, Ordering::Relaxed) >= most => {
                 pending().await
             }
             Fault::Throttle if is_pod_patch => {
@@ -174,8 +213,10 @@ impl State {
         let request = headers
             .fold(self.upstream.request(head.method.as_str(), &path), |it, (name, value)| it.header(name, value));
         let response = self.upstream.send(request.body(Full::new(body))?).await?;
-        Ok(response.map(|body| {
-            if is_watch { self.meddle(body, fault, path) } else { body.map_err(Into::into).boxed_unsync() }
+        Ok(response.map(|body| match fault {
+            _ if !is_watch => body.map_err(Into::into).boxed_unsync(),
+            Fault::TruncateWatches(part) if path.contains(part) => first_line(body),
+            _ => self.meddle(body, fault, path),
         }))
     }
 
@@ -194,7 +235,9 @@ impl State {
                         match fault {
                             Fault::CutWatches => {}
                             Fault::ExpireWatches if begun_under != Fault::ExpireWatches => {}
-                            Fault::LagWatches(part) if path.contains(part) => pending().await,
+                            Fault::LagWatches(part) | Fault::LagWatchesUntilRead(part) if path.contains(part) => {
+                                pending().await
+                            }
                             Fault::CutWatchesAfter(seconds) => {
                                 let end = begun + Duration::from_secs(seconds);
                                 if let Ok(frame) = tokio::time::timeout_at(end.into(), body.frame()).await {
