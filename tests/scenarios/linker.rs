@@ -88,16 +88,22 @@ fn a_new_pod_does_not_wait_for_a_refused_siblings_back_off() {
     let scene = shared(2);
     scene.daemonset("agent", 2, json!({}));
     let refused = scene.pods_on("worker-0").remove(0);
-    let _policy = scene.refuse_updates(&["pods"], "object.spec.nodeName == 'worker-0'", "not on this node");
+    let _policy =
+        scene.refuse_updates(&["pods"], &format!("object.metadata.name == '{}'", refused.name()), "not on this node");
     scene.budget("agent", json!({"maxUnavailable": 1}));
+    scene.daemonset("free", 2, json!({}));
+    scene.budget("free", json!({"maxUnavailable": 1}));
     // The sixth try comes after 31 s, and the seventh 32 s later.
     eventually("tries of the refused pod", true, || patches_of(&scene, refused.name()) >= 6);
-    let tries = patches_of(&scene, refused.name());
-    for linked in 2..4 {
-        scene.add_node(json!({}));
-        eventually("linked pods", linked, || scene.linked("agent"));
-    }
-    assert_eq!(patches_of(&scene, refused.name()), tries, "the new pods were linked before its next try");
+
+    // Each new pod waits a second for its link, so the sibling was due before the last of these.
+    let nodes = [(); 3].map(|()| {
+        let node = scene.add_node(json!({}));
+        let is_free = |pod: &&serde_json::Value| pod["metadata"]["labels"]["app"] == "free";
+        eventually("a link on a later pod", true, || scene.pods_on(&node).iter().filter(is_free).any(is_linked));
+        node
+    });
+    assert!(scene.pods_on(&nodes[0]).iter().all(is_linked));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Behaviour, proved on a real control plane with the shipped manifests. Run it with `scripts/test`.
 
 mod accounting;
+mod agreement;
 mod api;
 mod auth;
 mod bed;

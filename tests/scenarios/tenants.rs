@@ -79,8 +79,11 @@ fn patches_that_hang_in_one_namespace_delay_no_other() {
 fn a_burst_of_pdbs_costs_a_few_lists() {
     let scene = shared(2);
     scene.daemonset("agent", 2, json!({}));
+    // However slowly they are made, they reach the replicas as one burst.
+    scene.inject(Fault::LagWatches("/poddisruptionbudgets"));
     (0..100).for_each(|at| scene.budget(&format!("other-{at}"), json!({"maxUnavailable": 1})));
     scene.budget("agent", json!({"maxUnavailable": 1}));
+    scene.inject(Fault::None);
     scene.await_agent(2);
     let is_list =
         |it: &&testbed::Audited| it.user == OUR_ACCOUNT && it.verb == "list" && it.namespace == scene.namespace;

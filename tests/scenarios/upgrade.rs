@@ -1,4 +1,4 @@
-//! From the manifests of release 37bd291, which are kept as a fixture.
+//! From the manifests of the releases 37bd291 and 9fccf50, which are kept as fixtures.
 
 use serde_json::{Value, json};
 use testbed::{Json, NAMESPACE, Scene, eventually, objects::is_linked};
@@ -10,6 +10,7 @@ use crate::{
 };
 
 const RELEASED: &str = "tests/fixtures/37bd291/manifests";
+const LAST_RELEASED: &str = "tests/fixtures/9fccf50/manifests";
 
 /// Any write to a pod would show in its resource version.
 fn state(scene: &Scene) -> (Vec<Value>, Value) {
@@ -55,9 +56,29 @@ fn this_binary_works_under_them_alone_and_kubectl_apply_upgrades() {
 }
 
 #[test]
-fn helm_upgrades_also_with_the_old_values() {
+fn this_binary_works_under_the_last_manifests_and_kubectl_apply_upgrades() {
     let scene = bare(3);
-    scene.helm(&format!("install daemonset-scale {RELEASED}/chart --create-namespace -n {NAMESPACE}")).success();
+    scene.install(LAST_RELEASED);
+    link_and_mark(&scene);
+    assert_eq!(check(&scene, "").code, 0);
+    let before = state(&scene);
+    scene.kubectl("apply -k manifests").success();
+    assert_upgraded(&scene, &before);
+}
+
+#[test]
+fn helm_upgrades_the_first_release_with_its_values() {
+    assert_helm_upgrades(RELEASED);
+}
+
+#[test]
+fn helm_upgrades_the_last_release_with_its_values() {
+    assert_helm_upgrades(LAST_RELEASED);
+}
+
+fn assert_helm_upgrades(released: &str) {
+    let scene = bare(3);
+    scene.helm(&format!("install daemonset-scale {released}/chart --create-namespace -n {NAMESPACE}")).success();
     scene.await_install();
     scene.refresh_discovery();
     link_and_mark(&scene);
