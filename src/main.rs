@@ -1,7 +1,7 @@
 //! Makes PodDisruptionBudgets with `maxUnavailable` or a percentage work on DaemonSets.
 //!
-//! The folders are layers, and each imports only from those before it: `model`, `domain`, `client`, `state`, `http`,
-//! `tls`, `auth`, `api`, `admission`, `controller`, `cli`, `inspect`, `cmd`.
+//! The folders are layers, and each imports only from those before it: `model`, `domain`, `client`, `cordon`, `state`,
+//! `http`, `tls`, `auth`, `api`, `admission`, `controller`, `cli`, `inspect`, `cmd`.
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing))]
 
@@ -12,15 +12,18 @@ mod cli;
 mod client;
 mod cmd;
 mod controller;
+mod cordon;
 mod domain;
 mod http;
 mod inspect;
 mod metrics;
 mod model;
 mod names;
+mod patches;
 mod state;
 mod tasks;
 mod text;
+mod timings;
 mod tls;
 
 /// musl's allocator maps and unmaps memory in the course of single requests.

@@ -27,6 +27,7 @@ pub struct Metrics {
     pub linked_pods: Gauge,
     pub pending_pods: Gauge,
     pub link_failures: Counter,
+    pub cordons_incomplete: Counter,
     pub budgets_out_of_sync: Gauge,
     pub budgets_too_wide: Gauge,
     pub nudges: Counter,
@@ -55,6 +56,7 @@ impl Metrics {
             linked_pods: added(into, "linked_pods", "Pods that are linked (leader only)"),
             pending_pods: added(into, "pending_pods", "Pods waiting to be linked or unlinked (leader only)"),
             link_failures: added(into, "link_failures", "Link and unlink patches that were refused or undone"),
+            cordons_incomplete: added(into, "cordons_incomplete", "Cordons that went ahead with pods still linked"),
             budgets_out_of_sync: added(
                 into,
                 "budgets_out_of_sync",
@@ -75,6 +77,13 @@ impl Metrics {
     pub fn answered(&self, route: &'static str, code: u16, took: Duration) {
         self.requests.get_or_create(&Outcome { route, code }).inc();
         self.latency.get_or_create(&[("route", route)]).observe(took.as_secs_f64());
+    }
+
+    /// They say nothing once this replica has stopped leading, or its caches are stale.
+    pub fn clear_leader_gauges(&self) {
+        for gauge in [&self.linked_pods, &self.pending_pods, &self.budgets_out_of_sync, &self.budgets_too_wide] {
+            gauge.set(0);
+        }
     }
 
     pub fn render(&self) -> String {

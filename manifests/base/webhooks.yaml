@@ -44,7 +44,7 @@ webhooks:
   - name: cordon.daemonset-scale.io
     admissionReviewVersions: [v1]
     failurePolicy: Ignore
-    timeoutSeconds: 3
+    timeoutSeconds: 10
     clientConfig:
       service:
         name: daemonset-scale

@@ -3,7 +3,7 @@
 //! The controller stays the only writer. Its write says which version of the PDB it is about, and everything else
 //! comes from our own caches.
 
-use std::{collections::HashMap, time::Duration};
+use std::cmp::Ordering;
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::ObjectMeta, jiff::Timestamp};
 use kube::core::NotUsed;
@@ -13,15 +13,18 @@ use tracing::debug;
 
 use super::{Admission, Response, Review};
 use crate::{
-    client::scales::{self, Workload},
-    domain::sync_failure::blames_another_owner,
+    client::scales,
+    domain::{
+        completion::complete,
+        coverage::{Cluster, Uncounted, Workloads},
+        sync_failure::blames_another_owner,
+    },
     metrics::METRICS,
-    model::{DISRUPTION_ALLOWED, DaemonSet, OwnerReference, Partial, PdbStatus},
-    state::{Selection, Snapshot},
+    model::{DISRUPTION_ALLOWED, DaemonSet, OwnerReference, Partial, PdbStatus, compare_versions},
+    patches::{self, Operation},
+    state::{Snapshot, Unknown},
+    timings::FALLBACK_PATIENCE,
 };
-
-/// The call holds the controller's only worker, so we wait no longer than this for our watches to catch up with it.
-const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Why a write stays a failure.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,8 +52,8 @@ enum Step {
     ReadScales(Vec<OwnerReference>),
     /// The cache lacks it, so it is either deleted or brand new.
     FindDaemonSet(OwnerReference),
-    /// For the caches to change, until this moment.
-    Wait(Instant),
+    /// For the caches to change.
+    Wait,
     Decline(Declined),
 }
 
@@ -60,7 +63,6 @@ struct Write<'a> {
     name: &'a str,
     version: &'a str,
     failure: &'a str,
-    arrived: Instant,
 }
 
 impl Declined {
@@ -109,15 +111,15 @@ impl Admission {
         let (Some(failure), Some(version)) = (sent.sync_failure(), &new.metadata.resource_version) else {
             return Response::Admit;
         };
-        let write = Write { namespace, name: &review.name, version, failure, arrived: Instant::now() };
-        let (response, declined) = match self.settle(&write).await {
+        let write = Write { namespace, name: &review.name, version, failure };
+        let (response, declined) = match self.settle(&write, Instant::now() + FALLBACK_PATIENCE).await {
             Step::Complete { status, reason } => {
                 METRICS.fallback_completed.get_or_create(&[("reason", reason)]).inc();
                 return Response::Patch(completion(&new.metadata, &status));
             }
             Step::Fail(message) => (rewording(sent, &message), Declined::OwnerWithoutScale),
             Step::ReadScales(_) => (Response::Admit, Declined::UnreadableScale),
-            Step::FindDaemonSet(_) | Step::Wait(_) => (Response::Admit, Declined::Behind),
+            Step::FindDaemonSet(_) | Step::Wait => (Response::Admit, Declined::Behind),
             Step::Decline(declined) => (Response::Admit, declined),
         };
         debug!(namespace, name = write.name, reason = ?declined, "a PDB's status stays a failure");
@@ -126,131 +128,114 @@ impl Admission {
     }
 
     /// Returns the step at which it ended, or ran out of time.
-    async fn settle(&self, write: &Write<'_>) -> Step {
+    async fn settle(&self, write: &Write<'_>, deadline: Instant) -> Step {
         let mut wakeups = self.state.subscribe();
-        let mut workloads = HashMap::new();
-        let deadline = write.arrived + PATIENCE;
+        let mut workloads = Workloads::new();
         loop {
             let step = self.state.decide(|snapshot| next_step(snapshot, write, &workloads, Timestamp::now()));
             let step = step.unwrap_or(Step::Decline(Declined::StaleCache));
-            let has_news = match &step {
-                Step::Wait(until) => timeout_at(*until, wakeups.changed()).await.is_ok(),
-                Step::ReadScales(controllers) => {
-                    let read = timeout_at(deadline, self.read_scales(write.namespace, controllers.clone()));
-                    read.await.ok().flatten().map(|found| workloads.extend(found)).is_some()
-                }
-                Step::FindDaemonSet(owner) => {
-                    match timeout_at(deadline, self.await_daemonset(write.namespace, owner)).await {
-                        Ok(None) => return Step::Decline(Declined::OwnerWithoutScale),
-                        found => found.is_ok(),
+            let progress = async {
+                match &step {
+                    Step::Wait => wakeups.changed().await,
+                    Step::ReadScales(controllers) => {
+                        workloads.extend(self.read_scales(write.namespace, controllers, deadline).await?);
                     }
+                    Step::FindDaemonSet(owner) => self.await_daemonset(write.namespace, owner, deadline).await?,
+                    Step::Complete { .. } | Step::Fail(_) | Step::Decline(_) => return Ok(false),
                 }
-                _ => false,
+                Ok(true)
             };
-            if !has_news {
-                return step;
+            match timeout_at(deadline, progress).await {
+                Ok(Ok(true)) => {}
+                Ok(Err(declined)) => return Step::Decline(declined),
+                Ok(Ok(false)) | Err(_) => return step,
             }
         }
     }
 
-    /// Waits for the cache to show it. `None` at once if it is deleted, since each of its pods then causes a call.
-    async fn await_daemonset(&self, namespace: &str, owner: &OwnerReference) -> Option<()> {
-        if self.fallback_pace.admits(1).await
+    /// Waits for the cache to show it. A deleted one is declined at once, since each of its pods causes a call.
+    async fn await_daemonset(
+        &self,
+        namespace: &str,
+        owner: &OwnerReference,
+        deadline: Instant,
+    ) -> Result<(), Declined> {
+        if self.fallback_pace.admits(1, deadline).await
             && let Ok(live) = self.client.get::<Partial<DaemonSet>>(Some(namespace), &owner.name).await
+            && live.is_none_or(|live| live.metadata.uid != owner.uid)
         {
-            live.filter(|live| live.metadata.uid == owner.uid)?;
+            return Err(Declined::OwnerWithoutScale);
         }
         self.state.until(|caches| caches.snapshot().is_some_and(|it| it.daemonset(namespace, owner).is_some())).await;
-        Some(())
+        Ok(())
     }
 
     async fn read_scales(
         &self,
         namespace: &str,
-        controllers: Vec<OwnerReference>,
-    ) -> Option<HashMap<String, Workload>> {
-        if !self.fallback_pace.admits(controllers.len()).await {
-            return None;
+        controllers: &[OwnerReference],
+        deadline: Instant,
+    ) -> Result<Workloads, Declined> {
+        if !self.fallback_pace.admits(controllers.len(), deadline).await {
+            return Err(Declined::UnreadableScale);
         }
-        let read = scales::read(&self.client, namespace, controllers).await;
-        read.inspect_err(|error| debug!(namespace, %error, "cannot read the scale of another owner")).ok()
+        scales::read(&self.client, namespace, controllers.to_vec()).await.map_err(|error| {
+            debug!(namespace, %error, "cannot read the scale of another owner");
+            Declined::UnreadableScale
+        })
     }
 }
 
-fn next_step(snapshot: Snapshot, write: &Write, workloads: &HashMap<String, Workload>, now: Timestamp) -> Step {
+fn next_step(snapshot: Snapshot, write: &Write, workloads: &Workloads, now: Timestamp) -> Step {
     if !snapshot.rules().has_fallback() || !snapshot.rules().scope.contains(write.namespace) {
         return Step::Decline(Declined::NotCovered);
     }
+
     // Having seen every version up to this one, we know of every eviction that it has ever listed.
-    let Some(pdb) = snapshot.pdbs().get(write.namespace, write.name) else {
-        return Step::Wait(write.arrived + PATIENCE);
-    };
-    if pdb.metadata.resource_version != write.version {
-        let number = |version: &str| version.parse::<u64>().ok();
-        let is_superseded = number(&pdb.metadata.resource_version) > number(write.version);
-        return if is_superseded { Step::Decline(Declined::Superseded) } else { Step::Wait(write.arrived + PATIENCE) };
+    let Some(pdb) = snapshot.pdb(write.namespace, write.name) else { return Step::Wait };
+    match compare_versions(&pdb.metadata.resource_version, write.version) {
+        Some(Ordering::Equal) => {}
+        Some(Ordering::Greater) => return Step::Decline(Declined::Superseded),
+        Some(Ordering::Less) | None => return Step::Wait,
     }
-    let wait_unless_theirs = |since: Instant| {
-        if blames_another_owner(write.failure) {
-            Step::Decline(Declined::NotCovered)
-        } else {
-            Step::Wait(write.arrived.min(since) + PATIENCE)
+
+    let coverage = match snapshot.coverage(pdb) {
+        Ok(coverage) if coverage.has_fallback() => coverage,
+        Ok(coverage) if !coverage.daemonsets.is_empty() => return Step::Decline(Declined::NotCovered),
+        Err(Unknown::Untracked) => return Step::Decline(Declined::NotCovered),
+        _ if blames_another_owner(write.failure) => return Step::Decline(Declined::NotCovered),
+        // The controller has seen a DaemonSet's pod that our watch, or a list, has yet to show.
+        _ => return Step::Wait,
+    };
+
+    match coverage.expected_pods(workloads) {
+        Ok(expected_pods) => {
+            let reason = if coverage.has_unlinked_pods() { UNLINKED_PODS } else { SCALE_UNREACHABLE };
+            Step::Complete { status: complete(&coverage, expected_pods, now).status, reason }
         }
-    };
-    let coverage = match snapshot.pods().selection(write.namespace, write.name) {
-        Selection::Untracked => return Step::Decline(Declined::NotCovered),
-        Selection::Listing { since } => return wait_unless_theirs(since),
-        Selection::Known(groups) => snapshot.coverage(pdb, groups),
-    };
-    if coverage.daemonsets.is_empty() {
-        return wait_unless_theirs(write.arrived);
+        Err(Uncounted::UnknownDaemonSet(owner)) => Step::FindDaemonSet(owner),
+        Err(Uncounted::Unread(controllers)) => Step::ReadScales(controllers),
+        Err(Uncounted::Failure(message)) => Step::Fail(message),
     }
-    if !coverage.has_fallback() {
-        return Step::Decline(Declined::NotCovered);
-    }
-    let mut expected_pods = match coverage.replicas() {
-        Ok(replicas) => replicas,
-        Err(unknown) => return Step::FindDaemonSet(unknown.clone()),
-    };
-    let others = coverage.other_controllers();
-    let unread = others.iter().filter(|(controller, _)| !workloads.contains_key(&controller.uid));
-    let unread: Vec<_> = unread.map(|(controller, _)| (*controller).clone()).collect();
-    if !unread.is_empty() {
-        return Step::ReadScales(unread);
-    }
-    let mut scales = HashMap::new();
-    for (controller, pod) in others {
-        let Some(workload) = workloads.get(&controller.uid) else { continue };
-        match &workload.replicas {
-            Ok(replicas) => scales.insert(&workload.reference.uid, i64::from(*replicas)),
-            Err(cause) => return Step::Fail(cause.message(controller, pod)),
-        };
-    }
-    expected_pods += scales.values().sum::<i64>();
-    let reason = if coverage.has_unlinked_pods() { UNLINKED_PODS } else { SCALE_UNREACHABLE };
-    Step::Complete { status: coverage.status(expected_pods, now).status, reason }
 }
 
 /// Field by field, so that a field of a later Kubernetes stays.
-fn completion(sent: &ObjectMeta, status: &PdbStatus) -> Vec<Value> {
+fn completion(sent: &ObjectMeta, status: &PdbStatus) -> Vec<Operation> {
     let Value::Object(mut fields) = json!(status) else { return Vec::new() };
     // To kube-apiserver 1.30 an empty map differs from none. It would store each write, which causes another sync.
     if status.disrupted_pods.is_empty() {
         fields.insert("disruptedPods".into(), Value::Null);
     }
-    let set = |(field, value)| json!({"op": "add", "path": format!("/status/{field}"), "value": value});
-    let mut operations: Vec<Value> = fields.into_iter().map(set).collect();
+    let mut operations = Vec::from_iter(fields.iter().map(|(field, value)| patches::add(&["status", field], value)));
     // Managed fields are worked out before admission, and would keep a line for each pod that was ever evicted.
     for (at, entry) in sent.managed_fields.iter().flatten().enumerate() {
-        const LISTED: &str = "/f:status/f:disruptedPods";
-        let Some(listed) = entry.fields_v1.as_ref().and_then(|fields| fields.0.pointer(LISTED)?.as_object()) else {
-            continue;
-        };
-        for pod in listed.keys().filter_map(|key| key.strip_prefix("f:")) {
-            if !status.disrupted_pods.contains_key(pod) {
-                let pod = pod.replace('~', "~0").replace('/', "~1");
-                let path = format!("/metadata/managedFields/{at}/fieldsV1{LISTED}/f:{pod}");
-                operations.push(json!({"op": "remove", "path": path}));
+        let listed =
+            entry.fields_v1.as_ref().and_then(|fields| fields.0.pointer("/f:status/f:disruptedPods")?.as_object());
+        for key in listed.into_iter().flat_map(|listed| listed.keys()) {
+            if key.strip_prefix("f:").is_some_and(|pod| !status.disrupted_pods.contains_key(pod)) {
+                let at = at.to_string();
+                let path = ["metadata", "managedFields", &at, "fieldsV1", "f:status", "f:disruptedPods", key];
+                operations.push(patches::remove(&path));
             }
         }
     }
@@ -260,9 +245,7 @@ fn completion(sent: &ObjectMeta, status: &PdbStatus) -> Vec<Value> {
 /// The controller reports whichever failure it meets first, and each change of message would cause another sync.
 fn rewording(sent: &PdbStatus, message: &str) -> Response {
     match sent.conditions.iter().position(|condition| condition.type_ == DISRUPTION_ALLOWED) {
-        Some(at) => Response::Patch(vec![
-            json!({"op": "add", "path": format!("/status/conditions/{at}/message"), "value": message}),
-        ]),
+        Some(at) => Response::Patch(vec![patches::add(&["status", "conditions", &at.to_string(), "message"], message)]),
         None => Response::Admit,
     }
 }
@@ -273,7 +256,11 @@ mod tests {
 
     use super::*;
     use crate::{
-        domain::rules::{Fallback, Mode, Rules},
+        domain::{
+            coverage::Workload,
+            rules::{Fallback, Mode, Rules},
+            sync_failure::NoScale,
+        },
         state::fixture::Fixture,
     };
 
@@ -281,8 +268,8 @@ mod tests {
         let failure = "daemonsets.apps does not implement the scale subresource";
         next_step(
             cluster.snapshot(),
-            &Write { namespace: "n", name: "a", version, failure, arrived: Instant::now() },
-            &HashMap::new(),
+            &Write { namespace: "n", name: "a", version, failure },
+            &Workloads::new(),
             Timestamp::now(),
         )
     }
@@ -307,10 +294,29 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn it_reads_other_owners_and_asks_about_a_daemonset_that_it_lacks() {
+        let mut cluster = Fixture::new(Rules { fallback: Fallback::All, ..Rules::default() });
+        cluster.add("a", 3, 0);
+        cluster.put_other_pod("a", "StatefulSet", "web");
+        let Step::ReadScales(controllers) = step(&cluster, "5") else { panic!("no read") };
+
+        let write = Write { namespace: "n", name: "a", version: "5", failure: "" };
+        let with = |replicas| {
+            let workloads = [("web".into(), Workload { reference: controllers[0].clone(), replicas })].into();
+            next_step(cluster.snapshot(), &write, &workloads, Timestamp::now())
+        };
+        assert!(matches!(with(Ok(2)), Step::Complete { status, .. } if status.expected_pods == 5));
+        assert!(matches!(with(Err(NoScale::Gone)), Step::Fail(message) if message.contains("no controllers")));
+
+        cluster.put_other_pod("a", "DaemonSet", "new");
+        assert!(matches!(step(&cluster, "5"), Step::FindDaemonSet(owner) if owner.name == "new"));
+    }
+
+    #[tokio::test]
     async fn it_needs_the_very_version_and_counts_an_eviction_that_is_no_longer_listed() {
         let mut cluster = Fixture::new(Rules { fallback: Fallback::Linked, ..Rules::default() });
         cluster.add("a", 3, 0);
-        assert!(matches!(step(&cluster, "10"), Step::Wait(_)));
+        assert!(matches!(step(&cluster, "10"), Step::Wait));
         assert!(matches!(step(&cluster, "4"), Step::Decline(Declined::Superseded)));
         cluster.set_status("a", json!({"disruptedPods": {"a-0": Time(Timestamp::now())}}));
         cluster.set_status("a", json!({}));

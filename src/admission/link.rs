@@ -1,13 +1,13 @@
 //! Links a pod as it is created, where `linkOnCreate` asks for that. In any doubt it leaves the work to the linker.
 
 use kube::core::admission::Operation;
-use serde_json::json;
 use tracing::debug;
 
 use super::{Admission, Response, Review};
 use crate::{
-    domain::{owner_references, rules::Choice},
+    domain::{coverage::Cluster, owner_references, rules::Choice},
     model::{Labels, PodSpec},
+    patches,
 };
 
 impl Admission {
@@ -41,6 +41,6 @@ impl Admission {
         if !wants_link(choice) || linked == owners {
             return Response::Admit;
         }
-        Response::Patch(vec![json!({"op": "replace", "path": "/metadata/ownerReferences", "value": linked})])
+        Response::Patch(vec![patches::replace(&["metadata", "ownerReferences"], linked)])
     }
 }

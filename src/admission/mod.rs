@@ -1,12 +1,12 @@
 //! Our admission webhooks. Decoding, the deadline and dry runs are handled here, and each webhook has a file.
 //!
-//! kube-apiserver shows no credentials, so anyone can call. In any doubt, a write is admitted as it is.
+//! kube-apiserver shows no credentials, so anyone can call. A webhook that runs out of time admits the write as it
+//! is, unless its file says otherwise.
 
 mod cordon;
 mod fallback;
 mod link;
 mod owners;
-mod pace;
 
 use std::time::Duration;
 
@@ -16,14 +16,19 @@ use k8s_openapi::ByteString;
 use kube::core::{Object, admission::AdmissionRequest};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use tokio::{sync::Semaphore, time::timeout};
-use tracing::{debug, warn};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout_at},
+};
+use tracing::debug;
 
-use self::pace::Pace;
 use crate::{
-    client::Client,
+    client::{Client, pace::Pace},
+    cordon::Unlinker,
     http::{Reply, StatusError, json_reply, limits},
+    patches::Operation,
     state::State,
+    timings,
 };
 
 /// An object under review, with a slim spec and status.
@@ -40,7 +45,7 @@ pub enum Webhook {
 enum Response {
     Admit,
     /// Admits it with these JSON patch operations.
-    Patch(Vec<Value>),
+    Patch(Vec<Operation>),
     Refuse(String),
 }
 
@@ -50,8 +55,8 @@ pub struct Admission {
     /// Apart from the API's, so that strangers cannot use those up.
     slots: Semaphore,
     bodies: limits::BodyReader,
-    /// Of the requests to kube-apiserver that each webhook may cause.
-    cordon_pace: Pace,
+    unlinker: Unlinker,
+    /// Of the requests to kube-apiserver that the fallback causes.
     fallback_pace: Pace,
 }
 
@@ -86,15 +91,13 @@ impl Webhook {
         }
     }
 
-    /// Inside the `timeoutSeconds` that the manifests give it.
-    fn deadline(self) -> Duration {
-        Duration::from_millis(match self {
-            Self::Link => 500,
-            Self::Fallback => 1500,
-            Self::Cordon => 2500,
-            // Giving up orphans a pod for good, while waiting delays only that rare update.
-            Self::Owners => 9000,
-        })
+    fn time_limit(self) -> Duration {
+        match self {
+            Self::Link => timings::LINK_DEADLINE,
+            Self::Fallback => timings::FALLBACK_DEADLINE,
+            Self::Cordon => timings::CORDON_DEADLINE,
+            Self::Owners => timings::OWNERS_DEADLINE,
+        }
     }
 }
 
@@ -102,7 +105,8 @@ impl Admission {
     pub fn new(client: Client, state: State) -> Self {
         fallback::register_metrics();
         let slots = Semaphore::new(limits::REQUESTS);
-        Self { client, state, slots, bodies: Default::default(), cordon_pace: Pace::new(), fallback_pace: Pace::new() }
+        let unlinker = Unlinker::new(client.clone());
+        Self { client, state, slots, bodies: Default::default(), unlinker, fallback_pace: Pace::after_burst_of(50) }
     }
 
     pub async fn answer(&self, webhook: Webhook, request: http::Request<Incoming>) -> Result<Reply, StatusError> {
@@ -112,22 +116,24 @@ impl Admission {
         let _slot = self.slots.try_acquire().map_err(|_| StatusError::too_many_requests())?;
         let body = self.bodies.read(request.into_body()).await?;
         let uid = uid_of(&body.bytes)?;
-        let response = timeout(webhook.deadline(), self.review(webhook, &body.bytes)).await.unwrap_or_else(|_| {
-            warn!(webhook = webhook.route(), "ran out of time; admitting the write as it is");
-            None
-        });
+        let response = self.review(webhook, body).await;
         Ok(json_reply(&encode(&uid, response.unwrap_or(Response::Admit))))
     }
 
     /// `None` if the review is not what this webhook is registered for.
-    async fn review(&self, webhook: Webhook, body: &[u8]) -> Option<Response> {
-        Some(match webhook {
-            Webhook::Link => self.link(decode(body)?).await,
-            Webhook::Fallback => self.complete(decode(body)?).await,
-            Webhook::Owners => self.guard_owners(decode(body)?).await,
-            // The only one with side effects.
-            Webhook::Cordon => self.cordon(decode(body).filter(|review: &Review<_>| !review.dry_run)?).await,
-        })
+    async fn review(&self, webhook: Webhook, body: limits::Body<'_>) -> Option<Response> {
+        let deadline = Instant::now() + webhook.time_limit();
+        match webhook {
+            Webhook::Link => timeout_at(deadline, self.link(decode(&body.bytes)?)).await.ok(),
+            Webhook::Fallback => timeout_at(deadline, self.complete(decode(&body.bytes)?)).await.ok(),
+            Webhook::Owners => Some(self.guard_owners(decode(&body.bytes)?, deadline).await),
+            Webhook::Cordon => {
+                let node = cordon::node_of(decode(&body.bytes)?)?;
+                // Many cordons can wait at once, and must not use up the allowance for bodies.
+                drop(body);
+                Some(self.cordon(&node, deadline).await)
+            }
+        }
     }
 }
 
@@ -147,7 +153,7 @@ fn encode(uid: &str, response: Response) -> Value {
     let response = match response {
         Response::Admit => json!({"uid": uid, "allowed": true}),
         Response::Patch(operations) => {
-            let patch = ByteString(Value::from(operations).to_string().into());
+            let patch = ByteString(json!(operations).to_string().into());
             json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": patch})
         }
         Response::Refuse(message) => json!({"uid": uid, "allowed": false, "status": {"code": 403, "message": message}}),

@@ -87,6 +87,7 @@ impl Flags {
             link: self.link.unwrap_or_default(),
             fallback,
             unlink_cordoned: self.unlink_cordoned == Some(true) && fallback != Fallback::Off,
+            count_misscheduled: self.count_misscheduled == Some(true),
             scope: Scope { include: names(&self.include_namespaces), exclude: names(&self.exclude_namespaces) },
         }
     }
@@ -95,6 +96,15 @@ impl Flags {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_default_install_is_what_the_manifests_pass() {
+        let server =
+            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/manifests/base/server.yaml")).unwrap();
+        let arguments =
+            Vec::from_iter(server.lines().filter_map(|line| line.trim().strip_prefix("- ")).map(String::from));
+        assert_eq!(Flags::from_arguments(&arguments).rules(), Flags::of_default_install().rules());
+    }
 
     #[test]
     fn a_containers_arguments_are_read_in_either_form() {

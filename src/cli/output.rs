@@ -5,6 +5,7 @@ use std::{
     io::{IsTerminal, stdout},
 };
 
+use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use serde::Serialize;
 
@@ -20,10 +21,10 @@ pub enum Format {
 
 #[derive(Clone, Copy)]
 pub enum Colour {
-    Bold = 1,
-    Red = 31,
-    Green = 32,
-    Yellow = 33,
+    Bold,
+    Red,
+    Green,
+    Yellow,
 }
 
 /// Everything written here is escaped, since most of it quotes cluster objects.
@@ -53,8 +54,14 @@ impl Page {
     /// A line that begins with a coloured label.
     pub fn labelled(&mut self, colour: Colour, label: &str, rest: &str) {
         let label = printable(label);
-        let code = colour as u8;
-        self.text += &if self.is_coloured { format!("\x1b[{code}m{label}\x1b[0m") } else { label };
+        let style = match colour {
+            _ if !self.is_coloured => Style::new(),
+            Colour::Bold => Style::new().bold(),
+            Colour::Red => AnsiColor::Red.on_default(),
+            Colour::Green => AnsiColor::Green.on_default(),
+            Colour::Yellow => AnsiColor::Yellow.on_default(),
+        };
+        self.text += &format!("{style}{label}{style:#}");
         self.line(rest);
     }
 

@@ -8,6 +8,7 @@ use crate::text::printable;
 
 const LONGEST_RETRY_AFTER: u64 = 60;
 const MOST_RETRIES: u32 = 4;
+const FIRST_RETRY: Duration = Duration::from_millis(100);
 /// A refusal can quote a whole selector or object.
 const LONGEST_MESSAGE: usize = 2000;
 
@@ -41,7 +42,7 @@ impl ApiError {
         Self { code, ..Self::without_answer(&status.message.unwrap_or_default()) }
     }
 
-    pub(super) fn without_answer(message: &str) -> Self {
+    pub fn without_answer(message: &str) -> Self {
         let message = printable(&message.chars().take(LONGEST_MESSAGE).collect::<String>());
         Self { code: None, status: None, retry_after: None, message }
     }
@@ -73,11 +74,28 @@ impl ApiError {
         self.code == Some(code)
     }
 
+    /// Whether validation, admission or authorization said no, so that trying again at once would not help.
+    pub fn is_refusal(&self) -> bool {
+        [StatusCode::BAD_REQUEST, StatusCode::FORBIDDEN, StatusCode::UNPROCESSABLE_ENTITY]
+            .into_iter()
+            .any(|it| self.is(it))
+    }
+
     /// A bare 404 is not enough: a proxy, or a kube-apiserver that is still starting, sends those too.
     pub(super) fn denies_existence_of(&self, plural: &str, name: &str) -> bool {
         let details = self.status.as_ref().and_then(|status| status.details.as_ref());
         self.is(StatusCode::NOT_FOUND)
             && details.is_some_and(|of| of.kind.as_deref() == Some(plural) && of.name.as_deref() == Some(name))
+    }
+
+    /// Waits before another try. A refusal, and one failure too many, is handed back.
+    pub(super) async fn wait_unless_refused(self, tries: &mut u32) -> Result<(), Self> {
+        if self.is_refusal() || *tries >= MOST_RETRIES {
+            return Err(self);
+        }
+        tokio::time::sleep(self.retry_after.unwrap_or(FIRST_RETRY * 2u32.pow(*tries))).await;
+        *tries += 1;
+        Ok(())
     }
 
     /// Waits out a 429. Any other error, and one 429 too many, is handed back.

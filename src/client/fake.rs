@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use serde_json::Value;
 
-use super::{ApiError, Client};
+use super::Client;
 
 pub struct Answer {
     code: u16,
@@ -44,8 +44,4 @@ pub fn client(mut answer: impl FnMut(Request<Value>) -> Answer + Send + 'static)
         ready(Response::builder().status(code).body(StreamBody::new(frames)))
     });
     Client { transport: kube::Client::new(service, "default"), timeout: None, is_dry_run: false }
-}
-
-pub fn refusal(message: &str) -> ApiError {
-    ApiError::without_answer(message)
 }

@@ -5,6 +5,7 @@ mod error;
 #[cfg(test)]
 pub mod fake;
 mod list;
+pub mod pace;
 pub mod permissions;
 pub mod scales;
 pub mod watcher;
@@ -134,14 +135,14 @@ impl Client {
     }
 }
 
-/// Repeats a request a few times while kube-apiserver asks for patience with a 429.
-pub async fn retry_on_429<T, Answer: Future<Output = Result<T, ApiError>>>(
+/// Repeats a request a few times unless it is refused, so that one failed call decides nothing.
+pub async fn with_retries<T, Answer: Future<Output = Result<T, ApiError>>>(
     mut request: impl FnMut() -> Answer,
 ) -> Result<T, ApiError> {
     let mut tries = 0;
     loop {
         match request().await {
-            Err(error) => error.wait_if_throttled(&mut tries).await?,
+            Err(error) => error.wait_unless_refused(&mut tries).await?,
             answer => return answer,
         }
     }

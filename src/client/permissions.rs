@@ -4,7 +4,7 @@ use std::fmt;
 
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
 
-use super::{ApiError, Client, retry_on_429};
+use super::{ApiError, Client, with_retries};
 use crate::model::Resource;
 
 #[derive(Clone, Copy)]
@@ -40,7 +40,7 @@ impl<'a> Permission<'a> {
         let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
         let question = SelfSubjectAccessReview { spec, ..Default::default() };
         let review: SelfSubjectAccessReview =
-            retry_on_429(|| client.create(Resource::SELF_ACCESS_REVIEWS, None, &question)).await?;
+            with_retries(|| client.create(Resource::SELF_ACCESS_REVIEWS, None, &question)).await?;
         Ok(review.status.is_some_and(|status| status.allowed))
     }
 }

@@ -1,90 +1,123 @@
 //! The scales of controllers other than DaemonSets, found the way the disruption controller finds them.
+//!
+//! Every read is live, because a count that is too low would widen a PDB.
 
 use std::collections::{BTreeSet, HashMap};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
-use k8s_openapi::{
-    api::{apps::v1::ReplicaSet, autoscaling::v1::Scale},
-    apimachinery::pkg::apis::meta::v1::{APIResource, APIResourceList},
-};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroupList, APIResource, APIResourceList};
+use serde::Deserialize;
 
 use super::{ApiError, Client};
 use crate::{
-    domain::{owner_references, sync_failure::NoScale},
-    model::{Kind, OwnerReference, Partial, Resource},
+    domain::{
+        coverage::{Workload, Workloads},
+        owner_references,
+        sync_failure::NoScale,
+    },
+    model::{Meta, OwnerReference, Resource},
 };
 
 const IN_FLIGHT: usize = 8;
+/// The kinds that need no discovery.
+const BUILT_IN: [Resource; 3] = [Resource::REPLICA_SETS, Resource::DEPLOYMENTS, Resource::STATEFUL_SETS];
 
-impl Kind for ReplicaSet {
-    const RESOURCE: Resource = Resource::REPLICA_SETS;
+/// A built-in workload, or any Scale.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Scalable {
+    metadata: Meta,
+    spec: Spec,
 }
 
-#[derive(Clone, Debug)]
-pub struct Workload {
-    /// A Deployment stands for all its ReplicaSets. Any other controller stands for itself.
-    pub reference: OwnerReference,
-    pub replicas: Result<i32, NoScale>,
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    replicas: i32,
 }
 
-/// By the uid of each controller.
-pub async fn read(
-    client: &Client,
-    namespace: &str,
-    controllers: Vec<OwnerReference>,
-) -> Result<HashMap<String, Workload>, ApiError> {
-    let mut served = HashMap::new();
-    for api_version in BTreeSet::from_iter(controllers.iter().map(|controller| controller.api_version.clone())) {
-        let resources = match client.read::<APIResourceList>(&Resource::path(&api_version, None, &[])).await {
-            Err(error) if error.is(StatusCode::NOT_FOUND) => Vec::new(),
-            answer => answer?.resources,
-        };
-        served.insert(api_version, resources);
+struct Reader<'a> {
+    client: &'a Client,
+    namespace: &'a str,
+    /// By API version.
+    discovered: HashMap<String, Vec<APIResource>>,
+}
+
+pub async fn read(client: &Client, namespace: &str, controllers: Vec<OwnerReference>) -> Result<Workloads, ApiError> {
+    let mut reader = Reader { client, namespace, discovered: HashMap::new() };
+    let unknown = controllers.iter().filter(|controller| built_in(controller).is_none());
+    for api_version in BTreeSet::from_iter(unknown.map(|controller| controller.api_version.clone())) {
+        let resources = discover(client, &api_version).await?;
+        reader.discovered.insert(api_version, resources);
     }
-    let served = &served;
-    let find = |controller: OwnerReference| async move {
-        let resources = served.get(&controller.api_version).map(Vec::as_slice).unwrap_or_default();
-        let reference = workload(client, namespace, &controller).await?;
-        let replicas = replicas(client, namespace, &reference, resources).await?;
-        Ok((controller.uid, Workload { reference, replicas }))
-    };
+
+    let reader = &reader;
+    let find =
+        |controller: OwnerReference| async move { Ok((controller.uid.clone(), reader.workload(controller).await?)) };
     stream::iter(controllers).map(find).buffer_unordered(IN_FLIGHT).try_collect().await
 }
 
-async fn workload(client: &Client, namespace: &str, controller: &OwnerReference) -> Result<OwnerReference, ApiError> {
-    let is = |owner: &OwnerReference, of: Resource| owner.api_version == of.api_version && owner.kind == of.kind;
-    if is(controller, Resource::REPLICA_SETS)
-        && let Some(replica_set) = client.get::<Partial<ReplicaSet>>(Some(namespace), &controller.name).await?
-        && replica_set.metadata.uid == controller.uid
-        && let Some(owner) = owner_references::controller(&replica_set.metadata.owner_references)
-        && is(owner, Resource::DEPLOYMENTS)
-    {
-        return Ok(owner.clone());
-    }
-    Ok(controller.clone())
+fn built_in(owner: &OwnerReference) -> Option<Resource> {
+    BUILT_IN.into_iter().find(|resource| resource.is_kind_of(owner))
 }
 
-async fn replicas(
-    client: &Client,
-    namespace: &str,
-    workload: &OwnerReference,
-    served: &[APIResource],
-) -> Result<Result<i32, NoScale>, ApiError> {
-    let Some(resource) = served.iter().find(|it| it.kind == workload.kind && !it.name.contains('/')) else {
-        return Ok(Err(NoScale::UnknownKind));
-    };
-    let plural = &resource.name;
-    if !served.iter().any(|it| it.name.strip_suffix("/scale") == Some(plural)) {
-        let group = workload.api_version.split_once('/').map(|(group, _)| format!(".{group}"));
-        return Ok(Err(NoScale::NoSubresource(format!("{plural}{}", group.unwrap_or_default()))));
-    }
-    let path = Resource::path(&workload.api_version, Some(namespace), &[plural, &workload.name, "scale"]);
-    match client.read::<Scale>(&path).await {
-        Ok(scale) if scale.metadata.uid.as_ref() == Some(&workload.uid) => {
-            Ok(Ok(scale.spec.and_then(|spec| spec.replicas).unwrap_or(0)))
+/// A proxy can send a 404 too, so the list of groups must confirm that the version is not served.
+async fn discover(client: &Client, api_version: &str) -> Result<Vec<APIResource>, ApiError> {
+    match client.read::<APIResourceList>(&Resource::path(api_version, None, &[])).await {
+        Err(error) if error.is(StatusCode::NOT_FOUND) && api_version != "v1" => {
+            let all: APIGroupList = client.read("/apis").await?;
+            let is_served =
+                all.groups.iter().flat_map(|group| &group.versions).any(|it| it.group_version == api_version);
+            if is_served { Err(error) } else { Ok(Vec::new()) }
         }
-        Err(error) if !error.is(StatusCode::NOT_FOUND) => Err(error),
-        _ => Ok(Err(NoScale::Gone)),
+        answer => Ok(answer?.resources),
+    }
+}
+
+impl Reader<'_> {
+    async fn workload(&self, controller: OwnerReference) -> Result<Workload, ApiError> {
+        let found = match self.plural(&controller) {
+            Ok(plural) => self.find(&controller, plural).await?.ok_or(NoScale::Gone),
+            Err(cause) => Err(cause),
+        };
+
+        // A ReplicaSet stands for its Deployment. If that is gone, it counts by its own scale.
+        if let Ok(replica_set) = &found
+            && Resource::REPLICA_SETS.is_kind_of(&controller)
+            && let Some(owner) = owner_references::controller(&replica_set.metadata.owner_references)
+            && Resource::DEPLOYMENTS.is_kind_of(owner)
+            && let Some(deployment) = self.find(owner, Resource::DEPLOYMENTS.plural).await?
+        {
+            return Ok(Workload { reference: owner.clone(), replicas: Ok(deployment.spec.replicas) });
+        }
+        Ok(Workload { reference: controller, replicas: found.map(|it| it.spec.replicas) })
+    }
+
+    /// Of a kind that has a scale subresource.
+    fn plural(&self, owner: &OwnerReference) -> Result<&str, NoScale> {
+        if let Some(resource) = built_in(owner) {
+            return Ok(resource.plural);
+        }
+        let served = self.discovered.get(&owner.api_version).map(Vec::as_slice).unwrap_or_default();
+        let resource = served.iter().find(|it| it.kind == owner.kind && !it.name.contains('/'));
+        let plural = &resource.ok_or(NoScale::UnknownKind)?.name;
+        if served.iter().any(|it| it.name.strip_suffix("/scale") == Some(plural)) {
+            return Ok(plural);
+        }
+        let group = owner.api_version.split_once('/').map(|(group, _)| format!(".{group}"));
+        Err(NoScale::NoSubresource(format!("{plural}{}", group.unwrap_or_default())))
+    }
+
+    /// `None` if it is deleted, or another object has taken its name.
+    async fn find(&self, owner: &OwnerReference, plural: &str) -> Result<Option<Scalable>, ApiError> {
+        // A ReplicaSet is read whole, for its owner.
+        let is_whole = Resource::REPLICA_SETS.is_kind_of(owner);
+        let path: &[&str] = if is_whole { &[plural, &owner.name] } else { &[plural, &owner.name, "scale"] };
+        match self.client.read::<Scalable>(&Resource::path(&owner.api_version, Some(self.namespace), path)).await {
+            Ok(found) => Ok(Some(found).filter(|found| found.metadata.uid == owner.uid)),
+            Err(error) if error.denies_existence_of(plural, &owner.name) => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 }

@@ -1,11 +1,15 @@
 //! Lists and watches a collection, and says when the result was last known to be current.
 //!
-//! A quiet watch looks just like a stalled one, so each is asked to end after a few seconds. An ending on time shows
-//! that the connection has no backlog. It does not show that kube-apiserver has none, since its timeout drops what is
-//! still queued. That takes a bookmark, which waits in the same queue, or a silence: a collection that has not
-//! changed gets no bookmark. kube-runtime's watcher hides endings and bookmarks, which is why it is not used.
+//! A quiet watch looks just like a stalled one, so each is asked to end after a turn of some seconds. An ending on
+//! time proves little by itself, since the timeout drops whatever is still queued. Three things prove a cache current:
+//!
+//! - A bookmark, which waits in the same queue as the events.
+//! - A turn with no event at all. A collection that has not changed gets no bookmark.
+//! - A marker: the version that kube-apiserver reports after any other turn, once the watch has reached it.
+//!
+//! kube-runtime's watcher hides endings and bookmarks, which is why it is not used.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, marker::PhantomData, time::Duration};
 
 use http::StatusCode;
 use http_body_util::BodyExt;
@@ -18,19 +22,14 @@ use tracing::{info, warn};
 use super::{ApiError, Client, Query, parse, requests};
 use crate::{
     metrics::METRICS,
-    model::{Object, Partial},
+    model::{Object, Partial, compare_versions},
+    names,
+    timings::{BOOKMARK_LEAD, RELAXED_WATCH_TURN, WATCH_GRACE, WATCH_TURN},
 };
 
-/// No cache is trusted for longer than this after it was last known to be current.
-pub const STALENESS_BOUND: Duration = Duration::from_secs(15);
-/// How long one watch runs. After a break it starts at 1 s, to regain trust soon and to outlive a hasty proxy.
-const TURN_SECONDS: u32 = 6;
-/// How late an ending may come.
-const GRACE: Duration = Duration::from_secs(5);
-/// kube-apiserver queues a bookmark 2 s before the timeout, on a timer with a resolution of 1 s.
-const BOOKMARK_LEAD: Duration = Duration::from_secs(3);
-/// Queued events are written back to back.
-const SILENCE: Duration = Duration::from_millis(500);
+/// After a break, turns double from this. That regains trust soon, and outlives a proxy with a short timeout.
+const FIRST_TURN: Duration = Duration::from_secs(1);
+const MARKER_TIME: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const SLOWEST_RETRY: Duration = Duration::from_secs(4);
 
@@ -47,19 +46,37 @@ pub enum Event<T> {
 }
 
 pub async fn watch<T: Object>(client: Client, query: Query, deliver: impl FnMut(Event<T>)) -> Infallible {
-    let watcher = Watcher { client, query, deliver, version: None, listed_at: None, turn_seconds: TURN_SECONDS };
-    watcher.run().await
+    let turn = longest_turn::<T>();
+    Watcher { client, query, deliver, version: None, marker: None, turn, kind: PhantomData }.run().await
 }
 
-struct Watcher<Deliver> {
+fn longest_turn<T: Object>() -> Duration {
+    if T::RESOURCE.decides_evictions() { WATCH_TURN } else { RELAXED_WATCH_TURN }
+}
+
+struct Watcher<T, Deliver> {
     client: Client,
     query: Query,
     deliver: Deliver,
     /// Where to resume. `None` calls for a list.
     version: Option<String>,
-    /// When a list began that no watch has taken over from yet.
-    listed_at: Option<Instant>,
-    turn_seconds: u32,
+    marker: Option<Marker>,
+    turn: Duration,
+    kind: PhantomData<T>,
+}
+
+/// A version that kube-apiserver had at a moment.
+struct Marker {
+    version: String,
+    at: Instant,
+}
+
+/// What one turn brought.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+enum Seen {
+    Nothing,
+    Events,
+    Bookmark,
 }
 
 #[derive(Deserialize)]
@@ -68,21 +85,19 @@ struct Line<T> {
     object: T,
 }
 
-impl<Deliver> Watcher<Deliver> {
-    async fn run<T: Object>(mut self) -> Infallible
-    where
-        Deliver: FnMut(Event<T>),
-    {
+impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
+    async fn run(mut self) -> Infallible {
         let resource = T::RESOURCE.plural;
         let mut trouble: Option<String> = None;
         let mut pause = FIRST_RETRY;
         let mut list_time = Duration::ZERO;
-        // So that a watch which never works is seen to age.
+        // The metric starts now, so that it also ages for a watch that never works.
         report(resource, Instant::now());
+
         loop {
             let started = Instant::now();
             let is_list = self.version.is_none();
-            let outcome = if is_list { self.list().await } else { self.turn().await };
+            let outcome = if is_list { self.list().await } else { self.take_turn().await };
             if is_list {
                 list_time = started.elapsed();
             }
@@ -94,12 +109,14 @@ impl<Deliver> Watcher<Deliver> {
                         info!(resource, "the watch works again");
                     }
                     pause = FIRST_RETRY;
-                    self.turn_seconds = TURN_SECONDS.min(self.turn_seconds + 1);
+                    self.turn = longest_turn::<T>().min(self.turn * 2);
                     continue;
                 }
             };
+
             (self.deliver)(Event::Interrupted);
-            self.turn_seconds = 1;
+            self.turn = FIRST_TURN;
+            self.marker = None;
             if error.is(StatusCode::GONE) {
                 self.version = None;
             }
@@ -107,6 +124,7 @@ impl<Deliver> Watcher<Deliver> {
             if earlier != trouble {
                 warn!(resource, %error, "the watch broke; this cache is not used until it has caught up");
             }
+
             // However large the collection, lists that keep failing take at most a third of the time.
             let rest = if earlier.is_some() && self.version.is_none() { list_time * 2 } else { Duration::ZERO };
             let jittered = pause.mul_f32(1.0 + fastrand::f32() / 4.0);
@@ -115,80 +133,75 @@ impl<Deliver> Watcher<Deliver> {
         }
     }
 
-    async fn list<T: Object>(&mut self) -> Result<(), ApiError>
-    where
-        Deliver: FnMut(Event<T>),
-    {
-        let started = Instant::now();
+    async fn list(&mut self) -> Result<(), ApiError> {
+        let at = Instant::now();
         METRICS.lists.get_or_create(&[("resource", T::RESOURCE.plural)]).inc();
         (self.deliver)(Event::Init);
         let page = self.client.for_each(&self.query, |object| (self.deliver)(Event::Apply(object))).await?;
-        self.version = Some(page.resource_version.unwrap_or_default());
-        self.listed_at = Some(started);
+
+        // The list counts once a watch has taken over from it.
+        let version = page.resource_version.unwrap_or_default();
+        self.version = Some(version.clone());
+        self.marker = Some(Marker { version, at });
         Ok(())
     }
 
-    async fn turn<T: Object>(&mut self) -> Result<(), ApiError>
-    where
-        Deliver: FnMut(Event<T>),
-    {
+    async fn take_turn(&mut self) -> Result<(), ApiError> {
         let started = Instant::now();
-        let length = Duration::from_secs(self.turn_seconds.into());
+        let limit = self.turn + WATCH_GRACE;
+        let proven = started + self.turn.saturating_sub(BOOKMARK_LEAD);
         let stalled = || ApiError::without_answer("the watch stalled");
-        let drained_at = timeout(length + GRACE, self.stream(started + length)).await.map_err(|_| stalled())??;
+        let seen = timeout(limit, self.stream(proven)).await.map_err(|_| stalled())??;
+
         // After a freeze of this process, the stream can be ready although the deadline has passed.
-        if started.elapsed() > length + GRACE {
+        if started.elapsed() > limit {
             return Err(stalled());
         }
-        if started.elapsed() < length.mul_f32(0.9) {
+        if started.elapsed() < self.turn.mul_f32(0.9) {
             return Err(ApiError::without_answer("the watch ended early"));
         }
-        if let Some(at) = drained_at {
-            self.confirm(at.max(started));
+        match seen {
+            Seen::Nothing => self.confirm(proven),
+            Seen::Events => self.take_marker().await,
+            Seen::Bookmark => {}
         }
         Ok(())
     }
 
-    /// Returns the last moment at which kube-apiserver was seen to have nothing queued for us.
-    async fn stream<T: Object>(&mut self, end: Instant) -> Result<Option<Instant>, ApiError>
-    where
-        Deliver: FnMut(Event<T>),
-    {
-        let listed_at = self.listed_at.take();
+    /// A bookmark confirms the cache as of `proven`.
+    async fn stream(&mut self, proven: Instant) -> Result<Seen, ApiError> {
         let field_selector = self.query.params.field_selector.clone();
-        let params = WatchParams { field_selector, timeout: Some(self.turn_seconds), ..WatchParams::default() };
+        let params = WatchParams { field_selector, timeout: self.turn.as_secs().try_into().ok(), ..Default::default() };
         let build = if T::METADATA_ONLY { Request::watch_metadata } else { Request::watch };
         let requests = requests(T::RESOURCE, self.query.namespace.as_deref());
         let mut body = self.client.send(build(&requests, &params, self.version.as_deref().unwrap_or_default())).await?;
-        if let Some(at) = listed_at {
-            self.confirm(at);
-        }
-        let mut drained_at = None;
+        self.confirm_marker();
+
+        let mut seen = Seen::Nothing;
         let mut line = Vec::new();
-        loop {
-            let waiting_since = Instant::now();
-            let frame = body.frame().await;
-            if waiting_since.elapsed() >= SILENCE {
-                drained_at = Some(Instant::now().min(end));
-            }
-            let Some(frame) = frame else { break };
+        while let Some(frame) = body.frame().await {
             let data = frame.map_err(ApiError::other)?.into_data().unwrap_or_default();
             for piece in data.split_inclusive(|byte| *byte == b'\n') {
                 line.extend_from_slice(piece);
-                if piece.ends_with(b"\n") {
-                    match self.decode(&line)? {
-                        Some(event) => (self.deliver)(event),
-                        None => drained_at = drained_at.max(end.checked_sub(BOOKMARK_LEAD)),
-                    }
-                    line.clear();
+                if !piece.ends_with(b"\n") {
+                    continue;
                 }
+                if let Some(event) = self.decode(&line)? {
+                    (self.deliver)(event);
+                    self.confirm_marker();
+                    seen = seen.max(Seen::Events);
+                } else {
+                    self.confirm(proven.min(Instant::now()));
+                    seen = Seen::Bookmark;
+                }
+                line.clear();
             }
         }
-        if line.is_empty() { Ok(drained_at) } else { Err(ApiError::without_answer("the watch ended inside an event")) }
+        if line.is_empty() { Ok(seen) } else { Err(ApiError::without_answer("the watch ended inside an event")) }
     }
 
     /// `None` for a bookmark.
-    fn decode<T: Object>(&mut self, line: &[u8]) -> Result<Option<Event<T>>, ApiError> {
+    fn decode(&mut self, line: &[u8]) -> Result<Option<Event<T>>, ApiError> {
         let (event, object): (fn(T) -> Event<T>, T) = match parse::<Line<T>>(line) {
             Ok(Line { r#type, object }) if r#type == "ADDED" || r#type == "MODIFIED" => (Event::Apply, object),
             Ok(Line { r#type, object }) if r#type == "DELETED" => (Event::Delete, object),
@@ -209,10 +222,27 @@ impl<Deliver> Watcher<Deliver> {
         Ok(Some(event(object)))
     }
 
-    fn confirm<T: Object>(&mut self, at: Instant)
-    where
-        Deliver: FnMut(Event<T>),
-    {
+    /// A list from kube-apiserver's cache, for one name, is little more than that cache's version.
+    async fn take_marker(&mut self) {
+        let at = Instant::now();
+        let mut query = self.query.clone();
+        query.params.field_selector.get_or_insert_with(|| format!("metadata.name={}", names::APP));
+        query.params = query.params.match_any();
+        if let Ok(Ok(page)) = timeout(MARKER_TIME, self.client.page::<Partial<T>>(&query, drop)).await {
+            self.marker = page.resource_version.map(|version| Marker { version, at });
+            self.confirm_marker();
+        }
+    }
+
+    fn confirm_marker(&mut self) {
+        let (Some(marker), Some(version)) = (&self.marker, &self.version) else { return };
+        if compare_versions(version, &marker.version).is_some_and(|order| order.is_ge()) {
+            self.confirm(marker.at);
+        }
+    }
+
+    fn confirm(&mut self, at: Instant) {
+        self.marker = None;
         (self.deliver)(Event::Confirmed(at));
         report(T::RESOURCE.plural, at);
     }
@@ -239,13 +269,7 @@ mod tests {
         json!({"type": kind, "object": {"metadata": metadata, "spec": {"containers": containers}}})
     }
 
-    /// An event every 100 ms, so there is no silence.
-    fn busy(bookmark_at: Option<u64>) -> Answer {
-        let kind = |tenth| if Some(tenth) == bookmark_at { "BOOKMARK" } else { "MODIFIED" };
-        Answer::stream((1..=60).map(|tenth| (100, Some(line(kind(tenth), tenth)))))
-    }
-
-    /// What is delivered apart from objects, and what is asked for, with the second of each.
+    /// What is delivered apart from objects, and what is asked for. Each marker has the version 7.
     async fn story(watches: Vec<Answer>) -> Vec<String> {
         let start = Instant::now();
         let story = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
@@ -256,6 +280,9 @@ mod tests {
         let mut watches = watches.into_iter();
         let asked = tell.clone();
         let client = fake::client(move |request| match request.uri().to_string().split_once("resourceVersion=") {
+            Some(_) if !request.uri().to_string().contains("watch=true") => {
+                Answer::json(200, json!({"metadata": {"resourceVersion": "7"}, "items": []}))
+            }
             Some((_, version)) => {
                 asked(format!("watch from {version}"));
                 watches.next().unwrap_or_else(|| Answer::stream([(1_000_000, None)]))
@@ -267,22 +294,28 @@ mod tests {
             Event::Init | Event::Interrupted => tell(format!("{event:?}")),
             _ => {}
         });
-        let _ = timeout(Duration::from_secs(8), watching).await;
+        let _ = timeout(Duration::from_secs(9), watching).await;
         story.lock().unwrap().drain(..).skip(3).collect()
     }
 
     #[tokio::test(start_paused = true)]
-    async fn an_ending_on_time_needs_a_bookmark_or_a_silence() {
-        assert_eq!(story(vec![busy(None)]).await, ["watch from 60"]);
-        assert_eq!(story(vec![busy(Some(40))]).await, ["confirmed 3", "watch from 60"]);
-        assert_eq!(story(vec![Answer::stream([(6000, None)])]).await, ["confirmed 6", "watch from 0"]);
+    async fn only_a_bookmark_an_empty_turn_or_a_reached_marker_confirms() {
+        let turn = |kind, version| Answer::stream([(5000, Some(line(kind, version))), (2000, None)]);
+        assert_eq!(story(vec![turn("BOOKMARK", 5)]).await, ["confirmed 4", "watch from 5"]);
+        assert_eq!(story(vec![Answer::stream([(7000, None)])]).await, ["confirmed 4", "watch from 0"]);
+        assert_eq!(story(vec![turn("ADDED", 7)]).await, ["confirmed 7", "watch from 7"]);
+
+        // The stream pauses, and ends on time without version 7.
+        assert_eq!(story(vec![turn("ADDED", 6)]).await, ["watch from 6"]);
+        let rest = Answer::stream([(0, Some(line("ADDED", 7))), (7000, None)]);
+        assert_eq!(story(vec![turn("ADDED", 6), rest]).await, ["watch from 6", "confirmed 7"]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_cut_watch_resumes_and_is_distrusted_until_it_has_caught_up() {
         let cut = Answer::stream([(100, Some(line("ADDED", 7))), (2000, None)]);
         let told = story(vec![cut, Answer::json(429, json!({})), Answer::stream([(1000, None)])]).await;
-        assert_eq!(told[..5], ["Interrupted", "watch from 7", "Interrupted", "watch from 7", "confirmed 4"]);
+        assert_eq!(told[..5], ["Interrupted", "watch from 7", "Interrupted", "watch from 7", "confirmed 3"]);
         assert!(!told.contains(&"Init".into()));
     }
 

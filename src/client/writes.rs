@@ -4,11 +4,11 @@ use http::StatusCode;
 use kube::core::params::Patch;
 use serde_json::json;
 
-use super::{ApiError, Client, retry_on_429};
+use super::{ApiError, Client, with_retries};
 use crate::{
     domain::owner_references,
     model::{Meta, ObjectRef, OwnerReference, Partial, Pdb, Pod, Resource},
-    names,
+    names, patches,
 };
 
 #[derive(Debug, PartialEq)]
@@ -19,7 +19,7 @@ pub enum Rewrite {
 }
 
 /// A change of one pod's owner references.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct OwnerPatch {
     pub pod: ObjectRef,
     pub old: Vec<OwnerReference>,
@@ -41,15 +41,15 @@ impl OwnerPatch {
     /// A JSON patch, because apply refuses two references with one uid and strategic merge collapses them.
     pub async fn send(&self, client: &Client) -> Result<Rewrite, ApiError> {
         let ObjectRef { namespace, name, uid } = &self.pod;
+        let owners = ["metadata", "ownerReferences"];
         let mut operations = vec![
-            json!({"op": "test", "path": "/metadata/uid", "value": uid}),
-            json!({"op": "test", "path": "/metadata/ownerReferences", "value": self.old}),
-            json!({"op": "replace", "path": "/metadata/ownerReferences", "value": self.new}),
+            patches::test(&["metadata", "uid"], uid),
+            patches::test(&owners, &self.old),
+            patches::replace(&owners, &self.new),
         ];
-        if let Some(version) = &self.version {
-            operations.push(json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version}));
-        }
-        let patch = Patch::Json(serde_json::from_value(operations.into()).map_err(ApiError::other)?);
+        operations.extend(self.version.iter().map(|it| patches::replace(&["metadata", "resourceVersion"], it)));
+
+        let patch = Patch::Json(json_patch::Patch(operations));
         match client.patch::<Partial<Pod>>(Some(namespace), name, &patch).await {
             Ok(_) => Ok(Rewrite::Done),
             Err(error) if error.is(StatusCode::CONFLICT) => Ok(Rewrite::Outdated),
@@ -69,7 +69,7 @@ impl OwnerPatch {
 pub async fn unlink(client: &Client, listed: &Meta) -> Result<(), ApiError> {
     let mut patch = OwnerPatch::unlinking(listed);
     for _ in 0..5 {
-        if retry_on_429(|| patch.send(client)).await? == Rewrite::Done {
+        if with_retries(|| patch.send(client)).await? == Rewrite::Done {
             return Ok(());
         }
         match read(client, &patch.pod).await? {

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use crate::{
     cli::Global,
-    client::{ApiError, Client, Query, retry_on_429, writes},
+    client::{ApiError, Client, Query, with_retries, writes},
     domain::owner_references,
     inspect,
     model::{ApiService, Meta, ObjectRef, Partial, Pdb, Pod, Resource},
@@ -101,5 +101,5 @@ impl Tally {
 
 async fn remove_annotation(client: &Client, pdb: &Meta) -> Result<(), ApiError> {
     let pdb = ObjectRef::from(pdb);
-    retry_on_429(|| writes::annotate(client, &pdb, None)).await
+    with_retries(|| writes::annotate(client, &pdb, None)).await
 }

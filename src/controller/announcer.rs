@@ -6,8 +6,9 @@ use std::collections::{HashMap, HashSet};
 
 use super::events::Event;
 use crate::{
+    domain::coverage::Cluster,
     model::{ObjectRef, OwnerReference, Resource},
-    state::{Selection, Snapshot},
+    state::Snapshot,
     text::counted,
 };
 
@@ -28,30 +29,21 @@ impl Announcer {
 
     /// `unsettled` has the uids of the DaemonSets with pods that still wait for a patch.
     pub fn news(&mut self, snapshot: Snapshot, unsettled: &HashSet<&str>) -> Vec<Event> {
-        let event = |about: &ObjectRef, reason, message| Event {
-            resource: Resource::PDBS,
-            about: about.clone(),
-            is_warning: false,
-            reason,
-            message,
-        };
+        let event = |about: &ObjectRef, reason, message| Event::normal(Resource::PDBS, about.clone(), reason, message);
         let mut news = Vec::new();
         let mut current = HashSet::new();
         for pdb in snapshot.pdbs().all() {
-            let Selection::Known(groups) = snapshot.pods().selection(&pdb.metadata.namespace, &pdb.metadata.name)
-            else {
-                continue;
-            };
-            for share in snapshot.coverage(pdb, groups).daemonsets.iter().filter(|share| share.linked > 0) {
-                let pair = (ObjectRef::from(&pdb.metadata), share.owner.uid.clone());
-                let is_settled = !unsettled.contains(share.owner.uid.as_str());
-                if (is_settled || !self.has_baseline && share.unlinked == 0) && !self.linked.contains_key(&pair) {
-                    self.linked.insert(pair.clone(), share.owner.clone());
+            let Ok(coverage) = snapshot.coverage(pdb) else { continue };
+            for pods in coverage.daemonsets.iter().filter(|pods| pods.linked > 0) {
+                let pair = (ObjectRef::from(&pdb.metadata), pods.owner.uid.clone());
+                let is_settled = !unsettled.contains(pods.owner.uid.as_str());
+                if (is_settled || !self.has_baseline && pods.unlinked == 0) && !self.linked.contains_key(&pair) {
+                    self.linked.insert(pair.clone(), pods.owner.clone());
                     if self.has_baseline {
-                        let pods = counted(share.linked, "pod");
-                        let name = &share.owner.name;
+                        let linked = counted(pods.linked, "pod");
+                        let name = &pods.owner.name;
                         let message =
-                            format!("Linked {pods} of DaemonSet {name}, so that this budget can read its scale");
+                            format!("Linked {linked} of DaemonSet {name}, so that this PDB can read its scale");
                         news.push(event(&pair.0, "Linked", message));
                     }
                 }

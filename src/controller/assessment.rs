@@ -5,15 +5,15 @@ use std::time::Duration;
 use k8s_openapi::jiff::Timestamp;
 
 use crate::{
-    domain::{pdb_status::Numbers, sync_failure::blames_another_owner},
+    domain::{completion::complete, coverage::Coverage, pdb_status::Numbers, sync_failure::blames_another_owner},
     model::Pdb,
-    state::{Coverage, Selection, Snapshot},
+    state::{Snapshot, Unknown},
     tasks::earliest,
 };
 
 /// A pod event wakes the controller by itself, and it gets this long to write before we think that it missed one.
 /// That is rare, while a nudge that comes too early makes it start its sync again.
-pub const FALLBACK_PATIENCE: Duration = Duration::from_millis(500);
+pub const UNLINKED_PATIENCE: Duration = Duration::from_millis(500);
 /// With every pod linked it hardly ever does.
 const LINKED_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -47,24 +47,23 @@ pub struct Assessment {
 
 /// `None` for a PDB that is none of our business.
 pub fn assess(snapshot: Snapshot, pdb: &Pdb, now: Timestamp) -> Option<Assessment> {
-    let coverage = match snapshot.pods().selection(&pdb.metadata.namespace, &pdb.metadata.name) {
-        Selection::Listing { .. } => return None,
-        Selection::Known(groups) if snapshot.is_registered() => Some(snapshot.coverage(pdb, groups)),
-        _ => None,
+    let coverage = match snapshot.coverage(pdb) {
+        Err(Unknown::Unlisted) => return None,
+        known => known.ok().filter(|_| snapshot.is_registered()),
     };
     let is_failed = pdb.status.sync_failure().is_some();
     let mut assessment = Assessment::of(Need::Nothing);
     match coverage {
         Some(coverage) if coverage.has_linked_pods() || coverage.has_fallback() => {
-            assessment.inputs.replicas = coverage.replicas().ok();
+            assessment.inputs.replicas = coverage.daemonset_replicas().ok();
             assessment.inputs.is_api_available = snapshot.is_api_available();
-            assessment.recheck = coverage.next_recount(now);
+            assessment.recheck = snapshot.next_recount(&coverage, now);
             assessment.compare(&coverage, now);
             assessment.is_out_of_sync = is_failed || assessment.need == Need::Nudge(Duration::ZERO);
-            assessment.is_too_wide = !snapshot.counts_misscheduled() && is_too_wide(&coverage);
+            assessment.is_too_wide = !coverage.cluster.rules().count_misscheduled && is_too_wide(&coverage);
         }
         _ if pdb.metadata.annotations.nudged_at.is_some() => assessment.need = Need::RemoveAnnotation,
-        Some(coverage) if coverage.daemonsets.iter().any(|share| share.wants_links) => {
+        Some(coverage) if coverage.daemonsets.iter().any(|pods| pods.wants_links) => {
             assessment.is_out_of_sync = is_failed;
         }
         _ => return None,
@@ -83,7 +82,7 @@ impl Assessment {
         let status = &coverage.pdb.status;
         let is_shared = !coverage.other_controllers().is_empty();
         if let Some(failure) = status.sync_failure() {
-            let can_succeed = coverage.has_fallback() || coverage.daemonsets.iter().all(|share| share.linked > 0);
+            let can_succeed = coverage.has_fallback() || coverage.daemonsets.iter().all(|pods| pods.linked > 0);
             if can_succeed && !(is_shared && blames_another_owner(failure)) {
                 self.need = Need::Nudge(Duration::ZERO);
             }
@@ -102,13 +101,13 @@ impl Assessment {
         }
         // A status from the fallback can miss the pod event that caused it, and nothing else expires its entries.
         if coverage.has_fallback() {
-            let computed = coverage.status(expected, now);
+            let computed = complete(coverage, expected, now);
             self.recheck = earliest(self.recheck, computed.recheck);
             if Numbers::of(&computed.status) != Numbers::of(status)
                 || computed.status.disrupted_pods != status.disrupted_pods
             {
                 self.inputs.healthy = Some(computed.status.current_healthy);
-                self.need = Need::Nudge(if coverage.has_unlinked_pods() { FALLBACK_PATIENCE } else { LINKED_PATIENCE });
+                self.need = Need::Nudge(if coverage.has_unlinked_pods() { UNLINKED_PATIENCE } else { LINKED_PATIENCE });
             }
         }
     }
@@ -117,7 +116,7 @@ impl Assessment {
 /// Whether the PDB allows more than it would if the pods on tainted, dead or deleted nodes were counted.
 fn is_too_wide(coverage: &Coverage) -> bool {
     let status = &coverage.pdb.status;
-    let daemonsets = coverage.daemonsets.iter().filter_map(|share| share.daemonset);
+    let daemonsets = coverage.daemonsets.iter().filter_map(|pods| pods.daemonset);
     let misscheduled: i64 = daemonsets.map(|it| i64::from(it.status.number_misscheduled)).sum();
     let expected = (status.expected_pods + misscheduled).max(status.current_healthy);
     let strict = Numbers::compute(coverage.pdb.limit().as_ref(), expected, status.current_healthy);

@@ -6,7 +6,7 @@ use serde_json::json;
 use tracing::{debug, info, warn};
 
 use crate::{
-    client::{Client, retry_on_429},
+    client::{Client, with_retries},
     model::{ObjectRef, Resource},
     names,
 };
@@ -23,6 +23,14 @@ pub struct Event {
 }
 
 impl Event {
+    pub fn normal(resource: Resource, about: ObjectRef, reason: &'static str, message: String) -> Self {
+        Self { resource, about, is_warning: false, reason, message }
+    }
+
+    pub fn warning(resource: Resource, about: ObjectRef, reason: &'static str, message: String) -> Self {
+        Self { resource, about, is_warning: true, reason, message }
+    }
+
     pub async fn publish(self, client: Client) {
         let Self { resource, about: ObjectRef { namespace, name, uid }, is_warning, reason, message } = self;
         if is_warning {
@@ -44,7 +52,7 @@ impl Event {
             "firstTimestamp": now, "lastTimestamp": now, "count": 1,
         });
         if let Err(error) =
-            retry_on_429(|| client.create::<IgnoredAny>(Resource::EVENTS, Some(&namespace), &event)).await
+            with_retries(|| client.create::<IgnoredAny>(Resource::EVENTS, Some(&namespace), &event)).await
         {
             debug!(%error, "cannot write the Event");
         }

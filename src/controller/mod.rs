@@ -1,16 +1,23 @@
 //! The leader's loops. The [`linker`] brings pods in line with the link rule, and the [`nudger`] wakes the disruption
-//! controller when a PDB's status is out of date. Each has a planner that does no I/O.
+//! controller when a PDB's status is out of date. Each is a planner with a [`scheduler`], which the [`driver`] runs.
 
 mod announcer;
 mod assessment;
+mod driver;
 mod events;
 mod lease;
-mod link_planner;
 mod linker;
-mod nudge_planner;
 mod nudger;
+mod scheduler;
 
-use crate::{client::Client, metrics::METRICS, state::State};
+use std::{convert::Infallible, time::Duration};
+
+use self::{driver::drive, linker::Linker, nudger::Nudger};
+use crate::{
+    client::Client,
+    metrics::METRICS,
+    state::{Caches, State},
+};
 
 /// Does the leader's work whenever this replica holds the Lease, until `stop`.
 pub async fn run(
@@ -29,8 +36,9 @@ pub async fn run(
             tokio::select! {
                 biased;
                 () = lease.hold() => {}
-                () = linker::run(client, state, may_patch_pods) => {}
-                () = nudger::run(client, state) => {}
+                _ = drive(Linker::new(may_patch_pods), client, state) => {}
+                _ = drive(Nudger::new(), client, state) => {}
+                _ = clear_gauges_while_stale(state) => {}
             }
             step_down();
         }
@@ -43,15 +51,17 @@ pub async fn run(
     lease.release().await;
 }
 
-fn step_down() {
-    let metrics = &*METRICS;
-    for gauge in [
-        &metrics.leader,
-        &metrics.linked_pods,
-        &metrics.pending_pods,
-        &metrics.budgets_out_of_sync,
-        &metrics.budgets_too_wide,
-    ] {
-        gauge.set(0);
+/// A cache can go stale by time alone, with no event.
+async fn clear_gauges_while_stale(state: &State) -> Infallible {
+    loop {
+        if !state.read(Caches::is_fresh) {
+            METRICS.clear_leader_gauges();
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
     }
+}
+
+fn step_down() {
+    METRICS.leader.set(0);
+    METRICS.clear_leader_gauges();
 }

@@ -1,9 +1,12 @@
 //! Pure decisions. Nothing here does I/O, reads a clock or counts a metric.
 
+pub mod completion;
+pub mod coverage;
 pub mod eviction;
 pub mod owner_references;
 pub mod pdb_status;
 pub mod placement;
+pub mod pod_group;
 pub mod rules;
 pub mod scale;
 pub mod sync_failure;

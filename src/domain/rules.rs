@@ -52,7 +52,7 @@ pub enum Fallback {
     /// Complete none
     #[default]
     Off,
-    /// Complete those whose pods would be linked, were no node cordoned
+    /// Complete those whose pods get the link on a node that is not cordoned
     Linked,
     /// Complete every one that selects DaemonSet pods, opted out or not
     All,
@@ -85,6 +85,7 @@ pub struct Rules {
     pub link: Mode,
     pub fallback: Fallback,
     pub unlink_cordoned: bool,
+    pub count_misscheduled: bool,
     pub scope: Scope,
 }
 
@@ -93,11 +94,12 @@ pub static DO_NOTHING: Rules = Rules {
     link: Mode::Off,
     fallback: Fallback::Off,
     unlink_cordoned: false,
+    count_misscheduled: false,
     scope: Scope { include: Vec::new(), exclude: Vec::new() },
 };
 
 impl Rules {
-    /// Whether a DaemonSet's pod should be linked, were its node not cordoned. `selecting` are the PDBs that select it.
+    /// Whether a DaemonSet's pod gets the link on a node that is not cordoned. `selecting` are the PDBs that select it.
     pub fn wants_link<'a>(&self, daemonset: Choice, selecting: impl IntoIterator<Item = &'a Pdb>) -> bool {
         let mut is_needed = false;
         let mut is_asked_for = daemonset == Choice::In;
@@ -125,6 +127,11 @@ impl Rules {
     /// Whether the fallback completes this PDB. `wants_links` is [`Self::wants_link`] for all its DaemonSet pods.
     pub fn completes(&self, pdb: &Pdb, wants_links: bool) -> bool {
         self.concerns(pdb) && (self.fallback == Fallback::All || self.fallback == Fallback::Linked && wants_links)
+    }
+
+    /// Whether this PDB can be computed: by itself, through links, or by the fallback.
+    pub fn serves(&self, pdb: &Pdb, wants_links: bool) -> bool {
+        !pdb.needs_scale() || wants_links || self.completes(pdb, wants_links)
     }
 
     /// Whether any PDB can be made to work. Otherwise this is the read-only install.

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     domain::{
+        coverage::count,
         owner_references,
         pdb_status::{DELETION_TIMEOUT, Numbers},
         placement,
@@ -212,10 +213,6 @@ fn account_for_daemonset(daemonset: &DaemonSet, analysis: &PdbAnalysis, ledger: 
     scale * weight
 }
 
-fn count(items: usize) -> i64 {
-    items.try_into().unwrap_or(i64::MAX)
-}
-
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
@@ -223,11 +220,14 @@ mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
-    use crate::{cli::flags::Flags, inspect::findings};
+    use crate::{
+        cli::flags::Flags,
+        inspect::{findings, install::Install, source::Source},
+    };
 
     fn scene(rng: &mut Rng) -> Inventory {
         let supposed = Flags { count_misscheduled: Some(rng.bool()), ..Flags::default() };
-        let mut inventory = Inventory { supposed, ..Inventory::default() };
+        let mut inventory = Inventory::new(Source::Preview(Install::default(), supposed));
         let taint = |key| json!([{"key": key, "effect": "NoSchedule"}]);
         let taints = [json!([]), json!([]), json!([]), taint("busy"), taint("node.kubernetes.io/unreachable")];
         let node = |at| json!({"metadata": {"name": format!("node-{at}")}, "spec": {"taints": rng.choice(&taints)}});
@@ -256,7 +256,6 @@ mod tests {
                 }));
             }
         }
-        inventory.pods = Some([(String::new(), from_value(pods.into()).unwrap())].into());
         let limits = [
             json!({"maxUnavailable": 1}),
             json!({"maxUnavailable": "50%"}),
@@ -267,6 +266,7 @@ mod tests {
         spec["selector"] = json!({"matchLabels": {"app": "x"}});
         let status = json!({"disruptedPods": {"a-1": Time(inventory.now)}});
         inventory.pdbs = Some(vec![from_value(json!({"spec": spec, "status": status})).unwrap()]);
+        inventory.set_pods(from_value(pods.into()).unwrap());
         inventory
     }
 

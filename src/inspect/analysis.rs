@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::{apimachinery::pkg::util::intstr::IntOrString, jiff::SignedDuration};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::Serialize;
 
-use super::inventory::{Inventory, daemonset_of, is_linked};
+use super::inventory::{Inventory, Under, daemonset_of, is_linked};
 use crate::{
     domain::{
+        coverage::Coverage,
         owner_references,
-        pdb_status::{self, Numbers, scaled},
+        pdb_status::{Numbers, scaled},
         rules::{Choice, Rules},
         sync_failure::NoScale,
     },
@@ -68,17 +69,24 @@ impl<'a> PdbAnalysis<'a> {
         let others = others(&pods, inventory);
         let daemonsets = by_name.into_values().collect();
         let mut analysis = Self { inventory, pdb, pods, daemonsets, others, is_served: true, with_scale: None };
-        analysis.is_served = if inventory.are_flags_unknown() {
+        analysis.is_served = if inventory.source.are_flags_unknown() {
             pdb.status.sync_failure().is_none()
         } else {
-            analysis.is_served_under(&inventory.rules())
+            analysis.is_served_under(&inventory.rules)
         };
-        let is_computable = analysis.is_served && inventory.pods.is_some() && !inventory.is_from_files;
-        analysis.with_scale = analysis.expected().filter(|_| is_computable).map(|expected| {
-            let pods = analysis.pods.iter().map(|pod| (*pod).into());
-            Numbers::of(&pdb_status::compute(pdb, expected, pods, SignedDuration::ZERO, inventory.now).status)
-        });
+        let is_computable = analysis.is_served && inventory.pods.is_some() && !inventory.source.is_files();
+        let numbers = |coverage: Coverage| {
+            Some(coverage.numbers(coverage.expected_pods(&inventory.workloads).ok()?, inventory.now))
+        };
+        analysis.with_scale = analysis.ask(&inventory.rules, numbers).filter(|_| is_computable);
         Some(analysis)
+    }
+
+    /// Asks the core that the server asks.
+    pub fn ask<T>(&self, rules: &Rules, question: impl FnOnce(Coverage) -> T) -> T {
+        let selected =
+            self.inventory.groups_in(&self.pdb.metadata.namespace).filter(|it| self.pdb.selects(&it.shape.labels));
+        question(Coverage::of(&Under(self.inventory, rules), self.pdb, selected.collect()))
     }
 
     pub fn subject(&self) -> String {
@@ -97,30 +105,31 @@ impl<'a> PdbAnalysis<'a> {
     }
 
     pub fn is_served_under(&self, rules: &Rules) -> bool {
-        let wants_links = if self.daemonset_pods().next().is_some() {
-            self.daemonset_pods().all(|pod| self.inventory.wants_link(rules, pod))
-        } else {
-            self.daemonsets.iter().all(|it| rules.wants_link(Choice::of(&it.metadata), [self.pdb]))
-        };
-        !self.pdb.needs_scale() || wants_links || rules.completes(self.pdb, wants_links)
+        if self.daemonset_pods().next().is_some() {
+            return self.ask(rules, |coverage| coverage.is_served());
+        }
+        // With no pod yet, it is judged by the pods to come.
+        rules.serves(self.pdb, self.daemonsets.iter().all(|it| rules.wants_link(Choice::of(&it.metadata), [self.pdb])))
     }
 
     /// By an annotation or by the server's flags.
     pub fn is_left_out(&self) -> bool {
         let mut objects = self.daemonsets.iter().map(|it| &it.metadata).chain([&self.pdb.metadata]);
         let is_opted_out = objects.any(|object| Choice::of(object) == Choice::Out);
-        !self.is_served && self.inventory.obstacle.is_none() && (is_opted_out || !self.inventory.are_flags_unknown())
+        !self.is_served
+            && self.inventory.install().obstacle.is_none()
+            && (is_opted_out || !self.inventory.source.are_flags_unknown())
     }
 
     /// The disruption controller cannot have reached the scale of a pod that is not linked.
     pub fn uses_fallback(&self) -> bool {
         let is_computed = self.pdb.status.sync_failure().is_none() && self.pdb.is_observed();
         let has_unlinked_pods = self.daemonset_pods().any(|pod| !is_linked(pod));
-        self.inventory.install.is_present() && self.pdb.needs_scale() && is_computed && has_unlinked_pods
+        self.inventory.install().is_present() && self.pdb.needs_scale() && is_computed && has_unlinked_pods
     }
 
     pub fn state(&self) -> State {
-        let is_comparable = self.pdb.needs_scale() && !self.inventory.supposes_another_count();
+        let is_comparable = self.pdb.needs_scale() && !self.inventory.source.supposes_another_count();
         let is_off = self.with_scale.is_some_and(|due| due.expected_pods != self.pdb.status.expected_pods);
         match self.pdb.status.sync_failure() {
             Some(_) => State::SyncFailed,
@@ -128,20 +137,6 @@ impl<'a> PdbAnalysis<'a> {
             None if is_comparable && is_off => State::Stale,
             None => State::Synced,
         }
-    }
-
-    fn expected(&self) -> Option<i64> {
-        if !self.pdb.needs_scale() {
-            return self.pods.len().try_into().ok();
-        }
-        let mut daemonsets = BTreeMap::new();
-        for pod in self.daemonset_pods() {
-            let daemonset = self.inventory.daemonset(pod)?;
-            daemonsets.insert(&daemonset.metadata.uid, daemonset);
-        }
-        let ours = daemonsets.into_values().map(|it| Some(self.inventory.replicas(it)));
-        let theirs = self.others.values().map(|other| other.replicas?.as_ref().ok().copied());
-        ours.chain(theirs).map(|replicas| replicas.map(i64::from)).sum()
     }
 
     pub fn in_words(&self, numbers: Numbers) -> String {

@@ -17,6 +17,8 @@ use super::{
     analysis::PdbAnalysis,
     install::{Health, Install},
     inventory::{Inventory, daemonset_of, is_linked},
+    source::Source,
+    unseen::Unseen,
 };
 use crate::{
     cli::flags::Flags,
@@ -50,21 +52,21 @@ pub async fn ensure_namespace_exists(client: &Client, namespace: Option<&str>) -
 
 /// Reads the objects of each namespace, where `None` stands for all. [`read_details`] follows.
 pub async fn read(client: &Client, version: &Info, namespaces: &[Option<&str>], supposed: Flags) -> Inventory {
-    let mut inventory = Inventory { supposed, obstacle: version_obstacle(version), ..Inventory::default() };
+    let mut unseen = Unseen::default();
+    let install = Install { obstacle: version_obstacle(version), ..Install::read(client, &mut unseen).await };
+    let mut inventory = Inventory::new(Source::of_cluster(install, supposed));
+    inventory.unseen = unseen;
+
     let unseen = &mut inventory.unseen;
     inventory.pdbs = unseen.needed("budgets", list::<Pdb>(client, namespaces, |_| true).await);
     let daemonsets = unseen.needed("DaemonSets", list::<DaemonSet>(client, namespaces, |_| true).await);
     inventory.daemonsets = daemonsets.map(|all| all.into_iter().map(|it| (it.metadata.uid.clone(), it)).collect());
     let pods = list(client, namespaces, |pod| daemonset_of(pod).is_some() || !inventory.pdbs_of(pod).is_empty()).await;
-    let unseen = &mut inventory.unseen;
-    inventory.pods = unseen.needed("pods", pods).map(|pods| {
-        let mut by_namespace = BTreeMap::<_, Vec<_>>::new();
-        pods.into_iter().for_each(|pod| by_namespace.entry(pod.metadata.namespace.clone()).or_default().push(pod));
-        by_namespace
-    });
-    let nodes = unseen.optional("nodes", list::<Node>(client, &[None], |_| true).await);
+    if let Some(pods) = inventory.unseen.needed("pods", pods) {
+        inventory.set_pods(pods);
+    }
+    let nodes = inventory.unseen.optional("nodes", list::<Node>(client, &[None], |_| true).await);
     inventory.nodes = nodes.map(|all| all.into_iter().map(|node| (node.metadata.name.clone(), node)).collect());
-    inventory.install = Install::read(client, unseen).await;
     inventory.now = Timestamp::now();
     inventory
 }
@@ -115,13 +117,15 @@ pub async fn read_details(client: &Client, inventory: &mut Inventory, is_chosen:
 }
 
 pub async fn read_served_scale(client: &Client, inventory: &mut Inventory, daemonset: &ObjectRef) {
-    if inventory.install.api_service != Health::Healthy {
+    if inventory.install().api_service != Health::Healthy {
         return;
     }
     let ObjectRef { namespace, name, uid } = daemonset;
     let path = Resource::path(names::API_VERSION, Some(namespace), &[names::RESOURCE, name, "scale"]);
     match client.read::<Scale>(&path).await {
-        Err(error) if error.code.is_none_or(|code| code.is_server_error()) => inventory.install.note_failure(&error),
+        Err(error) if error.code.is_none_or(|code| code.is_server_error()) => {
+            inventory.source.install_mut().into_iter().for_each(|install| install.note_failure(&error));
+        }
         Err(error) if error.is(StatusCode::NOT_FOUND) => {}
         outcome => {
             let scale = inventory.unseen.optional(&format!("the Scale of {namespace}/{name}"), outcome);
@@ -139,11 +143,11 @@ async fn last_failed_create(client: &Client, daemonset: &ObjectRef) -> Result<Op
 
 /// Tries the link on one pod of each DaemonSet that has or would get it.
 pub async fn dry_run_links(client: &Client, inventory: &mut Inventory, is_chosen: impl Fn(&Pdb) -> bool) {
-    let rules = inventory.rules();
+    let rules = &inventory.rules;
     let mut samples = HashMap::<String, &Pod>::new();
     for pod in PdbAnalysis::all(inventory, is_chosen).flat_map(|analysis| analysis.pods) {
         if let Some(owner) =
-            daemonset_of(pod).filter(|_| !pod.is_terminating() && inventory.should_be_linked(&rules, pod))
+            daemonset_of(pod).filter(|_| !pod.is_terminating() && inventory.should_be_linked(rules, pod))
         {
             // A pod that is still unlinked is the likelier to be refused.
             let sample = samples.entry(owner.uid.clone()).or_insert(pod);

@@ -13,11 +13,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_saphyr::options::DuplicateKeyPolicy;
 
-use super::inventory::Inventory;
+use super::{inventory::Inventory, source::Source};
 use crate::{
     cli::flags::Flags,
-    client::scales::Workload,
-    domain::sync_failure::NoScale,
+    domain::{coverage::Workload, sync_failure::NoScale},
     model::{DaemonSet, Limit, OwnerReference, Pdb, Pod, Resource},
 };
 
@@ -25,7 +24,7 @@ const MOST_BYTES: u64 = 64 << 20;
 
 /// `namespace` is for the objects that name none.
 pub fn read(paths: &[PathBuf], namespace: &str, supposed: Flags) -> Result<Inventory> {
-    let mut inventory = Inventory { is_from_files: true, supposed, ..Inventory::default() };
+    let mut inventory = Inventory::new(Source::Files(supposed));
     inventory.pdbs = Some(Vec::new());
     inventory.daemonsets = Some(BTreeMap::new());
     inventory.pods = Some(BTreeMap::new());
@@ -34,6 +33,8 @@ pub fn read(paths: &[PathBuf], namespace: &str, supposed: Flags) -> Result<Inven
         let add_all = |bytes: Vec<u8>| add_documents(&mut inventory, &bytes, namespace);
         bytes_of(path).and_then(add_all).with_context(|| format!("cannot use {name}"))?;
     }
+    let pods = inventory.pods.take().into_iter().flat_map(BTreeMap::into_values).flatten().collect();
+    inventory.set_pods(pods);
     Ok(inventory)
 }
 

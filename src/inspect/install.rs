@@ -35,6 +35,8 @@ pub struct Install {
     pub expiry: Option<Timestamp>,
     /// `None` if we are not installed, or the caller may not read our Deployment.
     pub flags: Option<Flags>,
+    /// Why this cluster's pods cannot be linked.
+    pub obstacle: Option<String>,
 }
 
 impl Kind for Deployment {

@@ -1,41 +1,39 @@
 //! Everything that `check` and `explain` have read.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{install::Install, unseen::Unseen};
+use super::{install::Install, source::Source, unseen::Unseen};
 use crate::{
-    cli::flags::Flags,
-    client::scales::Workload,
     domain::{
+        coverage::{Cluster, Workloads},
         owner_references,
-        rules::{Choice, Mode, Rules},
+        pod_group::{PodGroup, Shape},
+        rules::Rules,
         scale,
     },
     model::{DaemonSet, Node, OwnerReference, Pdb, Pod},
 };
 
 /// A collection is `None` if it could not be read.
-#[derive(Default)]
 pub struct Inventory {
     pub now: Timestamp,
-    /// From files, each workload has one pod that stands for its template, and nothing has a status.
-    pub is_from_files: bool,
-    pub install: Install,
-    /// The flags that the caller asked to suppose.
-    pub supposed: Flags,
-    /// Why this cluster's pods cannot be linked.
-    pub obstacle: Option<String>,
+    pub source: Source,
+    pub rules: Rules,
     pub pdbs: Option<Vec<Pdb>>,
     /// By uid.
     pub daemonsets: Option<BTreeMap<String, DaemonSet>>,
     /// DaemonSet pods, and all pods that a PDB selects, by namespace.
     pub pods: Option<BTreeMap<String, Vec<Pod>>>,
+    /// The same pods, as the core takes them.
+    groups: BTreeMap<String, Vec<PodGroup>>,
     /// By name.
     pub nodes: Option<BTreeMap<String, Node>>,
-    /// By the uid of a controller that is no DaemonSet.
-    pub workloads: HashMap<String, Workload>,
+    pub workloads: Workloads,
     /// The replicas in the served Scale. This and the next two are by DaemonSet uid.
     pub served: HashMap<String, i32>,
     /// The DaemonSet controller's last `FailedCreate` message.
@@ -53,35 +51,77 @@ pub fn is_linked(pod: &Pod) -> bool {
     owner_references::is_linked(&pod.metadata.owner_references)
 }
 
+/// An inventory under some rules, which need not be its own.
+pub struct Under<'a>(pub &'a Inventory, pub &'a Rules);
+
+impl Cluster for Under<'_> {
+    fn rules(&self) -> &Rules {
+        self.1
+    }
+
+    fn pdb(&self, namespace: &str, name: &str) -> Option<&Pdb> {
+        self.0.pdbs.iter().flatten().find(|pdb| pdb.metadata.name == name && pdb.metadata.namespace == namespace)
+    }
+
+    fn daemonset(&self, _namespace: &str, owner: &OwnerReference) -> Option<&DaemonSet> {
+        self.0.daemonsets.as_ref()?.get(&owner.uid)
+    }
+
+    fn replicas(&self, daemonset: &DaemonSet) -> i32 {
+        self.0.replicas(daemonset)
+    }
+}
+
 impl Inventory {
-    /// The supposed flags, over the installed ones or else those of the default install.
-    pub fn flags(&self) -> Flags {
-        self.supposed.clone().or(self.install.flags.clone().unwrap_or_else(Flags::of_default_install))
+    pub fn new(source: Source) -> Self {
+        Self {
+            now: Timestamp::now(),
+            rules: source.rules(),
+            source,
+            pdbs: None,
+            daemonsets: None,
+            pods: None,
+            groups: BTreeMap::new(),
+            nodes: None,
+            workloads: Workloads::new(),
+            served: HashMap::new(),
+            failed_creates: HashMap::new(),
+            link_refusals: HashMap::new(),
+            unseen: Unseen::default(),
+        }
     }
 
-    pub fn rules(&self) -> Rules {
-        self.rules_of(&self.flags())
+    /// The PDBs must be set first.
+    pub fn set_pods(&mut self, pods: Vec<Pod>) {
+        let mut groups = HashMap::new();
+        for pod in &pods {
+            let shape =
+                Arc::new(Shape { labels: pod.metadata.labels.clone(), owners: pod.metadata.owner_references.clone() });
+            let pdbs = || self.pdbs_of(pod).iter().map(|pdb| pdb.metadata.name.as_str().into()).collect();
+            let group =
+                groups.entry((&pod.metadata.namespace, shape.clone())).or_insert_with(|| PodGroup::new(shape, pdbs()));
+            group.insert(pod.name().into(), pod.into());
+        }
+        for ((namespace, _), group) in groups {
+            self.groups.entry(namespace.clone()).or_default().push(group);
+        }
+
+        let by_namespace = self.pods.insert(BTreeMap::new());
+        pods.into_iter().for_each(|pod| by_namespace.entry(pod.metadata.namespace.clone()).or_default().push(pod));
     }
 
-    /// `None` if we are not installed, or the flags cannot be read.
-    pub fn installed_rules(&self) -> Option<Rules> {
-        self.install.flags.as_ref().map(|flags| self.rules_of(flags))
+    pub fn install(&self) -> &Install {
+        self.source.install()
     }
 
-    fn rules_of(&self, flags: &Flags) -> Rules {
-        let rules = flags.rules();
-        if self.obstacle.is_some() { Rules { link: Mode::Off, ..rules } } else { rules }
-    }
-
-    /// Whether a server runs whose flags we cannot read, and the caller supposes none.
-    pub fn are_flags_unknown(&self) -> bool {
-        self.install.is_present() && self.install.flags.is_none() && self.supposed == Flags::default()
+    pub fn groups_in(&self, namespace: &str) -> impl Iterator<Item = &PodGroup> {
+        self.groups.get(namespace).into_iter().flatten()
     }
 
     pub fn counts_misscheduled(&self, daemonset: &DaemonSet) -> bool {
-        match self.served_replicas(daemonset).filter(|_| self.install.flags.is_none()) {
+        match self.served_replicas(daemonset).filter(|_| self.install().flags.is_none()) {
             Some(served) => served > scale::desired(daemonset),
-            None => self.flags().count_misscheduled == Some(true),
+            None => self.rules.count_misscheduled,
         }
     }
 
@@ -97,12 +137,7 @@ impl Inventory {
     }
 
     fn served_replicas(&self, daemonset: &DaemonSet) -> Option<i32> {
-        self.served.get(&daemonset.metadata.uid).copied().filter(|_| !self.supposes_another_count())
-    }
-
-    pub fn supposes_another_count(&self) -> bool {
-        let installed = self.install.flags.as_ref().map(|flags| flags.count_misscheduled == Some(true));
-        self.supposed.count_misscheduled.is_some_and(|supposed| Some(supposed) != installed)
+        self.served.get(&daemonset.metadata.uid).copied().filter(|_| !self.source.supposes_another_count())
     }
 
     pub fn all_pods(&self) -> impl Iterator<Item = &Pod> {
@@ -131,10 +166,13 @@ impl Inventory {
         self.nodes.as_ref()?.get(pod.spec.node()?)
     }
 
-    /// Were its node not cordoned.
+    /// Whether it gets the link on a node that is not cordoned.
     pub fn wants_link(&self, rules: &Rules, pod: &Pod) -> bool {
-        let choice = self.daemonset(pod).map_or(Choice::Unstated, |it| Choice::of(&it.metadata));
-        daemonset_of(pod).is_some() && rules.wants_link(choice, self.pdbs_of(pod))
+        let namespace = &pod.metadata.namespace;
+        let is_its =
+            |group: &&PodGroup| group.daemonset() == daemonset_of(pod) && group.pods().contains_key(pod.name());
+        let group = daemonset_of(pod).and_then(|_| self.groups_in(namespace).find(is_its));
+        group.is_some_and(|group| Under(self, rules).wants_link(namespace, group) != Some(false))
     }
 
     pub fn should_be_linked(&self, rules: &Rules, pod: &Pod) -> bool {

@@ -11,6 +11,7 @@ mod files;
 mod findings;
 mod install;
 mod inventory;
+mod source;
 mod unseen;
 
 pub use cluster::ensure_namespace_exists;

@@ -9,7 +9,7 @@ mod registration;
 mod resource;
 mod selector;
 
-use std::marker::PhantomData;
+use std::{cmp::Ordering, marker::PhantomData};
 
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -68,6 +68,14 @@ pub struct Meta {
     pub labels: Labels,
     pub annotations: Annotations,
     pub owner_references: Vec<OwnerReference>,
+}
+
+/// The order of two resource versions of one resource. `None` if they differ, and either is no number.
+pub fn compare_versions(first: &str, second: &str) -> Option<Ordering> {
+    match (first.parse::<u64>(), second.parse::<u64>()) {
+        (Ok(first), Ok(second)) => Some(first.cmp(&second)),
+        _ => (first == second).then_some(Ordering::Equal),
+    }
 }
 
 /// Only the annotations that we act on: others can be large, and can hold secrets.

@@ -1,9 +1,13 @@
 //! The resources that we use, and their URLs.
 
+use k8s_openapi::{
+    api::{admissionregistration, apps, authentication, authorization, coordination, core, policy},
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
+    kube_aggregator::pkg::apis::apiregistration,
+};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
-const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Resource {
@@ -13,29 +17,36 @@ pub struct Resource {
 }
 
 impl Resource {
-    pub const ACCESS_REVIEWS: Self = Self::of("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews");
-    pub const API_SERVICES: Self = Self::of("apiregistration.k8s.io/v1", "APIService", "apiservices");
-    pub const CONFIG_MAPS: Self = Self::of("v1", "ConfigMap", "configmaps");
-    pub const DAEMONSETS: Self = Self::of("apps/v1", "DaemonSet", "daemonsets");
-    pub const DEPLOYMENTS: Self = Self::of("apps/v1", "Deployment", "deployments");
-    pub const EVENTS: Self = Self::of("v1", "Event", "events");
-    pub const LEASES: Self = Self::of("coordination.k8s.io/v1", "Lease", "leases");
-    pub const MUTATING_WEBHOOKS: Self =
-        Self::of(ADMISSION, "MutatingWebhookConfiguration", "mutatingwebhookconfigurations");
-    pub const NAMESPACES: Self = Self::of("v1", "Namespace", "namespaces");
-    pub const NODES: Self = Self::of("v1", "Node", "nodes");
-    pub const PDBS: Self = Self::of("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets");
-    pub const PODS: Self = Self::of("v1", "Pod", "pods");
-    pub const REPLICA_SETS: Self = Self::of("apps/v1", "ReplicaSet", "replicasets");
-    pub const SECRETS: Self = Self::of("v1", "Secret", "secrets");
-    pub const SELF_ACCESS_REVIEWS: Self =
-        Self::of("authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews");
-    pub const SELF_REVIEWS: Self = Self::of("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews");
-    pub const VALIDATING_WEBHOOKS: Self =
-        Self::of(ADMISSION, "ValidatingWebhookConfiguration", "validatingwebhookconfigurations");
+    pub const ACCESS_REVIEWS: Self = Self::of::<authorization::v1::SubjectAccessReview>();
+    pub const API_SERVICES: Self = Self::of::<apiregistration::v1::APIService>();
+    pub const CONFIG_MAPS: Self = Self::of::<core::v1::ConfigMap>();
+    pub const DAEMONSETS: Self = Self::of::<apps::v1::DaemonSet>();
+    pub const DEPLOYMENTS: Self = Self::of::<apps::v1::Deployment>();
+    pub const EVENTS: Self = Self::of::<core::v1::Event>();
+    pub const LEASES: Self = Self::of::<coordination::v1::Lease>();
+    pub const MUTATING_WEBHOOKS: Self = Self::of::<admissionregistration::v1::MutatingWebhookConfiguration>();
+    pub const NAMESPACES: Self = Self::of::<core::v1::Namespace>();
+    pub const NODES: Self = Self::of::<core::v1::Node>();
+    pub const PDBS: Self = Self::of::<policy::v1::PodDisruptionBudget>();
+    pub const PODS: Self = Self::of::<core::v1::Pod>();
+    pub const REPLICA_SETS: Self = Self::of::<apps::v1::ReplicaSet>();
+    pub const SECRETS: Self = Self::of::<core::v1::Secret>();
+    pub const SELF_ACCESS_REVIEWS: Self = Self::of::<authorization::v1::SelfSubjectAccessReview>();
+    pub const SELF_REVIEWS: Self = Self::of::<authentication::v1::SelfSubjectReview>();
+    pub const STATEFUL_SETS: Self = Self::of::<apps::v1::StatefulSet>();
+    pub const VALIDATING_WEBHOOKS: Self = Self::of::<admissionregistration::v1::ValidatingWebhookConfiguration>();
 
-    const fn of(api_version: &'static str, kind: &'static str, plural: &'static str) -> Self {
-        Self { api_version, kind, plural }
+    const fn of<K: k8s_openapi::Resource>() -> Self {
+        Self { api_version: K::API_VERSION, kind: K::KIND, plural: K::URL_PATH_SEGMENT }
+    }
+
+    /// Whether a stale copy of it could let an eviction through.
+    pub fn decides_evictions(self) -> bool {
+        [Self::DAEMONSETS, Self::NODES, Self::PDBS, Self::PODS].contains(&self)
+    }
+
+    pub fn is_kind_of(self, owner: &OwnerReference) -> bool {
+        owner.api_version == self.api_version && owner.kind == self.kind
     }
 
     pub fn group(self) -> &'static str {

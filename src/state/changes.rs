@@ -17,11 +17,17 @@ pub struct ChangedPdbs {
     pub keys: HashSet<PdbKey>,
 }
 
+/// Each grows whenever one of the leader's loops may have work.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Revisions {
+    pub pdbs: u64,
+    pub links: u64,
+}
+
 #[derive(Debug, Default)]
 pub struct Changes {
     pub pdbs: ChangedPdbs,
-    /// Grows whenever a link may have to be added or removed.
-    pub link_revision: u64,
+    pub revisions: Revisions,
     /// Whether anything was noted since waiters were last woken.
     pub has_news: bool,
 }
@@ -29,6 +35,7 @@ pub struct Changes {
 impl Changes {
     pub fn pdb(&mut self, namespace: &str, name: &str) {
         self.has_news = true;
+        self.revisions.pdbs += 1;
         if self.pdbs.keys.len() >= MOST_PDBS {
             self.all_pdbs();
         } else if !self.pdbs.all {
@@ -38,12 +45,13 @@ impl Changes {
 
     pub fn all_pdbs(&mut self) {
         self.has_news = true;
+        self.revisions.pdbs += 1;
         self.pdbs = ChangedPdbs { all: true, keys: HashSet::new() };
     }
 
     pub fn links(&mut self) {
         self.has_news = true;
-        self.link_revision += 1;
+        self.revisions.links += 1;
     }
 
     pub fn everything(&mut self) {

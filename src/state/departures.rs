@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::CONTROLLER_LAG;
+use crate::timings::CONTROLLER_LAG;
 
 /// Until when each node counts, by DaemonSet uid and then by the node's name.
 #[derive(Default)]

@@ -43,10 +43,8 @@ impl Evictions {
         });
     }
 
-    /// Looks up when the pod of a name and a creation time was evicted.
-    pub fn within(&self, namespace: &str) -> impl Fn(&str, Timestamp) -> Option<Timestamp> + Copy + use<'_> {
-        let pods = self.0.get(namespace);
-        move |name, created| pods?.get(name).copied().filter(|evicted| created <= *evicted)
+    pub fn within(&self, namespace: &str) -> Option<&HashMap<String, Timestamp>> {
+        self.0.get(namespace)
     }
 }
 
@@ -66,11 +64,10 @@ mod tests {
         evictions.note(None, &listing, at(50));
         evictions.note(Some(&listing), &Pdb::default(), at(51));
         evictions.note_deleted(&deleted(40));
-        assert_eq!(evictions.within("")("a", at(45)), Some(at(50)));
-        assert_eq!(evictions.within("")("a", at(51)), None, "a later pod of that name");
+        assert_eq!(evictions.within("").unwrap().get("a"), Some(&at(50)));
         evictions.note_deleted(&deleted(50));
         evictions.note(Some(&listing), &listing, at(52));
-        assert_eq!(evictions.within("")("a", at(45)), None);
+        assert_eq!(evictions.within("").unwrap().get("a"), None);
 
         evictions.note(None, &listing, at(50));
         evictions.expire(at(170));

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use super::{Caches, Settings, Snapshot};
 use crate::{
     client::watcher::Event,
-    domain::{owner_references, rules::Rules},
+    domain::{coverage::Cluster, owner_references, rules::Rules},
     model::Pod,
 };
 
@@ -15,8 +15,7 @@ pub struct Fixture(Caches);
 
 impl Fixture {
     pub fn new(rules: Rules) -> Self {
-        let mut caches =
-            Caches::new(Settings { rules, watches_pods: true, watches_nodes: true, ..Settings::default() });
+        let mut caches = Caches::new(Settings { rules, watches_pods: true, watches_nodes: true });
         caches.apply_api_service(Event::Apply(from_value(json!({})).unwrap()));
         Self(caches)
     }
@@ -31,7 +30,10 @@ impl Fixture {
         let daemonset = json!({"metadata": metadata, "status": {"desiredNumberScheduled": pods}});
         self.0.apply_daemonset(Event::Apply(from_value(daemonset).unwrap()));
         self.set_status(name, json!({}));
-        self.0.pods.namespaces.values_mut().flat_map(|it| it.tracked.values_mut()).for_each(|it| it.is_listed = true);
+        let later = Instant::now() + std::time::Duration::from_secs(60);
+        for listing in self.0.pods.begin_lists(later).0 {
+            self.0.pods.end_list(&listing, true, Instant::now(), &mut self.0.changes);
+        }
         (0..pods).for_each(|at| self.put_pod(name, at, at < linked, true));
     }
 
@@ -58,6 +60,16 @@ impl Fixture {
         self.0.apply_pod(Event::Apply(pod));
     }
 
+    /// A Ready pod of another workload, under the DaemonSet's PDB.
+    pub fn put_other_pod(&mut self, daemonset: &str, kind: &str, name: &str) {
+        let owner = json!({"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": name, "controller": true});
+        let pod = json!({
+            "metadata": {"namespace": "n", "name": name, "labels": {"app": daemonset}, "ownerReferences": [owner]},
+            "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        self.0.apply_pod(Event::Apply(from_value(pod).unwrap()));
+    }
+
     /// From now on, pod events come from the watch and not from its first list.
     pub fn start_watching(&mut self) {
         self.0.apply_pod(Event::Confirmed(Instant::now()));
@@ -82,7 +94,7 @@ async fn after_a_list_of_pdbs_only_a_newer_view_of_the_pods_is_trusted() {
     assert!(caches.snapshot().is_none());
     caches.apply_pod(Event::Confirmed(Instant::now()));
     assert!(caches.snapshot().is_some());
-    tokio::time::advance(crate::client::watcher::STALENESS_BOUND).await;
+    tokio::time::advance(crate::timings::STALENESS_BOUND).await;
     assert!(caches.snapshot().is_none());
 }
 
@@ -94,7 +106,7 @@ fn a_node_still_counts_just_after_its_linked_pod_is_deleted_or_released() {
         [(true, Event::Delete(pod()), 2), (true, Event::Apply(pod()), 2), (false, Event::Delete(pod()), 1)]
     {
         let mut cluster = Fixture::new(Rules::default());
-        cluster.0.settings.count_misscheduled = true;
+        cluster.0.settings.rules.count_misscheduled = true;
         cluster.add("a", 1, 1);
         cluster.put_pod("a", 1, is_linked, true);
         cluster.0.apply_pod(event);

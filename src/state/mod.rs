@@ -1,26 +1,28 @@
 //! The caches that every replica holds. A stale one cannot be read.
 
-mod backfill;
 mod caches;
 mod changes;
 mod departures;
 mod evictions;
 #[cfg(test)]
 pub mod fixture;
+mod namespace;
 mod pods;
 mod snapshot;
 mod store;
+mod updates;
 
-use std::sync::Arc;
+use std::{convert::Infallible, sync::Arc};
 
-use k8s_openapi::jiff::SignedDuration;
-use tokio::sync::watch;
+use tokio::{sync::watch, task::JoinSet, time::Instant};
+use tracing::warn;
 
+use self::pods::Listing;
 pub use self::{
-    caches::{Caches, HOLD_AFTER_UNLINK},
-    changes::{ChangedPdbs, PdbKey},
-    pods::{Group, Member, Selection},
-    snapshot::{Coverage, Snapshot},
+    caches::{Caches, Settings},
+    changes::{ChangedPdbs, PdbKey, Revisions},
+    pods::Unknown,
+    snapshot::Snapshot,
     store::{Cache, Store},
 };
 use crate::{
@@ -28,22 +30,11 @@ use crate::{
         ApiError, Client, Query,
         watcher::{self, Event},
     },
-    domain::rules::Rules,
     model::{DaemonSet, Object},
     names,
-    tasks::Tasks,
+    tasks::{Tasks, sleep_until_or_forever},
+    text::some_of,
 };
-
-/// How long the disruption controller may go on counting a pod that we have seen go.
-const CONTROLLER_LAG: SignedDuration = SignedDuration::from_secs(5);
-
-#[derive(Clone, Default)]
-pub struct Settings {
-    pub rules: Rules,
-    pub count_misscheduled: bool,
-    pub watches_pods: bool,
-    pub watches_nodes: bool,
-}
 
 #[derive(Clone)]
 pub struct State(watch::Sender<Caches>);
@@ -68,7 +59,7 @@ impl State {
         tasks.spawn("PDB watch", state.watch(client, Query::default(), Caches::apply_pdb));
         if settings.watches_nodes {
             let all = Query::default();
-            let query = if settings.count_misscheduled { all } else { all.fields("spec.unschedulable=true") };
+            let query = if settings.rules.count_misscheduled { all } else { all.fields("spec.unschedulable=true") };
             tasks.spawn("node watch", state.watch(client, query, Caches::apply_node));
         }
         if settings.watches_pods {
@@ -79,7 +70,7 @@ impl State {
                 waiting.until(|caches| caches.pdbs().is_some()).await;
                 watch.await
             });
-            tasks.spawn("listing of new PDBs' pods", backfill::run(client.clone(), state.clone()));
+            tasks.spawn("listing of new PDBs' pods", state.clone().list_for_new_pdbs(client.clone()));
         }
         state
     }
@@ -104,15 +95,6 @@ impl State {
         }
     }
 
-    pub fn link_revision(&self) -> u64 {
-        self.read(|caches| caches.changes.link_revision)
-    }
-
-    /// Waits until a link may have to change that did not at `revision`.
-    pub async fn links_changed(&self, revision: u64) {
-        self.until(|caches| caches.changes.link_revision != revision).await;
-    }
-
     pub fn take_changed_pdbs(&self) -> ChangedPdbs {
         self.edit(|caches| std::mem::take(&mut caches.changes.pdbs))
     }
@@ -135,9 +117,39 @@ impl State {
         client: &Client,
         query: Query,
         apply: fn(&mut Caches, Event<T>),
-    ) -> impl Future<Output = std::convert::Infallible> + use<T> {
+    ) -> impl Future<Output = Infallible> + use<T> {
         let state = self.clone();
         watcher::watch(client.clone(), query, move |event| state.edit(|caches| caches.observe(event, apply)))
+    }
+
+    async fn list_for_new_pdbs(self, client: Client) -> Infallible {
+        let mut wakeups = self.subscribe();
+        let mut running = JoinSet::new();
+        loop {
+            let begin =
+                |caches: &mut Caches| caches.pods.freshness.holds().then(|| caches.pods.begin_lists(Instant::now()));
+            let (listings, alarm) = self.edit(begin).unwrap_or_default();
+            for listing in listings {
+                running.spawn(self.clone().list(client.clone(), listing));
+            }
+            tokio::select! {
+                () = wakeups.changed() => {}
+                () = sleep_until_or_forever(alarm) => {}
+                Some(_) = running.join_next() => {}
+            }
+        }
+    }
+
+    async fn list(self, client: Client, listing: Listing) {
+        let namespace = &*listing.namespace;
+        let mut query = Query::within(Some(namespace));
+        query.params.label_selector.clone_from(&listing.selector);
+        let put = |pod| self.edit(|caches| caches.pods.put_listed(&listing, pod, &mut caches.changes));
+        let outcome = client.for_each(&query, put).await;
+        if let Err(error) = &outcome {
+            warn!(namespace, pdb = some_of(&listing.pdbs), %error, "cannot list a PDB's pods; trying its whole namespace");
+        }
+        self.edit(|caches| caches.pods.end_list(&listing, outcome.is_ok(), Instant::now(), &mut caches.changes));
     }
 
     fn edit<T: Default>(&self, edit: impl FnOnce(&mut Caches) -> T) -> T {

@@ -1,135 +1,92 @@
-//! The pods that concern us: those that are linked, and all pods of a PDB that selects a DaemonSet's.
+//! The pods of all namespaces, fed by one watch, and by a list for the PDBs that came after their pods.
 //!
-//! One watch sees every pod, and the others are dropped as they arrive. Pods with the same labels and owners form a
-//! group, which is matched against the PDBs once.
+//! PDBs often come in bursts, and kube-apiserver reads the whole namespace for each list. So the first PDB is listed
+//! for at once, and later ones wait for the burst to pause and then share one list.
 
 use std::{
     collections::{HashMap, HashSet},
-    hash::{Hash, Hasher},
-    sync::Arc,
+    time::Duration,
 };
 
-use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::{backfill::Backfill, changes::Changes, store::Freshness};
+use super::{
+    changes::Changes,
+    namespace::{Listed, Namespace},
+    store::Freshness,
+};
 use crate::{
-    domain::owner_references,
-    model::{Labels, OwnerReference, Pod, Selector},
+    domain::{
+        owner_references,
+        pod_group::{Name, PodGroup},
+    },
+    model::{Pod, Selector},
+    tasks::earliest,
+    timings::LIST_DEBOUNCE,
 };
 
-pub type Name = Arc<str>;
+const LISTS_IN_FLIGHT: usize = 8;
+/// A burst lasts this long after a list, and no PDB waits longer for it to pause.
+const BURST: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct PodIndex {
-    pub(super) namespaces: HashMap<Name, Namespace>,
-    /// The namespaces that may need a list, or that hold spare pods.
-    pub(super) unsettled: HashSet<Name>,
+    namespaces: HashMap<Name, Namespace>,
+    /// The namespaces with a PDB that waits for a list.
+    waiting: HashSet<Name>,
+    /// The running or recent list of each namespace.
+    lists: HashMap<Name, List>,
     pub(super) freshness: Freshness,
 }
 
-#[derive(Default)]
-pub(super) struct Namespace {
-    name: Name,
-    /// By PDB name.
-    pub tracked: HashMap<Name, Tracked>,
-    groups: HashMap<Arc<Shape>, Group>,
-    /// By pod name.
-    shapes: HashMap<Name, Arc<Shape>>,
-    /// By DaemonSet uid.
-    owned: HashMap<String, HashSet<Arc<Shape>>>,
-    pub backfill: Backfill,
-}
-
-pub(super) struct Tracked {
-    pub selector: Selector,
-    pub since: Instant,
-    /// False until the pods that existed before the PDB have been listed.
-    pub is_listed: bool,
-    /// Whether a pod that it selects was dropped, because no DaemonSet's pod had been seen under it yet.
-    pub lacks_others: bool,
-    has_daemonset_pods: bool,
-    shapes: HashSet<Arc<Shape>>,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Shape {
-    pub labels: Labels,
-    pub owners: Vec<OwnerReference>,
-}
-
-impl Eq for Shape {}
-
-impl Hash for Shape {
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        self.labels.hash(hasher);
-        self.owners.iter().for_each(|owner| owner.uid.hash(hasher));
-    }
-}
-
-pub struct Group {
-    pub shape: Arc<Shape>,
-    /// The tracked PDBs that select it.
-    pub pdbs: Vec<Name>,
-    pub pods: HashMap<Name, Member>,
-}
-
-pub struct Member {
-    pub uid: Box<str>,
-    pub version: Box<str>,
-    pub node: Option<Box<str>>,
-    pub created: Timestamp,
-    pub is_ready: bool,
-    pub is_terminating: bool,
-}
-
-/// The pods that one PDB selects.
-pub enum Selection<'a> {
-    /// It needs no scale, has no selector, or is out of scope.
-    Untracked,
-    Listing {
-        since: Instant,
+enum List {
+    Running {
+        id: u64,
+        started: Instant,
+        /// The watch has spoken of these pods since the list began, and knows better than the list.
+        watched: HashSet<String>,
     },
-    Known(Vec<&'a Group>),
+    /// The next may begin at this moment.
+    Resting(Instant),
 }
 
-impl Group {
-    pub fn daemonset(&self) -> Option<&OwnerReference> {
-        owner_references::daemonset(&self.shape.owners)
-    }
-
-    pub fn is_linked(&self) -> bool {
-        owner_references::is_linked(&self.shape.owners)
-    }
+pub struct Listing {
+    id: u64,
+    pub namespace: Name,
+    pub pdbs: Vec<Name>,
+    /// `None` lists the whole namespace.
+    pub selector: Option<String>,
 }
 
-impl Tracked {
-    pub fn is_complete(&self) -> bool {
-        self.is_listed && !(self.has_daemonset_pods && self.lacks_others)
-    }
+/// Why a PDB's pods are not known.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unknown {
+    /// It needs nothing from us, has no selector, or is out of scope.
+    Untracked,
+    Unlisted,
 }
 
 impl PodIndex {
-    pub fn groups(&self) -> impl Iterator<Item = (&str, &Group)> {
+    pub fn groups(&self) -> impl Iterator<Item = (&str, &PodGroup)> {
         self.namespaces.iter().flat_map(|(name, within)| within.groups.values().map(move |group| (&**name, group)))
     }
 
-    pub fn group_of(&self, namespace: &str, pod: &str) -> Option<&Group> {
-        let namespace = self.namespaces.get(namespace)?;
-        namespace.groups.get(namespace.shapes.get(pod)?)
+    pub fn group_of(&self, namespace: &str, pod: &str) -> Option<&PodGroup> {
+        self.namespaces.get(namespace)?.group_of(pod)
     }
 
-    pub fn owned_by(&self, namespace: &str, daemonset_uid: &str) -> Vec<&Group> {
-        let namespace = self.namespaces.get(namespace);
-        namespace.and_then(|it| Some(it.resolve(it.owned.get(daemonset_uid)?))).unwrap_or_default()
+    pub fn owned_by(&self, namespace: &str, daemonset_uid: &str) -> Vec<&PodGroup> {
+        self.namespaces.get(namespace).map(|it| it.owned_by(daemonset_uid)).unwrap_or_default()
     }
 
-    pub fn selection(&self, namespace: &str, pdb: &str) -> Selection<'_> {
-        let Some(namespace) = self.namespaces.get(namespace) else { return Selection::Untracked };
-        match namespace.tracked.get(pdb) {
-            None => Selection::Untracked,
-            Some(tracked) if tracked.is_complete() => Selection::Known(namespace.resolve(&tracked.shapes)),
-            Some(tracked) => Selection::Listing { since: tracked.since },
+    /// All of them if one is a DaemonSet's, and otherwise only those that are kept for another reason.
+    pub fn selected_by(&self, namespace: &str, pdb: &str) -> Result<Vec<&PodGroup>, Unknown> {
+        let namespace = self.namespaces.get(namespace).ok_or(Unknown::Untracked)?;
+        let tracked = namespace.tracked.get(pdb).ok_or(Unknown::Untracked)?;
+        match tracked.listed {
+            Listed::No | Listed::UnderWay => Err(Unknown::Unlisted),
+            Listed::Yes | Listed::NotKept => Ok(namespace.selected_by(tracked)),
         }
     }
 
@@ -137,11 +94,11 @@ impl PodIndex {
     pub(super) fn track(&mut self, namespace: &str, pdb: &str, selector: Option<&Selector>, changes: &mut Changes) {
         let old = self.namespaces.get(namespace).and_then(|it| it.tracked.get(pdb));
         if old.map(|tracked| &tracked.selector) != selector {
-            self.edit(namespace, |namespace| {
+            self.edit(namespace, changes, |namespace, changes| {
                 namespace.untrack(pdb);
                 selector.into_iter().for_each(|selector| namespace.track(pdb.into(), selector.clone()));
+                changes.links();
             });
-            changes.links();
         }
     }
 
@@ -150,200 +107,244 @@ impl PodIndex {
         pairs.collect()
     }
 
-    /// A list of all pods follows, which covers every PDB that is tracked now.
     pub(super) fn reset(&mut self) {
-        self.unsettled.clear();
-        self.namespaces.retain(|name, namespace| {
-            let mut tracked = std::mem::take(&mut namespace.tracked);
-            for tracked in tracked.values_mut() {
-                tracked.shapes.clear();
-                tracked.is_listed = true;
-                tracked.lacks_others = false;
-            }
-            *namespace = Namespace { name: name.clone(), tracked, ..Namespace::default() };
-            !namespace.tracked.is_empty()
-        });
+        self.waiting.clear();
+        self.lists.clear();
+        self.namespaces.retain(|_, namespace| !namespace.tracked.is_empty());
+        self.namespaces.values_mut().for_each(Namespace::forget_pods);
     }
 
     pub(super) fn put(&mut self, pod: Pod, changes: &mut Changes) {
-        let name = pod.metadata.namespace.clone();
-        if self.namespaces.contains_key(&*name) || owner_references::is_linked(&pod.metadata.owner_references) {
-            self.edit(&name, |namespace| {
-                namespace.backfill.note_watched(pod.name());
-                namespace.put(pod, changes);
-            });
+        let namespace = pod.metadata.namespace.clone();
+        self.note_watched(&namespace, pod.name());
+        if self.namespaces.contains_key(&*namespace) || owner_references::is_linked(&pod.metadata.owner_references) {
+            self.edit(&namespace, changes, |namespace, changes| namespace.put(pod, changes));
         }
     }
 
     pub(super) fn remove(&mut self, namespace: &str, pod: &str, changes: &mut Changes) {
+        self.note_watched(namespace, pod);
         if self.namespaces.contains_key(namespace) {
-            self.edit(namespace, |namespace| {
-                namespace.backfill.note_watched(pod);
-                namespace.remove(pod, changes);
-            });
+            self.edit(namespace, changes, |namespace, changes| namespace.remove(pod, changes));
         }
     }
 
-    pub(super) fn edit(&mut self, name: &str, edit: impl FnOnce(&mut Namespace)) {
+    fn note_watched(&mut self, namespace: &str, pod: &str) {
+        if let Some(List::Running { watched, .. }) = self.lists.get_mut(namespace) {
+            watched.insert(pod.into());
+        }
+    }
+
+    fn edit(&mut self, name: &str, changes: &mut Changes, edit: impl FnOnce(&mut Namespace, &mut Changes)) {
         let name = self.namespaces.get(name).map_or_else(|| name.into(), |namespace| namespace.name.clone());
-        let new = || Namespace { name: name.clone(), ..Namespace::default() };
-        let namespace = self.namespaces.entry(name.clone()).or_insert_with(new);
-        edit(namespace);
+        let namespace = self.namespaces.entry(name.clone()).or_insert_with(|| Namespace::new(name.clone()));
+        edit(namespace, changes);
         if namespace.tracked.is_empty() && namespace.groups.is_empty() {
             self.namespaces.remove(&name);
-        } else if namespace.backfill.needs_attention() {
-            self.unsettled.insert(name);
+        } else if namespace.waiting.is_some() {
+            changes.has_news |= self.waiting.insert(name);
         }
     }
-}
 
-impl Namespace {
-    fn resolve(&self, shapes: &HashSet<Arc<Shape>>) -> Vec<&Group> {
-        shapes.iter().filter_map(|shape| self.groups.get(shape)).collect()
-    }
+    /// Returns the lists to make now, and when to ask again.
+    pub(super) fn begin_lists(&mut self, now: Instant) -> (Vec<Listing>, Option<Instant>) {
+        self.lists.retain(|_, list| !matches!(list, List::Resting(until) if *until + BURST <= now));
+        let running = self.lists.values().filter(|list| matches!(list, List::Running { .. })).count();
+        let mut listings = Vec::new();
+        let mut alarm = None;
 
-    pub fn has(&self, pod: &str) -> bool {
-        self.shapes.contains_key(pod)
-    }
-
-    fn track(&mut self, pdb: Name, selector: Selector) {
-        let mut shapes = HashSet::new();
-        let mut has_daemonset_pods = false;
-        for group in self.groups.values_mut().filter(|group| selector.matches(&group.shape.labels)) {
-            group.pdbs.push(pdb.clone());
-            shapes.insert(group.shape.clone());
-            has_daemonset_pods |= group.daemonset().is_some();
-        }
-        let is_listed = self.backfill.note_new_pdb(&pdb);
-        let since = Instant::now();
-        self.tracked
-            .insert(pdb, Tracked { selector, since, is_listed, lacks_others: false, has_daemonset_pods, shapes });
-    }
-
-    fn untrack(&mut self, pdb: &str) {
-        for shape in self.tracked.remove(pdb).map(|tracked| tracked.shapes).unwrap_or_default() {
-            if let Some(group) = self.groups.get_mut(&shape) {
-                group.pdbs.retain(|name| &**name != pdb);
+        self.waiting.retain(|name| {
+            let Some(namespace) = self.namespaces.get_mut(name) else { return false };
+            let Some((first, last)) = namespace.waiting else { return false };
+            let due = match self.lists.get(name) {
+                _ if running + listings.len() >= LISTS_IN_FLIGHT => return true,
+                Some(List::Running { .. }) => return true,
+                Some(List::Resting(until)) => (last + LIST_DEBOUNCE).min(first + BURST).max(*until),
+                None => now,
+            };
+            if due > now {
+                alarm = earliest(alarm, Some(due));
+                return true;
             }
-            self.drop_if_spare(&shape);
-        }
+
+            namespace.waiting = None;
+            let mut unlisted = Vec::from_iter(namespace.tracked.iter_mut().filter(|(_, it)| it.listed == Listed::No));
+            // Only a namespace's first list has a selector, which may be why it fails: too long, or invalid today.
+            let selector = match unlisted.as_slice() {
+                [] => return false,
+                [(_, only)] if !self.lists.contains_key(name) => Some(only.selector.to_string()),
+                _ => None,
+            };
+            unlisted.iter_mut().for_each(|(_, tracked)| tracked.listed = Listed::UnderWay);
+            let pdbs = unlisted.iter().map(|(pdb, _)| (*pdb).clone()).collect();
+            let id = fastrand::u64(..);
+            self.lists.insert(name.clone(), List::Running { id, started: now, watched: HashSet::new() });
+            listings.push(Listing { id, namespace: name.clone(), pdbs, selector });
+            false
+        });
+        (listings, alarm)
     }
 
-    pub fn put(&mut self, pod: Pod, changes: &mut Changes) {
-        let member = Member {
-            uid: pod.metadata.uid.as_str().into(),
-            version: pod.metadata.resource_version.as_str().into(),
-            node: pod.spec.node().map(Into::into),
-            created: pod.metadata.creation_timestamp.as_ref().map_or(Timestamp::MIN, |time| time.0),
-            is_ready: pod.is_ready(),
-            is_terminating: pod.is_terminating(),
-        };
-        let name = pod.metadata.name;
-        let shape = Shape { labels: pod.metadata.labels, owners: pod.metadata.owner_references };
-        if let Some(group) = self.groups.get_mut(&shape)
-            && let Some(old) = group.pods.get_mut(&*name).filter(|old| old.uid == member.uid && old.node == member.node)
+    /// The watch may yet replay older states of a listed pod, but it ends on the newest.
+    pub(super) fn put_listed(&mut self, listing: &Listing, pod: Pod, changes: &mut Changes) {
+        if let Some(List::Running { id, watched, .. }) = self.lists.get(&listing.namespace)
+            && *id == listing.id
+            && !watched.contains(pod.name())
+            && self.group_of(&listing.namespace, pod.name()).is_none()
         {
-            if old.is_ready != member.is_ready || old.is_terminating != member.is_terminating {
-                group.pdbs.iter().for_each(|pdb| changes.pdb(&self.name, pdb));
-            }
-            *old = member;
+            self.edit(&listing.namespace, changes, |namespace, changes| namespace.put(pod, changes));
+        }
+    }
+
+    pub(super) fn end_list(&mut self, listing: &Listing, is_done: bool, now: Instant, changes: &mut Changes) {
+        let Some(&List::Running { id, started, .. }) = self.lists.get(&listing.namespace) else { return };
+        if id != listing.id {
             return;
         }
-        self.remove(&name, changes);
-        let shape = match self.groups.get(&shape) {
-            Some(group) => group.shape.clone(),
-            None => self.add_group(shape),
-        };
-        let is_needed = self.is_needed(&shape);
-        if let Some(group) = self.groups.get_mut(&shape) {
-            let name = Name::from(name);
-            group.pods.insert(name.clone(), member);
-            self.shapes.insert(name, shape.clone());
-            if is_needed {
-                note(&self.name, group, changes);
+        // Lists of one namespace take at most half of the time.
+        let rest = if is_done || listing.selector.is_some() { now - started } else { RETRY.max(now - started) };
+        self.lists.insert(listing.namespace.clone(), List::Resting(now + rest));
+
+        self.edit(&listing.namespace, changes, |namespace, changes| {
+            for pdb in &listing.pdbs {
+                let Some(tracked) = namespace.tracked.get_mut(pdb) else { continue };
+                if !is_done {
+                    tracked.listed = Listed::No;
+                    namespace.ask_for_list();
+                } else if tracked.listed == Listed::UnderWay {
+                    tracked.listed = Listed::Yes;
+                }
+                changes.pdb(&listing.namespace, pdb);
             }
-        }
-        if !is_needed {
-            if self.backfill.overflows_with_one_more() {
-                self.drop_spare_pods();
-            }
-            self.drop_if_spare(&shape);
-        }
-    }
-
-    fn remove(&mut self, pod: &str, changes: &mut Changes) {
-        let Some(shape) = self.shapes.remove(pod) else { return };
-        let Some(group) = self.groups.get_mut(&shape) else { return };
-        group.pods.remove(pod);
-        note(&self.name, group, changes);
-        if group.pods.is_empty() {
-            self.drop_group(&shape);
-        }
-    }
-
-    fn add_group(&mut self, shape: Shape) -> Arc<Shape> {
-        let shape = Arc::new(shape);
-        let mut group = Group { shape: shape.clone(), pdbs: Vec::new(), pods: HashMap::new() };
-        for (name, tracked) in self.tracked.iter_mut().filter(|(_, it)| it.selector.matches(&shape.labels)) {
-            group.pdbs.push(name.clone());
-            tracked.shapes.insert(shape.clone());
-            if group.daemonset().is_some() && !tracked.has_daemonset_pods {
-                tracked.has_daemonset_pods = true;
-                tracked.since = Instant::now();
-                self.backfill.may_be_due |= tracked.lacks_others;
-            }
-        }
-        if let Some(daemonset) = group.daemonset() {
-            self.owned.entry(daemonset.uid.clone()).or_default().insert(shape.clone());
-        }
-        self.groups.insert(shape.clone(), group);
-        shape
-    }
-
-    fn is_needed(&self, shape: &Shape) -> bool {
-        let keeps_its_pods = |pdb: &Name| self.tracked.get(pdb).is_some_and(|tracked| tracked.has_daemonset_pods);
-        self.groups.get(shape).is_some_and(|group| group.is_linked() || group.pdbs.iter().any(keeps_its_pods))
-    }
-
-    pub fn drop_spare_pods(&mut self) {
-        for shape in Vec::from_iter(self.groups.keys().cloned()) {
-            self.drop_if_spare(&shape);
-        }
-        self.groups.shrink_to_fit();
-        self.shapes.shrink_to_fit();
-    }
-
-    fn drop_if_spare(&mut self, shape: &Shape) {
-        if !self.backfill.keeps_spare_pods() && !self.is_needed(shape) {
-            self.drop_group(shape);
-        }
-    }
-
-    fn drop_group(&mut self, shape: &Shape) {
-        let Some(group) = self.groups.remove(shape) else { return };
-        for pod in group.pods.keys() {
-            self.shapes.remove(pod);
-        }
-        for pdb in &group.pdbs {
-            if let Some(tracked) = self.tracked.get_mut(pdb) {
-                tracked.shapes.remove(shape);
-                tracked.lacks_others |= !group.pods.is_empty();
-            }
-        }
-        if let Some(daemonset) = group.daemonset()
-            && let Some(shapes) = self.owned.get_mut(&daemonset.uid)
-            && shapes.remove(shape)
-            && shapes.is_empty()
-        {
-            self.owned.remove(&daemonset.uid);
-        }
+            changes.links();
+        });
     }
 }
 
-/// A pod has joined or left the group.
-fn note(namespace: &str, group: &Group, changes: &mut Changes) {
-    group.pdbs.iter().for_each(|pdb| changes.pdb(namespace, pdb));
-    if group.is_linked() || group.daemonset().is_some() && !group.pdbs.is_empty() {
-        changes.links();
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeMap, BTreeSet};
+
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    fn pod(name: &str, app: &str, kind: &str) -> Pod {
+        let owner = json!({"apiVersion": "apps/v1", "kind": kind, "name": app, "uid": app, "controller": true});
+        let metadata =
+            json!({"namespace": "n", "name": name, "uid": name, "labels": {"app": app}, "ownerReferences": [owner]});
+        from_value(json!({"metadata": metadata})).unwrap()
+    }
+
+    fn selector(apps: &[&str]) -> Selector {
+        from_value(json!({"matchExpressions": [{"key": "app", "operator": "In", "values": apps}]})).unwrap()
+    }
+
+    fn selected(index: &PodIndex, pdb: &str) -> Option<BTreeSet<String>> {
+        let groups = index.selected_by("n", pdb).ok()?;
+        Some(groups.iter().flat_map(|group| group.pods().keys()).map(ToString::to_string).collect())
+    }
+
+    fn kept(index: &PodIndex) -> usize {
+        index.groups().map(|(_, group)| group.pods().len()).sum()
+    }
+
+    /// Makes every list that is due, and returns how many those were.
+    fn settle(index: &mut PodIndex, pods: &[Pod]) -> usize {
+        let mut lists = 0;
+        while let Some(listing) = index.begin_lists(Instant::now()).0.pop() {
+            pods.iter().for_each(|pod| index.put_listed(&listing, pod.clone(), &mut Changes::default()));
+            index.end_list(&listing, true, Instant::now(), &mut Changes::default());
+            lists += 1;
+        }
+        lists
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_burst_of_pdbs_costs_two_lists_and_keeps_only_their_pods() {
+        let pods: Vec<Pod> = (0..100).map(|at| pod(&format!("p{at}"), &format!("a{at}"), "DaemonSet")).collect();
+        let mut index = PodIndex::default();
+        let mut lists = 0;
+        for at in 0..60 {
+            index.track("n", &format!("b{at}"), Some(&selector(&[&format!("a{at}")])), &mut Changes::default());
+            lists += settle(&mut index, &pods);
+            tokio::time::advance(Duration::from_millis(100)).await;
+        }
+        assert_eq!((lists, selected(&index, "b0"), selected(&index, "b1")), (1, Some(["p0".into()].into()), None));
+        tokio::time::advance(LIST_DEBOUNCE).await;
+        assert_eq!((settle(&mut index, &pods), kept(&index)), (1, 60));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_selector_that_fails_is_left_out_of_the_next_list() {
+        let mut index = PodIndex::default();
+        index.track("n", "b", Some(&selector(&["a"])), &mut Changes::default());
+        let first = index.begin_lists(Instant::now()).0.remove(0);
+        index.end_list(&first, false, Instant::now(), &mut Changes::default());
+        let second = index.begin_lists(Instant::now() + LIST_DEBOUNCE).0.remove(0);
+        assert_eq!((first.selector.as_deref(), second.selector), (Some("app in (a)"), None));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_list_from_before_a_reset_adds_nothing() {
+        let mut index = PodIndex::default();
+        index.track("n", "b", Some(&selector(&["a"])), &mut Changes::default());
+        let listing = index.begin_lists(Instant::now()).0.remove(0);
+        index.reset();
+        index.put_listed(&listing, pod("deleted", "a", "DaemonSet"), &mut Changes::default());
+        assert_eq!(kept(&index), 0);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_pdb_on_a_daemonset_ends_with_exactly_its_pods_in_any_order_of_events() {
+        let apps = ["a", "b", "c", "d"];
+        let changes = &mut Changes::default();
+        for seed in 0..300 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut index = PodIndex::default();
+            let mut pods = BTreeMap::<String, Pod>::new();
+            let mut pdbs = BTreeMap::<String, Selector>::new();
+            let mut running: Option<(Listing, Vec<Pod>)> = None;
+            for step in 0..=60 {
+                let name = rng.u8(..8).to_string();
+                match if step == 60 { 7 } else { rng.u8(..10) } {
+                    0..3 => {
+                        let at = rng.usize(..4);
+                        pods.insert(name.clone(), pod(&name, apps[at], if at < 2 { "DaemonSet" } else { "Job" }));
+                        index.put(pods[&name].clone(), changes);
+                    }
+                    3 => pods.remove(&name).into_iter().for_each(|_| index.remove("n", &name, changes)),
+                    4 => {
+                        pdbs.insert(name.clone(), selector(&[apps[rng.usize(..4)], apps[rng.usize(..4)]]));
+                        index.track("n", &name, pdbs.get(&name), changes);
+                    }
+                    5 => pdbs.remove(&name).into_iter().for_each(|_| index.track("n", &name, None, changes)),
+                    6 if running.is_none() => {
+                        let listing = index.begin_lists(Instant::now()).0.pop();
+                        running = listing.map(|listing| (listing, pods.values().cloned().collect()));
+                    }
+                    7 | 8 => {
+                        if let Some((listing, listed)) = running.take() {
+                            listed.into_iter().for_each(|pod| index.put_listed(&listing, pod, changes));
+                            index.end_list(&listing, rng.u8(..5) > 0, Instant::now(), changes);
+                        }
+                    }
+                    _ => tokio::time::advance(Duration::from_secs(rng.u64(..30))).await,
+                }
+            }
+            // A PDB that meets its DaemonSet's pod late in one list needs a second.
+            for _ in 0..2 {
+                tokio::time::advance(Duration::from_secs(1000)).await;
+                settle(&mut index, &Vec::from_iter(pods.values().cloned()));
+            }
+            for (name, selector) in &pdbs {
+                let wanted: Vec<_> = pods.values().filter(|pod| selector.matches(&pod.metadata.labels)).collect();
+                if wanted.iter().any(|pod| pod.metadata.owner_references[0].kind == "DaemonSet") {
+                    let wanted = wanted.iter().map(|pod| pod.name().to_owned()).collect();
+                    assert_eq!(selected(&index, name), Some(wanted), "seed {seed}, PDB {name}");
+                }
+            }
+            assert!(index.groups().flat_map(|(_, group)| group.pods().keys()).all(|name| pods.contains_key(&**name)));
+        }
     }
 }

@@ -7,29 +7,32 @@ use tokio::{sync::watch, time::Instant};
 use crate::{
     client::{
         Client, Query,
-        watcher::{self, Event, STALENESS_BOUND},
+        watcher::{self, Event},
     },
     model::Object,
     tasks::Tasks,
+    timings::{RELAXED_STALENESS_BOUND, STALENESS_BOUND},
 };
 
-/// When a watch was last known to be current, unless it has broken since.
+/// Until when a watch is trusted, unless it has broken since it was last known to be current.
 #[derive(Clone, Copy, Default)]
 pub struct Freshness(Option<Instant>);
 
 impl Freshness {
     pub fn holds(self) -> bool {
-        self.0.is_some_and(|confirmed| confirmed.elapsed() < STALENESS_BOUND)
+        self.0.is_some_and(|until| Instant::now() < until)
     }
 
-    pub fn is_as_new_as(self, moment: Option<Instant>) -> bool {
-        self.0 >= moment
+    /// For a watch that decides evictions.
+    pub fn was_current_at(self, moment: Instant) -> bool {
+        self.0.is_some_and(|until| until >= moment + STALENESS_BOUND)
     }
 
-    pub fn observe<T>(&mut self, event: &Event<T>) {
+    pub fn observe<T: Object>(&mut self, event: &Event<T>) {
         match event {
             Event::Init | Event::Interrupted => self.0 = None,
-            Event::Confirmed(at) => self.0 = Some(*at),
+            Event::Confirmed(at) if T::RESOURCE.decides_evictions() => self.0 = Some(*at + STALENESS_BOUND),
+            Event::Confirmed(at) => self.0 = Some(*at + RELAXED_STALENESS_BOUND),
             Event::Apply(_) | Event::Delete(_) => {}
         }
     }

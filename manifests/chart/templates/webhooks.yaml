@@ -87,7 +87,7 @@ webhooks:
 {{- end }}
   {{- if $unlinksCordoned }}
   # Unlinks a node's pods before its cordon is stored, so that the drain skips them. It never refuses.
-  - {{ include "daemonset-scale.webhook" (list . "cordon" 3) | indent 4 | trim }}
+  - {{ include "daemonset-scale.webhook" (list . "cordon" 10) | indent 4 | trim }}
     sideEffects: NoneOnDryRun
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE], scope: Cluster}

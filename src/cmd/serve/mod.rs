@@ -124,16 +124,11 @@ async fn start(
         warn!("serving the scale, but linking no pod: {obstacle}");
         rules.link = Mode::Off;
     }
-    let count_misscheduled = flags.count_misscheduled == Some(true);
-    if count_misscheduled && rules.is_active() && !granted.reads_nodes {
+    if rules.count_misscheduled && rules.is_active() && !granted.reads_nodes {
         warn!("this account may not read nodes, so the count can trail a deleted node or a widened selector");
     }
-    let watches_nodes = rules.unlinks_cordoned() || count_misscheduled && granted.reads_nodes;
-    let state = State::start(
-        &client,
-        Settings { rules, count_misscheduled, watches_pods: granted.leads, watches_nodes },
-        tasks,
-    );
+    let watches_nodes = rules.unlinks_cordoned() || rules.count_misscheduled && granted.reads_nodes;
+    let state = State::start(&client, Settings { rules, watches_pods: granted.leads, watches_nodes }, tasks);
     let front_proxy = FrontProxy::start(&client, tasks).await?;
     let config = tls::CertConfig {
         client: client.clone(),
@@ -147,7 +142,7 @@ async fn start(
 
 async fn until_synced(state: &State) {
     state.until(Caches::can_serve_scales).await;
-    if timeout(WAIT_FOR_PODS, state.until(|caches| caches.snapshot().is_some())).await.is_err() {
+    if timeout(WAIT_FOR_PODS, state.until(Caches::is_fresh)).await.is_err() {
         warn!("still listing pods or nodes; serving scales meanwhile");
     }
 }

@@ -144,9 +144,11 @@ impl Options {
 async fn left_linked(client: &Client, inventory: &Inventory, namespace: Option<&str>) -> Option<Vec<String>> {
     let name = |pod: &Meta| format!("{}/{}", pod.namespace, pod.name);
     let linked = inventory.pods.as_ref().map(|_| inventory.all_pods().filter(|pod| is_linked(pod)));
-    if inventory.install.api_service != Health::Absent {
-        let rules =
-            inventory.installed_rules().filter(|_| inventory.pdbs.is_some() && inventory.daemonsets.is_some())?;
+    if inventory.install().api_service != Health::Absent {
+        let rules = inventory
+            .source
+            .installed_rules()
+            .filter(|_| inventory.pdbs.is_some() && inventory.daemonsets.is_some())?;
         return Some(
             linked?.filter(|pod| !inventory.should_be_linked(&rules, pod)).map(|pod| name(&pod.metadata)).collect(),
         );

@@ -108,20 +108,19 @@ impl Report {
         findings: Vec<Finding>,
         pods_left_linked: Option<usize>,
     ) -> Self {
-        let rules = inventory.rules();
+        let rules = &inventory.rules;
         let mut daemonsets = analyses.iter().flat_map(|analysis| &analysis.daemonsets);
         let install = InstallReport {
-            api_service: inventory.install.api_service,
-            webhook: inventory.install.webhook(),
-            certificate_expiry: inventory.install.expiry.map(Time),
-            flags_known: !inventory.are_flags_unknown(),
+            api_service: inventory.install().api_service,
+            webhook: inventory.install().webhook(),
+            certificate_expiry: inventory.install().expiry.map(Time),
+            flags_known: !inventory.source.are_flags_unknown(),
             link: rules.link,
             fallback: rules.fallback,
             unlink_cordoned: rules.unlinks_cordoned(),
-            count_misscheduled: inventory.flags().count_misscheduled == Some(true)
-                || daemonsets.any(|it| inventory.counts_misscheduled(it)),
-            include_namespaces: rules.scope.include,
-            exclude_namespaces: rules.scope.exclude,
+            count_misscheduled: rules.count_misscheduled || daemonsets.any(|it| inventory.counts_misscheduled(it)),
+            include_namespaces: rules.scope.include.clone(),
+            exclude_namespaces: rules.scope.exclude.clone(),
             pods_left_linked,
         };
         Self {
@@ -161,9 +160,9 @@ impl BudgetSpec {
 impl BudgetReport {
     fn of(analysis: &PdbAnalysis) -> Self {
         let PdbAnalysis { inventory, pods, .. } = analysis;
-        let rules = inventory.rules();
+        let rules = &inventory.rules;
         let sees_pods = inventory.pods.is_some();
-        let to_link = || pods.iter().filter(|pod| inventory.should_be_linked(&rules, pod)).count();
+        let to_link = || pods.iter().filter(|pod| inventory.should_be_linked(rules, pod)).count();
         Self {
             spec: BudgetSpec::of(analysis),
             state: analysis.state(),
@@ -172,7 +171,7 @@ impl BudgetReport {
             uses_fallback: analysis.uses_fallback(),
             accounting: Accounting::of(analysis),
             pods_linked: sees_pods.then(|| pods.iter().filter(|pod| is_linked(pod)).count()),
-            pods_to_link: (sees_pods && !inventory.are_flags_unknown()).then(to_link),
+            pods_to_link: (sees_pods && !inventory.source.are_flags_unknown()).then(to_link),
         }
     }
 }

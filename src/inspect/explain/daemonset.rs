@@ -242,7 +242,7 @@ impl BudgetReport {
         let PdbAnalysis { pdb, with_scale, .. } = *analysis;
         let now = Numbers::of(&pdb.status);
         let sync_failure = pdb.status.sync_failure().map(String::from);
-        let is_supposed = sync_failure.is_some() || analysis.inventory.supposes_another_count();
+        let is_supposed = sync_failure.is_some() || analysis.inventory.source.supposes_another_count();
         Self {
             name: pdb.metadata.name.clone(),
             limit: pdb.limit(),

@@ -113,17 +113,17 @@ async fn drain(client: &Client, pod: &Pod, node: &Node, inventory: &Inventory) -
     if !is_linked(pod) {
         return Action::Skips.because("it is an ordinary DaemonSet pod");
     }
-    let install = &inventory.install;
-    let why_linked = if inventory.are_flags_unknown() {
+    let install = inventory.install();
+    let why_linked = if inventory.source.are_flags_unknown() {
         return Action::Unknown
             .because("it is linked, and whether a cordon unlinks it depends on flags that you cannot read");
     } else if node.spec.unschedulable {
         "it is still linked on this cordoned node".into()
     } else if install.api_service != Health::Healthy {
         "it is linked, and the server that would unlink it is down".into()
-    } else if !inventory.rules().unlinks_cordoned() {
+    } else if !inventory.rules.unlinks_cordoned() {
         "it is linked, and --unlink-cordoned is off".into()
-    } else if inventory.supposed.unlink_cordoned.is_none()
+    } else if inventory.source.supposed().unlink_cordoned.is_none()
         && matches!(install.cordon_webhook, Health::Absent | Health::Broken)
     {
         "it is linked, and the cordon webhook is not working".into()

@@ -28,23 +28,23 @@ pub fn of_install(inventory: &Inventory, left_linked: &[String]) -> Vec<Finding>
 }
 
 fn read_logs(inventory: &Inventory) -> String {
-    let namespace = inventory.install.namespace.as_deref().unwrap_or(APP);
+    let namespace = inventory.install().namespace.as_deref().unwrap_or(APP);
     format!("Look at the pods and their logs: kubectl -n {namespace} logs deployment/{APP}")
 }
 
 fn version(inventory: &Inventory) -> Option<Finding> {
-    let message = format!("No pod is linked: {}.", inventory.obstacle.as_ref()?);
+    let message = format!("No pod is linked: {}.", inventory.install().obstacle.as_ref()?);
     Some(Warning.finding("UnsupportedVersion", message, "Upgrade the cluster."))
 }
 
 fn api_service(inventory: &Inventory) -> Option<Finding> {
-    let message = format!("The APIService {API_SERVICE} is not available: {}.", inventory.install.cause.as_ref()?);
+    let message = format!("The APIService {API_SERVICE} is not available: {}.", inventory.install().cause.as_ref()?);
     Some(Error.finding("APIServiceUnavailable", message, read_logs(inventory)))
 }
 
 fn webhook(inventory: &Inventory) -> Option<Finding> {
-    let install = &inventory.install;
-    let rules = inventory.installed_rules().filter(|rules| rules.is_active())?;
+    let install = inventory.install();
+    let rules = inventory.source.installed_rules().filter(|rules| rules.is_active())?;
     let health = if rules.has_fallback() { install.fallback_webhook } else { install.link_webhook };
     let effect = if rules.link == Mode::Off {
         "so DaemonSet PDBs fail"
@@ -72,14 +72,14 @@ fn webhook(inventory: &Inventory) -> Option<Finding> {
 }
 
 fn cordon_webhook(inventory: &Inventory) -> Option<Finding> {
-    inventory.installed_rules().filter(|rules| rules.unlinks_cordoned())?;
+    inventory.source.installed_rules().filter(|rules| rules.unlinks_cordoned())?;
     let message = "The cordon webhook is missing or has no caBundle, so a drain can evict a pod before it is unlinked.";
-    matches!(inventory.install.cordon_webhook, Health::Absent | Health::Broken)
+    matches!(inventory.install().cordon_webhook, Health::Absent | Health::Broken)
         .then(|| Warning.finding("CordonWebhookBroken", message, REAPPLY))
 }
 
 fn certificate(inventory: &Inventory) -> Option<Finding> {
-    let expiry = inventory.install.expiry?;
+    let expiry = inventory.install().expiry?;
     let left = expiry.duration_since(inventory.now);
     if left.is_negative() {
         Some(Error.finding("CertificateExpired", format!("The certificate expired at {expiry}."), read_logs(inventory)))
@@ -99,11 +99,11 @@ fn pods_left_linked(inventory: &Inventory, left_linked: &[String]) -> Option<Fin
         return None;
     }
     let pods = format!("{} ({})", counted(left_linked.len(), "pod"), some_of(left_linked));
-    let finding = if inventory.install.api_service == Health::Absent {
+    let finding = if inventory.install().api_service == Health::Absent {
         let message =
             format!("The APIService is gone, but the link is still on {pods}. They could outlive their DaemonSet.");
         Error.finding("PodsLeftLinked", message, format!("Run {APP} unlink."))
-    } else if inventory.installed_rules().is_some_and(|rules| rules.link == Mode::Off) {
+    } else if inventory.source.installed_rules().is_some_and(|rules| rules.link == Mode::Off) {
         Warning.finding(
             "PodsLeftLinked",
             format!("Linking is off, but the link is still on {pods}."),

@@ -40,7 +40,7 @@ pub fn of_pdb(analysis: &PdbAnalysis) -> Vec<Finding> {
 
 fn state(analysis: &PdbAnalysis) -> Option<Finding> {
     let status = &analysis.pdb.status;
-    let is_live = !analysis.inventory.is_from_files;
+    let is_live = !analysis.inventory.source.is_files();
     if let Some(failure) = status.sync_failure().filter(|_| is_live) {
         return Some(Error.finding("SyncFailed", format!("It refuses every eviction: {failure}."), way_out(analysis)));
     }
@@ -64,7 +64,7 @@ fn state(analysis: &PdbAnalysis) -> Option<Finding> {
             "Its spec has changed, and it refuses evictions until it is computed again.",
             check_again,
         )),
-        _ if due != Numbers::of(status) && !analysis.inventory.supposes_another_count() => {
+        _ if due != Numbers::of(status) && !analysis.inventory.source.supposes_another_count() => {
             let message = format!(
                 "Its status counts {} healthy and allows {}, where its pods now give {} and {}.",
                 status.current_healthy, status.disruptions_allowed, due.current_healthy, due.disruptions_allowed
@@ -77,7 +77,7 @@ fn state(analysis: &PdbAnalysis) -> Option<Finding> {
 
 fn way_out(analysis: &PdbAnalysis) -> String {
     let PdbAnalysis { inventory, pdb, .. } = analysis;
-    let rules = inventory.rules();
+    let rules = &inventory.rules;
     let is_opted_out = Choice::of(&pdb.metadata) == Choice::Out
         || analysis.daemonsets.iter().any(|it| Choice::of(&it.metadata) == Choice::Out);
     let lacks_daemonset =
@@ -85,13 +85,13 @@ fn way_out(analysis: &PdbAnalysis) -> String {
     let is_refused = analysis.daemonsets.iter().any(|it| inventory.link_refusals.contains_key(&it.metadata.uid));
     if analysis.others.values().any(lacks_scale) {
         "Take the pods whose owner has no scale out of its selector.".into()
-    } else if inventory.install.api_service == Health::Broken {
+    } else if inventory.install().api_service == Health::Broken {
         "Mend the APIService; the PDB's status then recovers automatically.".into()
-    } else if inventory.are_flags_unknown() && !is_opted_out {
+    } else if inventory.source.are_flags_unknown() && !is_opted_out {
         format!("Ask an administrator whether {APP} covers this namespace and this PDB.")
     } else if !analysis.is_served {
         let how = match rules.link {
-            _ if inventory.obstacle.is_some() => "Upgrade the cluster".into(),
+            _ if inventory.install().obstacle.is_some() => "Upgrade the cluster".into(),
             _ if !rules.scope.contains(&pdb.metadata.namespace) => {
                 "Bring its namespace into --include-namespaces and out of --exclude-namespaces".into()
             }
@@ -103,9 +103,9 @@ fn way_out(analysis: &PdbAnalysis) -> String {
             ),
         };
         format!("It is left out. {how}, or use an integer minAvailable.")
-    } else if inventory.install.api_service == Health::Absent {
+    } else if inventory.install().api_service == Health::Absent {
         format!("Install {APP}.")
-    } else if inventory.installed_rules().is_some_and(|installed| !analysis.is_served_under(&installed)) {
+    } else if inventory.source.installed_rules().is_some_and(|installed| !analysis.is_served_under(&installed)) {
         "The installed flags leave it out, and the supposed ones would mend it.".into()
     } else if lacks_daemonset || pdb.status.sync_failure().is_some_and(blames_another_owner) {
         "The owner of a selected pod is gone or cannot be read. Delete that pod, or take it out of the selector.".into()
@@ -121,7 +121,7 @@ fn way_out(analysis: &PdbAnalysis) -> String {
 fn never_allows(analysis: &PdbAnalysis, accounting: Option<&Accounting>) -> Option<Finding> {
     let remedy = "Use maxUnavailable: 1 or more, unless blocking is the aim.";
     let pods = counted(analysis.pods.len(), "pod");
-    let pods = if analysis.inventory.is_from_files { "its pods".into() } else { format!("its {pods}") };
+    let pods = if analysis.inventory.source.is_files() { "its pods".into() } else { format!("its {pods}") };
     let Some(limit) = analysis.pdb.limit() else {
         let message = format!("It sets neither maxUnavailable nor minAvailable, so none of {pods} can be evicted.");
         return Some(Warning.finding("NeverAllows", message, remedy));
@@ -175,14 +175,14 @@ fn two_budgets(analysis: &PdbAnalysis) -> Option<Finding> {
 /// The first pod that has or would get the link, and shows this.
 fn linked_pod<'a, T>(analysis: &PdbAnalysis<'a>, shows: impl Fn(&'a Pod) -> Option<T>) -> Option<T> {
     let inventory = analysis.inventory;
-    let rules = inventory.rules();
+    let rules = &inventory.rules;
     let gets_link =
-        |pod| if inventory.are_flags_unknown() { is_linked(pod) } else { inventory.wants_link(&rules, pod) };
+        |pod| if inventory.source.are_flags_unknown() { is_linked(pod) } else { inventory.wants_link(rules, pod) };
     analysis.daemonset_pods().find_map(|pod| shows(pod).filter(|_| gets_link(pod)))
 }
 
 fn empty_dir(analysis: &PdbAnalysis) -> Option<Finding> {
-    if analysis.inventory.rules().unlinks_cordoned() {
+    if analysis.inventory.rules.unlinks_cordoned() {
         return None;
     }
     linked_pod(analysis, |pod| pod.spec.has_empty_dir().then_some(()))?;
@@ -196,7 +196,7 @@ fn link_refused(analysis: &PdbAnalysis) -> Option<Finding> {
     let (name, refusal) =
         analysis.daemonsets.iter().find_map(|it| Some((&it.metadata.name, refusals.get(&it.metadata.uid)?)))?;
     let message = format!("Admission refuses a pod of DaemonSet {name} with the link on it: {refusal}.");
-    Some(if analysis.inventory.rules().has_fallback() {
+    Some(if analysis.inventory.rules.has_fallback() {
         Warning.finding(
             "LinkRefused",
             message,

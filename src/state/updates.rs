@@ -1,0 +1,147 @@
+//! Applies watch events to the caches, and notes what each one changes.
+
+use k8s_openapi::jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::{caches::Caches, snapshot::Snapshot};
+use crate::{
+    client::watcher::Event,
+    domain::{coverage::Cluster, pod_group::PodGroup},
+    model::{ApiService, DaemonSet, Node, ObjectRef, Pdb, Pod},
+};
+
+impl Caches {
+    pub(super) fn observe<T>(&mut self, event: Event<T>, apply: fn(&mut Self, Event<T>)) {
+        let was_fresh = self.is_fresh();
+        // Those who wait for one cache must hear of it while another is still stale.
+        self.changes.has_news |= !was_fresh && matches!(event, Event::Confirmed(_));
+        apply(self, event);
+        if was_fresh != self.is_fresh() {
+            self.changes.everything();
+        }
+    }
+
+    pub(super) fn apply_api_service(&mut self, event: Event<ApiService>) {
+        if self.api_service.apply(event).alters(ApiService::is_available) {
+            self.changes.everything();
+        }
+    }
+
+    pub(super) fn apply_daemonset(&mut self, event: Event<DaemonSet>) {
+        let change = self.daemonsets.apply(event);
+        let alters_links = change.alters(|it| (&it.metadata.uid, &it.metadata.annotations.link));
+        let alters_scale = change
+            .alters(|it| (it.metadata.generation, it.status.desired_number_scheduled, it.status.number_misscheduled));
+        if !alters_links && !alters_scale {
+            return;
+        }
+
+        for DaemonSet { metadata: meta, .. } in change.old.iter().chain(&change.new).map(AsRef::as_ref) {
+            for group in self.pods.owned_by(&meta.namespace, &meta.uid) {
+                group.pdbs.iter().for_each(|pdb| self.changes.pdb(&meta.namespace, pdb));
+                if alters_links {
+                    self.changes.links();
+                }
+            }
+        }
+    }
+
+    pub(super) fn apply_pdb(&mut self, event: Event<Pdb>) {
+        match event {
+            Event::Init => self.is_listing_pdbs = true,
+            Event::Confirmed(_) if self.is_listing_pdbs => self.finish_listing_pdbs(),
+            Event::Confirmed(_) => self.evictions.expire(Timestamp::now()),
+            _ => {}
+        }
+        let change = self.pdbs.apply(event);
+        let Some(meta) = change.object().map(|pdb| &pdb.metadata) else { return };
+        self.changes.pdb(&meta.namespace, &meta.name);
+        if !self.settings.watches_pods {
+            return;
+        }
+        if let Some(new) = &change.new {
+            self.evictions.note(change.old.as_deref(), new, Timestamp::now());
+        }
+        let tracked = change.new.as_deref().filter(|pdb| self.settings.rules.concerns(pdb));
+        let selector = tracked.and_then(|pdb| pdb.spec.selector.as_ref());
+        self.pods.track(&meta.namespace, &meta.name, selector, &mut self.changes);
+        if selector.is_some() && change.alters(|pdb| &pdb.metadata.annotations.link) {
+            self.changes.links();
+        }
+    }
+
+    fn finish_listing_pdbs(&mut self) {
+        self.is_listing_pdbs = false;
+        self.pdbs_listed_at = Some(Instant::now());
+        for (namespace, pdb) in self.pods.tracked() {
+            if self.pdbs.get(&namespace, &pdb).is_none() {
+                self.pods.track(&namespace, &pdb, None, &mut self.changes);
+            }
+        }
+    }
+
+    pub(super) fn apply_node(&mut self, event: Event<Node>) {
+        if matches!(event, Event::Init) {
+            self.cordons.forget_nodes();
+        }
+        let change = self.nodes.apply(event);
+        let Some(name) = change.object().map(|node| &node.metadata.name) else { return };
+        if self.settings.rules.count_misscheduled && change.alters(|node| (&node.metadata.labels, &node.spec)) {
+            self.changes.all_pdbs();
+        }
+        let is_cordoned = change.new.as_ref().is_some_and(|node| node.spec.unschedulable);
+        if self.cordons.note_node(name, is_cordoned) && self.settings.rules.unlinks_cordoned() {
+            self.changes.links();
+        }
+    }
+
+    pub(super) fn apply_pod(&mut self, event: Event<Pod>) {
+        self.pods.freshness.observe(&event);
+        if self.settings.rules.count_misscheduled {
+            self.note_departure(&event);
+        }
+        match event {
+            Event::Init => self.pods.reset(),
+            Event::Apply(pod) if self.settings.rules.unlinks_cordoned() && self.pods.freshness.holds() => {
+                self.put_and_hold(pod);
+            }
+            Event::Apply(pod) => self.pods.put(pod, &mut self.changes),
+            Event::Delete(Pod { metadata, .. }) => {
+                self.evictions.note_deleted(&metadata);
+                self.pods.remove(&metadata.namespace, &metadata.name, &mut self.changes);
+            }
+            Event::Confirmed(_) => {
+                self.cordons.expire_holds();
+                self.departures.expire(Timestamp::now());
+            }
+            Event::Interrupted => {}
+        }
+    }
+
+    /// A linked pod leaves its DaemonSet's count only when it is deleted, or its owners change.
+    fn note_departure(&mut self, event: &Event<Pod>) {
+        let (Event::Apply(pod) | Event::Delete(pod)) = event else { return };
+        if let Some(before) = self.pods.group_of(&pod.metadata.namespace, pod.name())
+            && before.is_linked()
+            && (matches!(event, Event::Delete(_)) || before.shape.owners != pod.metadata.owner_references)
+            && let Some((daemonset, node)) = before.daemonset().zip(pod.spec.node())
+        {
+            self.departures.note(&daemonset.uid, node, Timestamp::now());
+        }
+    }
+
+    fn put_and_hold(&mut self, pod: Pod) {
+        let ObjectRef { namespace, name, uid } = (&pod.metadata).into();
+        let node = pod.spec.node().map(String::from);
+        let was_linked = self.pods.group_of(&namespace, &name).map(PodGroup::is_linked);
+        self.pods.put(pod, &mut self.changes);
+        let snapshot = Snapshot(self);
+        if was_linked != Some(false)
+            && let Some(group) = self.pods.group_of(&namespace, &name).filter(|group| !group.is_linked())
+            && snapshot.wants_link(&namespace, group) != Some(false)
+            && !snapshot.is_kept_unlinked(node.as_deref())
+        {
+            self.cordons.hold(uid, node, was_linked.is_some());
+        }
+    }
+}

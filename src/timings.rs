@@ -1,0 +1,77 @@
+//! The timings that depend on each other, or on the manifests. The assertions at the end say how.
+
+use std::time::Duration;
+
+const fn seconds(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+/// A cache that an eviction depends on is not trusted for longer than this after it was last known to be current.
+pub const STALENESS_BOUND: Duration = seconds(15);
+/// How long one watch of such a cache runs.
+pub const WATCH_TURN: Duration = seconds(7);
+/// The same two for the other watches. A turn ends before a load balancer's usual idle timeout of a minute.
+pub const RELAXED_STALENESS_BOUND: Duration = seconds(110);
+pub const RELAXED_WATCH_TURN: Duration = seconds(50);
+/// How late a watch may end.
+pub const WATCH_GRACE: Duration = seconds(5);
+/// kube-apiserver queues a bookmark 2 s before a watch's timeout, on a timer with a resolution of 1 s.
+pub const BOOKMARK_LEAD: Duration = seconds(3);
+
+/// How long the disruption controller may go on counting a pod that we have seen go.
+pub const CONTROLLER_LAG: Duration = seconds(5);
+
+pub const LEASE_DURATION: Duration = seconds(15);
+/// A leader that could not renew its Lease for this long stops.
+pub const LEASE_GIVE_UP: Duration = seconds(10);
+pub const LEASE_RENEW: Duration = seconds(4);
+
+/// How long each webhook may take. The manifests give kube-apiserver a longer timeout for it.
+pub const LINK_DEADLINE: Duration = Duration::from_millis(500);
+pub const FALLBACK_DEADLINE: Duration = Duration::from_millis(1500);
+pub const CORDON_DEADLINE: Duration = seconds(9);
+pub const OWNERS_DEADLINE: Duration = seconds(9);
+
+/// A call of the fallback holds the disruption controller's only worker, so it waits no longer than this.
+pub const FALLBACK_PATIENCE: Duration = seconds(1);
+/// A nudge makes the controller's write in flight conflict, so the next one leaves it this long to finish.
+pub const TIME_TO_SYNC: Duration = seconds(1);
+/// A PDB that follows another in its namespace waits this long for more, so that one list of pods serves them all.
+pub const LIST_DEBOUNCE: Duration = Duration::from_millis(500);
+
+/// A pod that was unlinked for a cordon is not linked again for this long, unless the cordon shows first.
+pub const HOLD_AFTER_UNLINK: Duration = seconds(15);
+/// A new pod, which a cordon's webhook may have been too early to see, is not linked for this long.
+pub const HOLD_WHEN_NEW: Duration = seconds(1);
+
+const _: () = {
+    const fn ms(duration: Duration) -> u128 {
+        duration.as_millis()
+    }
+    // A working watch is confirmed again before its last confirmation runs out, and a stalled one is noticed by then.
+    assert!(ms(BOOKMARK_LEAD) + ms(WATCH_TURN) + ms(WATCH_GRACE) <= ms(STALENESS_BOUND));
+    assert!(ms(BOOKMARK_LEAD) + ms(RELAXED_WATCH_TURN) + ms(WATCH_GRACE) <= ms(RELAXED_STALENESS_BOUND));
+    // A leader gets two tries to renew, and stops before another may start.
+    assert!(2 * ms(LEASE_RENEW) < ms(LEASE_GIVE_UP) && ms(LEASE_GIVE_UP) < ms(LEASE_DURATION));
+    // The fallback outwaits a debounced list, answers in time, and is not cut short by the next nudge.
+    assert!(ms(LIST_DEBOUNCE) < ms(FALLBACK_PATIENCE) && ms(FALLBACK_PATIENCE) < ms(FALLBACK_DEADLINE));
+    assert!(ms(FALLBACK_PATIENCE) <= ms(TIME_TO_SYNC));
+    // The first pod that a cordon's webhook unlinks is still held when that cordon is stored.
+    assert!(ms(CORDON_DEADLINE) < ms(HOLD_AFTER_UNLINK));
+};
+
+#[test]
+fn each_webhook_answers_just_before_the_charts_timeout() {
+    let templates = concat!(env!("CARGO_MANIFEST_DIR"), "/manifests/chart/templates");
+    let chart = std::fs::read_to_string(format!("{templates}/webhooks.yaml")).unwrap();
+    for (name, deadline) in [
+        ("link", LINK_DEADLINE),
+        ("fallback", FALLBACK_DEADLINE),
+        ("cordon", CORDON_DEADLINE),
+        ("owners", OWNERS_DEADLINE),
+    ] {
+        let (_, rest) = chart.split_once(&format!("(list . \"{name}\" ")).unwrap();
+        let timeout = seconds(rest.split([')', ' ']).next().unwrap().parse().unwrap());
+        assert!(deadline < timeout && timeout <= deadline + seconds(2), "{name}");
+    }
+}
