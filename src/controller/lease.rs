@@ -20,12 +20,9 @@ use crate::{
     client::{ApiError, Client},
     model::{Kind, Resource},
     names,
+    timings::{LEASE_DURATION, LEASE_GIVE_UP, LEASE_RENEW},
 };
 
-const DURATION: Duration = Duration::from_secs(15);
-/// A leader that could not renew for this long stops, well before another may start.
-const GIVE_UP: Duration = Duration::from_secs(10);
-const RENEW: Duration = Duration::from_secs(4);
 const POLL: Duration = Duration::from_secs(2);
 
 impl Kind for Lease {
@@ -44,7 +41,7 @@ pub struct Candidate<'a> {
     identity: String,
     seen: Lease,
     seen_at: Instant,
-    /// The uid of the last Lease that we tried to give an owner.
+    /// The uid of the last Lease that got its owner, or was refused one.
     adopted: Option<String>,
 }
 
@@ -58,7 +55,10 @@ impl<'a> Candidate<'a> {
     pub async fn acquire(&mut self) {
         loop {
             match self.contend().await {
-                Ok(Holder::Us) => return info!(identity = self.identity, "leading"),
+                Ok(Holder::Us) => {
+                    self.ensure_owner().await;
+                    return info!(identity = self.identity, "leading");
+                }
                 Ok(Holder::Another) => {}
                 Err(error) => debug!(%error, "cannot take the Lease"),
             }
@@ -68,14 +68,15 @@ impl<'a> Candidate<'a> {
 
     /// Returns when the Lease is lost.
     pub async fn hold(&mut self) {
-        let mut deadline = self.seen_at + GIVE_UP;
-        let mut pause = RENEW;
+        let mut deadline = self.seen_at + LEASE_GIVE_UP;
+        let mut pause = LEASE_RENEW;
         while Instant::now() + pause < deadline {
             sleep(pause).await;
             match timeout_at(deadline, self.renew()).await {
                 Ok(Ok(Holder::Us)) => {
-                    deadline = self.seen_at + GIVE_UP;
-                    pause = RENEW;
+                    deadline = self.seen_at + LEASE_GIVE_UP;
+                    pause = LEASE_RENEW;
+                    self.ensure_owner().await;
                 }
                 Ok(Err(_)) => pause = POLL / 2,
                 Ok(Ok(Holder::Another)) | Err(_) => break,
@@ -117,18 +118,23 @@ impl<'a> Candidate<'a> {
             self.seen = lease;
             self.seen_at = Instant::now();
         }
-        if self.holder().is_some() && !self.is_holder() && self.seen_at.elapsed() < DURATION {
+        if self.holder().is_some() && !self.is_holder() && self.seen_at.elapsed() < LEASE_DURATION {
             return Ok(Holder::Another);
         }
-        if self.seen.metadata.owner_references.is_none() && self.adopted != self.seen.metadata.uid {
-            match self.adopt().await {
-                Err(error) if error.is(StatusCode::CONFLICT) => return Err(error),
-                Err(error) => debug!(%error, "cannot give the Lease an owner"),
-                Ok(()) => {}
-            }
-            self.adopted.clone_from(&self.seen.metadata.uid);
-        }
         self.claim().await
+    }
+
+    /// A failed call is repeated after the next renewal, and a refusal is not.
+    async fn ensure_owner(&mut self) {
+        if self.seen.metadata.owner_references.is_some() || self.adopted == self.seen.metadata.uid {
+            return;
+        }
+        match timeout(POLL / 2, self.adopt()).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) if error.is_refusal() => debug!(%error, "cannot give the Lease an owner"),
+            _ => return,
+        }
+        self.adopted.clone_from(&self.seen.metadata.uid);
     }
 
     /// Argo CD neither creates nor removes a Lease. With our ServiceAccount as its owner, an uninstall collects it.
@@ -147,7 +153,7 @@ impl<'a> Candidate<'a> {
         let transitions = self.seen.spec.as_ref().and_then(|spec| spec.lease_transitions).unwrap_or(0);
         let spec = json!({
             "holderIdentity": self.identity,
-            "leaseDurationSeconds": DURATION.as_secs(),
+            "leaseDurationSeconds": LEASE_DURATION.as_secs(),
             "leaseTransitions": transitions.saturating_add((!self.is_holder()).into()),
             "renewTime": MicroTime(Timestamp::now()),
         });
@@ -202,10 +208,10 @@ mod tests {
         tokio::select! {
             () = first.hold() => panic!("the Lease was lost"),
             () = second.acquire() => panic!("two leaders"),
-            () = sleep(10 * DURATION) => {}
+            () = sleep(10 * LEASE_DURATION) => {}
         }
         second.acquire().await;
-        assert!((DURATION..DURATION + 3 * POLL).contains(&first.seen_at.elapsed()));
+        assert!((LEASE_DURATION..LEASE_DURATION + 3 * POLL).contains(&first.seen_at.elapsed()));
         assert_eq!(first.renew().await.unwrap(), Holder::Another);
 
         second.release().await;
@@ -219,6 +225,6 @@ mod tests {
         leader.acquire().await;
         lease.lock().unwrap().take();
         leader.hold().await;
-        assert!((GIVE_UP - POLL..=GIVE_UP).contains(&leader.seen_at.elapsed()));
+        assert!((LEASE_GIVE_UP - POLL..=LEASE_GIVE_UP).contains(&leader.seen_at.elapsed()));
     }
 }
