@@ -14,7 +14,6 @@
 use std::collections::{HashMap, HashSet};
 
 use futures::future::join_all;
-use kube::core::params::ListParams;
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout_at},
@@ -160,17 +159,15 @@ impl Unlinker {
         unfinished.cause.is_none()
     }
 
-    /// From kube-apiserver's cache, which is indexed by node and does not depend on our own watch.
     async fn list(&self, node: &str, deadline: Instant) -> Result<Vec<Meta>, ApiError> {
         let _slot = self.wait_for_room(1, deadline).await?;
-        let params = ListParams::default().fields(&format!("spec.nodeName={node}")).match_any();
         let mut pods = Vec::new();
         let keep = |Partial { metadata, .. }: Partial<Pod>| {
             if owner_references::daemonset(&metadata.owner_references).is_some() {
                 pods.push(metadata);
             }
         };
-        self.client.page(&Query { namespace: None, params }, keep).await?;
+        self.client.page(&Query::pods_on(node), keep).await?;
         Ok(pods)
     }
 

@@ -31,6 +31,11 @@ pub struct Metrics {
     pub budgets_out_of_sync: Gauge,
     pub budgets_too_wide: Gauge,
     pub nudges: Counter,
+    pub guard_decisions: Family<Label, Counter>,
+    pub guard_pods: Gauge,
+    pub unguarded_nodes: Gauge,
+    pub reserved_nodes: Gauge,
+    pub oldest_reservation: Gauge,
     pub fallback_completed: Family<Label, Counter>,
     pub fallback_declined: Family<Label, Counter>,
     pub lists: Family<Label, Counter>,
@@ -67,6 +72,15 @@ impl Metrics {
             fallback_declined: added(into, "fallback_declined", "SyncFailed status writes that stayed failures"),
             lists: added(into, "watch_lists", "Full lists made to start or restart a watch"),
             nudges: added(into, "nudges", "Writes made to wake the disruption controller"),
+            guard_decisions: added(into, "guard_decisions", "Evictions of guard pods that were decided"),
+            guard_pods: added(into, "guard_pods", "Guard pods that have not failed (leader only)"),
+            unguarded_nodes: added(into, "unguarded_nodes", "Nodes that lack the guard pod they need (leader only)"),
+            reserved_nodes: added(into, "reserved_nodes", "Nodes whose drain was admitted (leader only)"),
+            oldest_reservation: added(
+                into,
+                "oldest_reservation_timestamp_seconds",
+                "When it began, or 0 (leader only)",
+            ),
             candidate: added(into, "candidate", "1 if this replica contends for the Lease; 0 in a read-only install"),
             leader: added(into, "leader", "1 while this replica holds the Lease"),
             certificate_expiry: added(into, "certificate_expiry_timestamp_seconds", "When the certificate expires"),
@@ -81,7 +95,16 @@ impl Metrics {
 
     /// They say nothing once this replica has stopped leading, or its caches are stale.
     pub fn clear_leader_gauges(&self) {
-        for gauge in [&self.linked_pods, &self.pending_pods, &self.budgets_out_of_sync, &self.budgets_too_wide] {
+        for gauge in [
+            &self.linked_pods,
+            &self.pending_pods,
+            &self.budgets_out_of_sync,
+            &self.budgets_too_wide,
+            &self.guard_pods,
+            &self.unguarded_nodes,
+            &self.reserved_nodes,
+            &self.oldest_reservation,
+        ] {
             gauge.set(0);
         }
     }

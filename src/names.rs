@@ -12,6 +12,12 @@ pub const API_SERVICE: &str = "v1.daemonset-scale.io";
 pub const LINK_WEBHOOK: &str = "link.daemonset-scale.io";
 pub const FALLBACK_WEBHOOK: &str = "fallback.daemonset-scale.io";
 pub const CORDON_WEBHOOK: &str = "cordon.daemonset-scale.io";
+pub const GUARD_WEBHOOK: &str = "guard.daemonset-scale.io";
+/// The drain guard's ConfigMap, DaemonSet and webhook configuration, and how the name of each guard pod begins.
+pub const GUARD: &str = "daemonset-scale-guard";
+pub const NAME_LABEL: &str = "app.kubernetes.io/name";
+pub const GUARD_ANNOTATION: &str = "daemonset-scale.io/guard-drains";
+pub const FLOOR_ANNOTATION: &str = "daemonset-scale.io/min-replicas";
 pub const TLS_SECRET: &str = "daemonset-scale-tls";
 pub const LINK_ANNOTATION: &str = "daemonset-scale.io/link";
 pub const NUDGE_ANNOTATION: &str = "daemonset-scale.io/nudged-at";

@@ -31,13 +31,12 @@ pub const LINK_DEADLINE: Duration = Duration::from_millis(500);
 pub const FALLBACK_DEADLINE: Duration = Duration::from_millis(1500);
 pub const CORDON_DEADLINE: Duration = seconds(9);
 pub const OWNERS_DEADLINE: Duration = seconds(9);
+pub const GUARD_DEADLINE: Duration = seconds(8);
 
 /// A call of the fallback holds the disruption controller's only worker, so it waits no longer than this.
 pub const FALLBACK_PATIENCE: Duration = seconds(1);
 /// A nudge makes the controller's write in flight conflict, so the next one leaves it this long to finish.
 pub const TIME_TO_SYNC: Duration = seconds(1);
-/// A PDB that follows another in its namespace waits this long for more, so that one list of pods serves them all.
-pub const LIST_DEBOUNCE: Duration = Duration::from_millis(500);
 
 /// A pod that was unlinked for a cordon is not linked again for this long, unless the cordon shows first.
 pub const HOLD_AFTER_UNLINK: Duration = seconds(15);
@@ -53,8 +52,8 @@ const _: () = {
     assert!(ms(BOOKMARK_LEAD) + ms(RELAXED_WATCH_TURN) + ms(WATCH_GRACE) <= ms(RELAXED_STALENESS_BOUND));
     // A leader gets two tries to renew, and stops before another may start.
     assert!(2 * ms(LEASE_RENEW) < ms(LEASE_GIVE_UP) && ms(LEASE_GIVE_UP) < ms(LEASE_DURATION));
-    // The fallback outwaits a debounced list, answers in time, and is not cut short by the next nudge.
-    assert!(ms(LIST_DEBOUNCE) < ms(FALLBACK_PATIENCE) && ms(FALLBACK_PATIENCE) < ms(FALLBACK_DEADLINE));
+    // The fallback answers in time, and is not cut short by the next nudge.
+    assert!(ms(FALLBACK_PATIENCE) < ms(FALLBACK_DEADLINE));
     assert!(ms(FALLBACK_PATIENCE) <= ms(TIME_TO_SYNC));
     // The first pod that a cordon's webhook unlinks is still held when that cordon is stored.
     assert!(ms(CORDON_DEADLINE) < ms(HOLD_AFTER_UNLINK));
@@ -63,12 +62,14 @@ const _: () = {
 #[test]
 fn each_webhook_answers_just_before_the_charts_timeout() {
     let templates = concat!(env!("CARGO_MANIFEST_DIR"), "/manifests/chart/templates");
-    let chart = std::fs::read_to_string(format!("{templates}/webhooks.yaml")).unwrap();
+    let chart =
+        ["webhooks", "guard"].map(|file| std::fs::read_to_string(format!("{templates}/{file}.yaml")).unwrap()).concat();
     for (name, deadline) in [
         ("link", LINK_DEADLINE),
         ("fallback", FALLBACK_DEADLINE),
         ("cordon", CORDON_DEADLINE),
         ("owners", OWNERS_DEADLINE),
+        ("guard", GUARD_DEADLINE),
     ] {
         let (_, rest) = chart.split_once(&format!("(list . \"{name}\" ")).unwrap();
         let timeout = seconds(rest.split([')', ' ']).next().unwrap().parse().unwrap());

@@ -4,6 +4,7 @@ imagePullSecrets: [{name: pull}]
 replicas: 3
 link: opt-in
 countMisscheduled: true
+guardDrains: true
 ownerReferencesPermissionEnforcement: true
 tls: {type: cert-manager}
 hostNetwork: true

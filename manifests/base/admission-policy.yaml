@@ -52,9 +52,11 @@ spec:
           [variables.old.spec, variables.new.spec, dyn(['caBundle'])]
         ] : []
   validations:
-    - message: daemonset-scale may not delete a pod
+    - message: daemonset-scale may not delete a pod, apart from its guard pods
       reason: Forbidden
-      expression: request.operation != 'DELETE'
+      expression: >-
+        request.operation != 'DELETE' ||
+        request.namespace == 'daemonset-scale' && variables.old.metadata.name.startsWith('daemonset-scale-guard-')
     - message: daemonset-scale may only create an Opaque Secret
       reason: Forbidden
       expression: request.operation != 'CREATE' || variables.new.type == 'Opaque'
@@ -66,8 +68,8 @@ spec:
     - message: daemonset-scale may not opt a budget in or out
       reason: Forbidden
       expression: |-
-        variables.updated != 'PodDisruptionBudget' ||
-        variables.new.metadata.?annotations[?'daemonset-scale.io/link'] == variables.old.metadata.?annotations[?'daemonset-scale.io/link']
+        variables.updated != 'PodDisruptionBudget' || ['daemonset-scale.io/link', 'daemonset-scale.io/guard-drains'].all(key,
+          variables.new.metadata.?annotations[?key] == variables.old.metadata.?annotations[?key])
     # A provider's own admission may add a namespaceSelector during our write.
     - message: daemonset-scale may only set the caBundle of its webhooks
       reason: Forbidden
@@ -157,7 +159,8 @@ spec:
       expression: |-
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         object.metadata.?finalizers == oldObject.metadata.?finalizers &&
-        object.metadata.?annotations[?'daemonset-scale.io/link'] == oldObject.metadata.?annotations[?'daemonset-scale.io/link']
+        ['daemonset-scale.io/link', 'daemonset-scale.io/guard-drains'].all(key,
+          object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

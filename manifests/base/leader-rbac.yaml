@@ -11,7 +11,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, patch]
-  # To report what was linked, and what could not be.
+  # To report what was done, and what was refused.
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -19,7 +19,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # To know cordoned nodes, and for --count-misscheduled.
+  # To know cordoned and deleted nodes, and for --count-misscheduled.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
@@ -32,7 +32,7 @@ rules:
     resources: [apiservices]
     resourceNames: [v1.daemonset-scale.io]
     verbs: [delete]
-  # To complete a PDB that also selects other workloads' pods: their scales, and a ReplicaSet's Deployment.
+  # For a PDB that also selects other workloads' pods: their scales, and a ReplicaSet's Deployment.
   - apiGroups: ["*"]
     resources: ["*/scale"]
     verbs: [get]

@@ -1,5 +1,5 @@
 # Generated from manifests/chart/templates/webhooks.yaml by scripts/generate.
-# Every webhook fails open. A configuration stays even without one, so that kubectl apply removes the earlier ones.
+# These webhooks fail open. A configuration stays even without one, so that kubectl apply removes the earlier ones.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:

@@ -15,6 +15,8 @@ link: all
 fallback: linked
 # Turn this on. Without it a PDB does not pace Karpenter, and dead nodes do not use it up.
 countMisscheduled: false
+# Makes drains and node removal wait for the PDBs and DaemonSets annotated daemonset-scale.io/guard-drains: "true".
+guardDrains: false
 # Keeps pods on cordoned nodes unlinked, so that drains skip them. It has no effect without the fallback.
 unlinkCordoned: true
 # Keeps the garbage collector from orphaning a linked pod whose DaemonSet is deleted.

@@ -136,7 +136,10 @@ impl Admission {
             let step = step.unwrap_or(Step::Decline(Declined::StaleCache));
             let progress = async {
                 match &step {
-                    Step::Wait => wakeups.changed().await,
+                    Step::Wait => {
+                        self.state.hurry_list(write.namespace);
+                        wakeups.changed().await;
+                    }
                     Step::ReadScales(controllers) => {
                         workloads.extend(self.read_scales(write.namespace, controllers, deadline).await?);
                     }

@@ -5,6 +5,7 @@
 
 mod cordon;
 mod fallback;
+mod guard;
 mod link;
 mod owners;
 
@@ -17,7 +18,7 @@ use kube::core::{Object, admission::AdmissionRequest};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::{
-    sync::Semaphore,
+    sync::{Mutex, Semaphore},
     time::{Instant, timeout_at},
 };
 use tracing::debug;
@@ -40,6 +41,7 @@ pub enum Webhook {
     Fallback,
     Cordon,
     Owners,
+    Guard,
 }
 
 enum Response {
@@ -47,6 +49,8 @@ enum Response {
     /// Admits it with these JSON patch operations.
     Patch(Vec<Operation>),
     Refuse(String),
+    /// Refuses it with a 429, as a PDB does.
+    TryLater(String),
 }
 
 pub struct Admission {
@@ -56,8 +60,11 @@ pub struct Admission {
     slots: Semaphore,
     bodies: limits::BodyReader,
     unlinker: Unlinker,
-    /// Of the requests to kube-apiserver that the fallback causes.
+    /// Of the requests to kube-apiserver that each webhook causes.
     fallback_pace: Pace,
+    guard_pace: Pace,
+    /// Two reservations at once would only conflict.
+    reserving: Mutex<()>,
 }
 
 #[derive(Deserialize)]
@@ -77,6 +84,7 @@ impl Webhook {
             "/fallback" => Some(Self::Fallback),
             "/cordon" => Some(Self::Cordon),
             "/owners" => Some(Self::Owners),
+            "/guard" => Some(Self::Guard),
             _ => None,
         }
     }
@@ -88,6 +96,7 @@ impl Webhook {
             Self::Fallback => "fallback",
             Self::Cordon => "cordon",
             Self::Owners => "owners",
+            Self::Guard => "guard",
         }
     }
 
@@ -97,6 +106,7 @@ impl Webhook {
             Self::Fallback => timings::FALLBACK_DEADLINE,
             Self::Cordon => timings::CORDON_DEADLINE,
             Self::Owners => timings::OWNERS_DEADLINE,
+            Self::Guard => timings::GUARD_DEADLINE,
         }
     }
 }
@@ -104,9 +114,17 @@ impl Webhook {
 impl Admission {
     pub fn new(client: Client, state: State) -> Self {
         fallback::register_metrics();
-        let slots = Semaphore::new(limits::REQUESTS);
-        let unlinker = Unlinker::new(client.clone());
-        Self { client, state, slots, bodies: Default::default(), unlinker, fallback_pace: Pace::after_burst_of(50) }
+        guard::register_metrics();
+        Self {
+            unlinker: Unlinker::new(client.clone()),
+            client,
+            state,
+            slots: Semaphore::new(limits::REQUESTS),
+            bodies: limits::BodyReader::default(),
+            fallback_pace: Pace::after_burst_of(50),
+            guard_pace: Pace::after_burst_of(500),
+            reserving: Mutex::default(),
+        }
     }
 
     pub async fn answer(&self, webhook: Webhook, request: http::Request<Incoming>) -> Result<Reply, StatusError> {
@@ -127,6 +145,7 @@ impl Admission {
             Webhook::Link => timeout_at(deadline, self.link(decode(&body.bytes)?)).await.ok(),
             Webhook::Fallback => timeout_at(deadline, self.complete(decode(&body.bytes)?)).await.ok(),
             Webhook::Owners => Some(self.guard_owners(decode(&body.bytes)?, deadline).await),
+            Webhook::Guard => Some(self.guard(decode(&body.bytes), deadline).await),
             Webhook::Cordon => {
                 let node = cordon::node_of(decode(&body.bytes)?)?;
                 // Many cordons can wait at once, and must not use up the allowance for bodies.
@@ -157,6 +176,9 @@ fn encode(uid: &str, response: Response) -> Value {
             json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": patch})
         }
         Response::Refuse(message) => json!({"uid": uid, "allowed": false, "status": {"code": 403, "message": message}}),
+        Response::TryLater(message) => {
+            json!({"uid": uid, "allowed": false, "status": {"code": 429, "reason": "TooManyRequests", "message": message}})
+        }
     };
     json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
 }

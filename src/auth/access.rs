@@ -18,7 +18,7 @@ use moka::future::Cache;
 
 use super::User;
 use crate::{
-    client::{ApiError, Client, with_retries},
+    client::{ApiError, Client, retry_on_429},
     http::{RequestInfo, StatusError, Target},
     model::Resource,
     names::{GROUP, VERSION},
@@ -74,7 +74,7 @@ impl Authorizer {
     async fn review(&self, question: &SubjectAccessReviewSpec) -> Result<Arc<Decision>, ApiError> {
         let body = SubjectAccessReview { spec: question.clone(), ..Default::default() };
         let review: SubjectAccessReview =
-            with_retries(|| self.client.create(Resource::ACCESS_REVIEWS, None, &body)).await?;
+            retry_on_429(|| self.client.create(Resource::ACCESS_REVIEWS, None, &body)).await?;
         let status = review.status.unwrap_or_default();
         let reason = status.reason.unwrap_or_default();
         Ok(Arc::new(Decision { allowed: status.allowed, reason, given: Instant::now(), is_refreshing: false.into() }))

@@ -11,13 +11,11 @@ use rustls::pki_types::CertificateDer;
 use tokio::sync::watch;
 use tracing::{debug, warn};
 
-use super::{
-    CONFIG_MAP, CONFIG_MAP_NAMESPACE, User,
-    trust::{Settings, Trust},
-};
+use super::{CONFIG_MAP, CONFIG_MAP_NAMESPACE, User, trust::Trust};
 use crate::{
     client::{Client, Query},
     http::StatusError,
+    model::ConfigMap,
     state::Cache,
     tasks::Tasks,
 };
@@ -57,7 +55,7 @@ impl FrontProxy {
             read.await.with_context(|| format!("cannot use the ConfigMap {CONFIG_MAP_NAMESPACE}/{CONFIG_MAP}"))?;
         let (trust, receiver) = watch::channel(Arc::new(first));
         let mut settings =
-            Cache::<Settings>::start(client, Query::named(Some(CONFIG_MAP_NAMESPACE), CONFIG_MAP), tasks);
+            Cache::<ConfigMap>::start(client, Query::named(Some(CONFIG_MAP_NAMESPACE), CONFIG_MAP), tasks);
         tasks.spawn("reloading of the front proxy's CA", async move {
             loop {
                 settings.changed().await;

@@ -9,24 +9,15 @@ use rustls::{
     pki_types::{CertificateDer, UnixTime},
     server::{WebPkiClientVerifier, danger::ClientCertVerifier},
 };
-use serde::Deserialize;
 
 use super::User;
 use crate::{
-    model::{Meta, object},
+    model::ConfigMap,
     tls::{pem, provider},
 };
 
 pub const CONFIG_MAP_NAMESPACE: &str = "kube-system";
 pub const CONFIG_MAP: &str = "extension-apiserver-authentication";
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Settings {
-    metadata: Meta,
-    data: BTreeMap<String, String>,
-}
-object!(Settings, CONFIG_MAPS);
 
 pub struct Trust {
     verifier: Arc<dyn ClientCertVerifier>,
@@ -39,7 +30,7 @@ pub struct Trust {
 }
 
 impl Trust {
-    pub fn parse(settings: &Settings) -> Result<Self> {
+    pub fn parse(settings: &ConfigMap) -> Result<Self> {
         let setting = |key: &str| settings.data.get(&format!("requestheader-{key}")).filter(|text| !text.is_empty());
         let list = |key: &str| {
             let parsed = setting(key).map_or(Ok(None), |text| serde_json::from_str::<Option<Vec<String>>>(text));

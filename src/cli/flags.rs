@@ -23,6 +23,10 @@ pub struct Flags {
     /// Count pods on tainted, dead and deleted nodes in the scale, so that they do not widen a PDB
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub count_misscheduled: Option<bool>,
+    /// Make drains and node removal wait for the PDBs that are annotated daemonset-scale.io/guard-drains: "true"
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub guard_drains: Option<bool>,
+
     /// Link, nudge and complete only in these namespaces, separated by commas
     #[arg(long, value_name = "NAMES", value_parser = Names::parse)]
     pub include_namespaces: Option<Names>,
@@ -64,6 +68,7 @@ impl Flags {
             fallback: value("--fallback").and_then(|it| Fallback::from_str(it, false).ok()),
             unlink_cordoned: switch("--unlink-cordoned"),
             count_misscheduled: switch("--count-misscheduled"),
+            guard_drains: switch("--guard-drains"),
             include_namespaces: value("--include-namespaces").and_then(|it| Names::parse(it).ok()),
             exclude_namespaces: value("--exclude-namespaces").and_then(|it| Names::parse(it).ok()),
         }
@@ -75,6 +80,7 @@ impl Flags {
             fallback: self.fallback.or(other.fallback),
             unlink_cordoned: self.unlink_cordoned.or(other.unlink_cordoned),
             count_misscheduled: self.count_misscheduled.or(other.count_misscheduled),
+            guard_drains: self.guard_drains.or(other.guard_drains),
             include_namespaces: self.include_namespaces.or(other.include_namespaces),
             exclude_namespaces: self.exclude_namespaces.or(other.exclude_namespaces),
         }
@@ -88,6 +94,7 @@ impl Flags {
             fallback,
             unlink_cordoned: self.unlink_cordoned == Some(true) && fallback != Fallback::Off,
             count_misscheduled: self.count_misscheduled == Some(true),
+            guard_drains: self.guard_drains == Some(true),
             scope: Scope { include: names(&self.include_namespaces), exclude: names(&self.exclude_namespaces) },
         }
     }

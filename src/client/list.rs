@@ -32,6 +32,11 @@ impl Query {
         Self::within(namespace).fields(&format!("metadata.name={name}"))
     }
 
+    /// From kube-apiserver's cache, which is indexed by node and does not depend on our own watch. Read it as one page.
+    pub fn pods_on(node: &str) -> Self {
+        Self { namespace: None, params: ListParams::default().fields(&format!("spec.nodeName={node}")).match_any() }
+    }
+
     pub fn fields(self, selector: &str) -> Self {
         Self { params: self.params.fields(selector), ..self }
     }

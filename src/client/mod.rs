@@ -4,6 +4,7 @@ mod connect;
 mod error;
 #[cfg(test)]
 pub mod fake;
+pub mod guard;
 mod list;
 pub mod pace;
 pub mod permissions;
@@ -143,6 +144,19 @@ pub async fn with_retries<T, Answer: Future<Output = Result<T, ApiError>>>(
     loop {
         match request().await {
             Err(error) => error.wait_unless_refused(&mut tries).await?,
+            answer => return answer,
+        }
+    }
+}
+
+/// Repeats a request only while kube-apiserver asks for patience with a 429.
+pub async fn retry_on_429<T, Answer: Future<Output = Result<T, ApiError>>>(
+    mut request: impl FnMut() -> Answer,
+) -> Result<T, ApiError> {
+    let mut tries = 0;
+    loop {
+        match request().await {
+            Err(error) => error.wait_if_throttled(&mut tries).await?,
             answer => return answer,
         }
     }

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, error::ErrorKind};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     cli::{COULD_NOT_RUN, Global, output},
@@ -35,6 +36,8 @@ enum Command {
     Explain(inspect::explain::Options),
     /// Restore the owner references of every linked pod, and remove our annotation from PDBs
     Unlink(unlink::Options),
+    /// Do nothing until SIGTERM; this is what a guard pod runs
+    Pause,
     /// Print the version of this program
     Version,
     /// Print a completion script for a shell
@@ -63,6 +66,11 @@ async fn dispatch(CommandLine { command, global }: CommandLine) -> Result<ExitCo
         Command::Check(options) => inspect::check::run(options, &global).await,
         Command::Explain(options) => inspect::explain::run(options, &global).await,
         Command::Unlink(options) => unlink::run(options, &global).await,
+        // A container's first process ignores a signal for which it has no handler.
+        Command::Pause => {
+            signal(SignalKind::terminate())?.recv().await;
+            Ok(ExitCode::SUCCESS)
+        }
         Command::Version => {
             const VERSION: &str = env!("CARGO_PKG_VERSION");
             let report = serde_json::json!({"clientVersion": VERSION});

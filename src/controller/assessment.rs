@@ -5,8 +5,10 @@ use std::time::Duration;
 use k8s_openapi::jiff::Timestamp;
 
 use crate::{
-    domain::{completion::complete, coverage::Coverage, pdb_status::Numbers, sync_failure::blames_another_owner},
-    model::Pdb,
+    domain::{
+        completion::complete, coverage::Coverage, pdb_status::Numbers, scale, sync_failure::blames_another_owner,
+    },
+    model::{DaemonSet, Pdb},
     state::{Snapshot, Unknown},
     tasks::earliest,
 };
@@ -116,8 +118,8 @@ impl Assessment {
 /// Whether the PDB allows more than it would if the pods on tainted, dead or deleted nodes were counted.
 fn is_too_wide(coverage: &Coverage) -> bool {
     let status = &coverage.pdb.status;
-    let daemonsets = coverage.daemonsets.iter().filter_map(|pods| pods.daemonset);
-    let misscheduled: i64 = daemonsets.map(|it| i64::from(it.status.number_misscheduled)).sum();
+    let left_out = |it: &DaemonSet| scale::desired(it) + it.status.number_misscheduled - coverage.cluster.replicas(it);
+    let misscheduled: i64 = coverage.known_daemonsets().map(|it| i64::from(left_out(it).max(0))).sum();
     let expected = (status.expected_pods + misscheduled).max(status.current_healthy);
     let strict = Numbers::compute(coverage.pdb.limit().as_ref(), expected, status.current_healthy);
     status.disruptions_allowed > strict.disruptions_allowed

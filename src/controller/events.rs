@@ -51,8 +51,10 @@ impl Event {
             "source": {"component": names::APP},
             "firstTimestamp": now, "lastTimestamp": now, "count": 1,
         });
+        // Kubernetes keeps the Events of nodes there.
+        let namespace = if namespace.is_empty() { "default" } else { &namespace };
         if let Err(error) =
-            with_retries(|| client.create::<IgnoredAny>(Resource::EVENTS, Some(&namespace), &event)).await
+            with_retries(|| client.create::<IgnoredAny>(Resource::EVENTS, Some(namespace), &event)).await
         {
             debug!(%error, "cannot write the Event");
         }

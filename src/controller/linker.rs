@@ -6,7 +6,6 @@ use std::{
     time::Duration,
 };
 
-use http::StatusCode;
 use tokio::time::Instant;
 
 use super::{
@@ -146,11 +145,7 @@ impl Planner for Linker {
 
     fn record(&mut self, job: Job, result: Result<Rewrite, ApiError>, now: Instant) -> Option<Event> {
         let Job { patch: OwnerPatch { pod, .. }, direction, daemonset, is_probe, .. } = job;
-        let outcome = match &result {
-            Ok(Rewrite::Done) => Outcome::Success,
-            Err(error) if !error.is(StatusCode::TOO_MANY_REQUESTS) => Outcome::Failure,
-            _ => Outcome::Void,
-        };
+        let outcome = Outcome::of(&result);
         let retry_after = result.as_ref().err().and_then(|error| error.retry_after);
         let attempts = self.pods.finish(&(pod.uid.clone(), direction), outcome, retry_after, now);
         let daemonset = daemonset?;
@@ -166,7 +161,7 @@ impl Planner for Linker {
                 self.refusals.entry(key).and_modify(|refusals| refusals.pods.clear());
                 METRICS.link_failures.inc_by((attempts.successes > 1).into());
                 let advice = "Look for a webhook or controller that rewrites its owner references";
-                let message = format!("Something keeps undoing the patch to {verb} this pod. {advice}");
+                let message = format!("Something keeps undoing the patch to {verb} this pod; backing off. {advice}");
                 (attempts.successes == REPORT_AT).then(|| Event::warning(Resource::PODS, pod, "LinkUndone", message))
             }
             (Outcome::Failure, Err(refusal)) => {
@@ -221,7 +216,8 @@ impl Linker {
         for (name, pod) in group.pods() {
             let should_link = wants_link && !snapshot.is_kept_unlinked(pod.node.as_deref());
             let direction = if should_link { Direction::Link } else { Direction::Unlink };
-            if if should_link { !is_whole } else { group.is_linked() } {
+            let needs_patch = if should_link { !is_whole } else { group.is_linked() };
+            if needs_patch {
                 pending.push(Pending { namespace, group, name, pod, direction });
             } else if !should_link {
                 // The cordon undid our link, which is no sign of a fight.

@@ -1,10 +1,13 @@
-//! The leader's loops. The [`linker`] brings pods in line with the link rule, and the [`nudger`] wakes the disruption
-//! controller when a PDB's status is out of date. Each is a planner with a [`scheduler`], which the [`driver`] runs.
+//! The leader's loops. The [`linker`] brings pods in line with the link rule, the [`nudger`] wakes the disruption
+//! controller when a PDB's status is out of date, and the [`guard_keeper`] keeps the guard pods. Each is a planner with
+//! a [`scheduler`], which the [`driver`] runs.
 
 mod announcer;
 mod assessment;
 mod driver;
 mod events;
+mod floor_reporter;
+mod guard_keeper;
 mod lease;
 mod linker;
 mod nudger;
@@ -12,7 +15,7 @@ mod scheduler;
 
 use std::{convert::Infallible, time::Duration};
 
-use self::{driver::drive, linker::Linker, nudger::Nudger};
+use self::{driver::drive, floor_reporter::FloorReporter, guard_keeper::GuardKeeper, linker::Linker, nudger::Nudger};
 use crate::{
     client::Client,
     metrics::METRICS,
@@ -28,6 +31,7 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) {
     let mut lease = lease::Candidate::new(client, namespace);
+    let keeps_guard = state.read(|caches| caches.settings().watches_guard);
     METRICS.candidate.set(1);
     let terms = async {
         loop {
@@ -38,6 +42,8 @@ pub async fn run(
                 () = lease.hold() => {}
                 _ = drive(Linker::new(may_patch_pods), client, state) => {}
                 _ = drive(Nudger::new(), client, state) => {}
+                _ = drive(GuardKeeper::new(namespace), client, state), if keeps_guard => {}
+                _ = drive(FloorReporter::default(), client, state) => {}
                 _ = clear_gauges_while_stale(state) => {}
             }
             step_down();

@@ -2,9 +2,13 @@
 
 use std::{collections::HashMap, hash::Hash, time::Duration};
 
+use http::StatusCode;
 use tokio::time::Instant;
 
-use crate::tasks::earliest;
+use crate::{
+    client::{ApiError, writes::Rewrite},
+    tasks::earliest,
+};
 
 /// An object that has needed no write for this long after its back-off is forgotten.
 const MEMORY: Duration = Duration::from_secs(60);
@@ -44,6 +48,16 @@ pub enum Outcome {
     Failure,
     /// It says nothing about this object: it acted on old news, or was told to slow down.
     Void,
+}
+
+impl Outcome {
+    pub fn of(result: &Result<Rewrite, ApiError>) -> Self {
+        match result {
+            Ok(Rewrite::Done) => Self::Success,
+            Err(error) if !error.is(StatusCode::TOO_MANY_REQUESTS) => Self::Failure,
+            _ => Self::Void,
+        }
+    }
 }
 
 impl Policy {

@@ -11,7 +11,7 @@ use super::{
     rules::{Choice, Rules},
     sync_failure::NoScale,
 };
-use crate::model::{DaemonSet, OwnerReference, Pdb};
+use crate::model::{DaemonSet, Nodes, OwnerReference, Pdb};
 
 /// A view of a cluster: the server's caches, or what a command has read.
 pub trait Cluster {
@@ -21,6 +21,12 @@ pub trait Cluster {
 
     /// The DaemonSet that `owner` refers to, and not a later one of the same name.
     fn daemonset(&self, namespace: &str, owner: &OwnerReference) -> Option<&DaemonSet>;
+
+    /// `None` if they cannot be read.
+    fn nodes(&self) -> Option<&Nodes>;
+
+    /// Under whichever PDB.
+    fn pods_of(&self, daemonset: &DaemonSet) -> Vec<&PodGroup>;
 
     /// Its Scale's `spec.replicas`.
     fn replicas(&self, daemonset: &DaemonSet) -> i32;
@@ -140,10 +146,14 @@ impl<'a> Coverage<'a> {
 
     /// The sum of the DaemonSets' scales.
     pub fn daemonset_replicas(&self) -> Result<i64, Uncounted> {
+        self.sum_over_daemonsets(|cluster, daemonset| cluster.replicas(daemonset))
+    }
+
+    pub fn sum_over_daemonsets(&self, replicas: impl Fn(&dyn Cluster, &DaemonSet) -> i32) -> Result<i64, Uncounted> {
         let mut sum = 0;
         for pods in &self.daemonsets {
             let daemonset = pods.daemonset.ok_or_else(|| Uncounted::UnknownDaemonSet(pods.owner.clone()))?;
-            sum += i64::from(self.cluster.replicas(daemonset));
+            sum += i64::from(replicas(self.cluster, daemonset));
         }
         Ok(sum)
     }

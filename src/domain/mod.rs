@@ -3,10 +3,12 @@
 pub mod completion;
 pub mod coverage;
 pub mod eviction;
+pub mod guard;
 pub mod owner_references;
 pub mod pdb_status;
 pub mod placement;
 pub mod pod_group;
+pub mod reservations;
 pub mod rules;
 pub mod scale;
 pub mod sync_failure;

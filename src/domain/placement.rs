@@ -14,10 +14,16 @@ pub enum Cause {
 
 /// The same as having no [`causes_against`] it, without the cost of wording them.
 pub fn is_wanted(pod: &PodSpec, node: &Node) -> bool {
-    pinned_elsewhere(pod, node).is_none()
-        && unmet_labels(pod, node).next().is_none()
-        && meets_affinity(pod, node)
-        && untolerated(pod, node).next().is_none()
+    is_selected(pod, node) && untolerated(pod, node).next().is_none()
+}
+
+/// Whether it would be wanted if the node were not tainted for removal.
+pub fn is_wanted_in_service(pod: &PodSpec, node: &Node) -> bool {
+    is_selected(pod, node) && untolerated(pod, node).all(Taint::marks_removal)
+}
+
+fn is_selected(pod: &PodSpec, node: &Node) -> bool {
+    pinned_elsewhere(pod, node).is_none() && unmet_labels(pod, node).next().is_none() && meets_affinity(pod, node)
 }
 
 pub fn causes_against(pod: &PodSpec, node: &Node) -> Vec<Cause> {

@@ -86,6 +86,7 @@ pub struct Rules {
     pub fallback: Fallback,
     pub unlink_cordoned: bool,
     pub count_misscheduled: bool,
+    pub guard_drains: bool,
     pub scope: Scope,
 }
 
@@ -95,6 +96,7 @@ pub static DO_NOTHING: Rules = Rules {
     fallback: Fallback::Off,
     unlink_cordoned: false,
     count_misscheduled: false,
+    guard_drains: false,
     scope: Scope { include: Vec::new(), exclude: Vec::new() },
 };
 
@@ -122,6 +124,11 @@ impl Rules {
     /// Whether this PDB needs us if it selects a DaemonSet's pod.
     pub fn concerns(&self, pdb: &Pdb) -> bool {
         pdb.needs_scale() && self.scope.contains(&pdb.metadata.namespace)
+    }
+
+    /// Whether a PDB in this namespace can be guarded.
+    pub fn guards(&self, namespace: &str) -> bool {
+        self.guard_drains && self.scope.contains(namespace)
     }
 
     /// Whether the fallback completes this PDB. `wants_links` is [`Self::wants_link`] for all its DaemonSet pods.

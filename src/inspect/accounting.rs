@@ -16,9 +16,10 @@ use crate::{
         coverage::count,
         owner_references,
         pdb_status::{DELETION_TIMEOUT, Numbers},
-        placement,
+        placement, scale,
     },
     model::{DaemonSet, Node, Pdb, Pod},
+    names::FLOOR_ANNOTATION,
 };
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
@@ -37,6 +38,8 @@ pub enum Cause {
     DeletedNode,
     Surge,
     Unmanaged,
+    /// The DaemonSet has fewer nodes than its `min-replicas` annotation.
+    Floor,
     /// The scale is not the number of nodes that we count.
     CountDiffers,
 }
@@ -104,7 +107,7 @@ impl Accounting {
         let PdbAnalysis { inventory, pdb, pods, .. } = analysis;
         let limit = analysis.with_scale.and(pdb.limit())?;
         let mut ledger = Ledger::default();
-        for pod in pods {
+        for pod in pods.iter().filter(|pod| !is_given_up(pod, analysis)) {
             if let Some((cause, detail)) = why_unhealthy(pod, pdb, inventory) {
                 ledger.add_pod(cause, -1, pod, detail);
             }
@@ -153,6 +156,16 @@ pub fn why_unhealthy(pod: &Pod, pdb: &Pdb, inventory: &Inventory) -> Option<(Cau
     }
 }
 
+/// A pod that was never scheduled, and whose node is no longer wanted, is neither healthy nor in the scale.
+fn is_given_up(pod: &Pod, analysis: &PdbAnalysis) -> bool {
+    let inventory = analysis.inventory;
+    let is_unwanted =
+        |daemonset: &DaemonSet| !inventory.node(pod).is_some_and(|it| placement::is_wanted(daemonset.pod_spec(), it));
+    let is_waiting =
+        pod.spec.node_name.is_none() && !pod.is_ready() && analysis.pdb.needs_scale() && inventory.nodes.is_some();
+    is_waiting && inventory.daemonset(pod).is_some_and(is_unwanted)
+}
+
 /// Returns the replicas that it accounted for.
 fn account_for_daemonset(daemonset: &DaemonSet, analysis: &PdbAnalysis, ledger: &mut Ledger) -> i64 {
     let PdbAnalysis { inventory, pdb, .. } = analysis;
@@ -160,6 +173,8 @@ fn account_for_daemonset(daemonset: &DaemonSet, analysis: &PdbAnalysis, ledger: 
     let refusal = inventory.failed_creates.get(&daemonset.metadata.uid);
     let is_own = |pod: &&Pod| daemonset_of(pod).is_some_and(|it| it.uid == daemonset.metadata.uid);
     let mut pods: Vec<&Pod> = analysis.pods.iter().copied().filter(is_own).collect();
+    let floor = scale::floor(daemonset).filter(|_| pdb.needs_scale());
+    let floor_text = || floor.map(|floor| format!("{FLOOR_ANNOTATION}={floor}"));
     // The controller finds a scale only through a pod, so beside other pods this DaemonSet counts for nothing.
     let weight = i64::from(!pods.is_empty() || analysis.pods.is_empty() || !pdb.needs_scale());
     // An integer minAvailable counts every pod, wherever it is.
@@ -174,15 +189,20 @@ fn account_for_daemonset(daemonset: &DaemonSet, analysis: &PdbAnalysis, ledger: 
         if misscheduled > 0 {
             ledger.add(Cause::Misscheduled, misscheduled, Some(&owner), None);
         }
-        ledger.add_difference(&owner, (count(pods.len()) - misscheduled - scale) * weight, refusal.cloned());
+        let lacking = floor.map_or(0, |floor| (i64::from(floor).min(scale) - by_status).max(0));
+        if lacking > 0 {
+            ledger.add(Cause::Floor, -lacking * weight, Some(&owner), floor_text());
+        }
+        ledger.add_difference(&owner, (count(pods.len()) - misscheduled + lacking - scale) * weight, refusal.cloned());
         return scale * weight;
     };
-    let occupied: BTreeSet<&str> = inventory.pods_of(daemonset).filter_map(|pod| pod.spec.node()).collect();
+    pods.retain(|pod| !is_given_up(pod, analysis));
+    let placed = inventory.pods_of(daemonset).filter(|pod| !is_given_up(pod, analysis));
+    let occupied: BTreeSet<&str> = placed.filter_map(|pod| pod.spec.node()).collect();
     let wanted = nodes.values().filter(|node| placement::is_wanted(daemonset.pod_spec(), node));
     let mut counted_nodes: BTreeSet<&str> = wanted.map(|node| node.metadata.name.as_str()).collect();
-    if counts_every_node {
-        counted_nodes.extend(&occupied);
-    }
+    counted_nodes
+        .extend(occupied.iter().filter(|node| counts_every_node || floor.is_some() && !nodes.contains_key(**node)));
     let mut free = counted_nodes.clone();
     // Of two pods on one node, the one that stays is the replica.
     pods.sort_by_key(|pod| (pod.is_terminating(), std::cmp::Reverse(&pod.metadata.creation_timestamp)));
@@ -204,10 +224,15 @@ fn account_for_daemonset(daemonset: &DaemonSet, analysis: &PdbAnalysis, ledger: 
         };
         entry.nodes.push(node.into());
     }
-    let counted_nodes = count(counted_nodes.len());
+    let existing = count(counted_nodes.iter().filter(|node| nodes.contains_key(**node)).count());
+    let lacking = floor.map_or(0, |floor| (i64::from(floor) - existing).max(0));
+    if lacking > 0 {
+        ledger.add(Cause::Floor, -lacking * weight, Some(&owner), floor_text());
+    }
+    let counted_nodes = count(counted_nodes.len()) + lacking;
     let scale = scale.unwrap_or(counted_nodes);
     if scale != counted_nodes {
-        let detail = format!("its scale is {scale}, and we count {counted_nodes} nodes for it");
+        let detail = format!("its scale is {scale}, and {counted_nodes} nodes count for it");
         ledger.add(Cause::CountDiffers, (counted_nodes - scale) * weight, Some(&owner), Some(detail));
     }
     scale * weight
@@ -233,13 +258,13 @@ mod tests {
         let node = |at| json!({"metadata": {"name": format!("node-{at}")}, "spec": {"taints": rng.choice(&taints)}});
         let nodes: Vec<Node> = from_value((0..6).map(node).collect()).unwrap();
         inventory.nodes =
-            (rng.u8(..4) > 0).then(|| nodes.into_iter().map(|it| (it.metadata.name.clone(), it)).collect());
+            (rng.u8(..4) > 0).then(|| nodes.into_iter().map(|it| (it.metadata.name.clone(), it.into())).collect());
         let mut pods = Vec::new();
         for name in ["a", "b"] {
             let status = json!({"desiredNumberScheduled": rng.u8(1..7), "numberMisscheduled": rng.u8(..3)});
             let template = json!({"metadata": {"labels": {"app": "x"}}});
-            let daemonset =
-                json!({"metadata": {"name": name, "uid": name}, "spec": {"template": template}, "status": status});
+            let annotations = json!({FLOOR_ANNOTATION: rng.bool().then(|| rng.u8(..9).to_string())});
+            let daemonset = json!({"metadata": {"name": name, "uid": name, "annotations": annotations}, "spec": {"template": template}, "status": status});
             inventory.daemonsets.get_or_insert_default().insert(name.into(), from_value(daemonset).unwrap());
             for at in 0..rng.usize(..8) {
                 let owner = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": name, "uid": name, "controller": true});
@@ -289,6 +314,6 @@ mod tests {
                 seen.insert(entry.cause);
             }
         }
-        assert_eq!(seen.len(), 12, "{seen:?}");
+        assert_eq!(seen.len(), 13, "{seen:?}");
     }
 }

@@ -84,9 +84,7 @@ impl<'a> PdbAnalysis<'a> {
 
     /// Asks the core that the server asks.
     pub fn ask<T>(&self, rules: &Rules, question: impl FnOnce(Coverage) -> T) -> T {
-        let selected =
-            self.inventory.groups_in(&self.pdb.metadata.namespace).filter(|it| self.pdb.selects(&it.shape.labels));
-        question(Coverage::of(&Under(self.inventory, rules), self.pdb, selected.collect()))
+        question(Under(self.inventory, rules).coverage(self.pdb))
     }
 
     pub fn subject(&self) -> String {

@@ -16,7 +16,7 @@ use k8s_openapi::{
 use super::{
     analysis::PdbAnalysis,
     install::{Health, Install},
-    inventory::{Inventory, daemonset_of, is_linked},
+    inventory::{GuardObjects, Inventory, daemonset_of, is_linked},
     source::Source,
     unseen::Unseen,
 };
@@ -28,8 +28,8 @@ use crate::{
         scales,
         writes::OwnerPatch,
     },
-    domain::{owner_references, rules::version_obstacle},
-    model::{DaemonSet, Kind, Meta, Node, ObjectRef, OwnerReference, Pdb, Pod, Resource},
+    domain::{guard, owner_references, reservations, rules::version_obstacle},
+    model::{ConfigMap, DaemonSet, Kind, Meta, Node, ObjectRef, OwnerReference, Pdb, Pod, Resource},
     names,
 };
 
@@ -66,9 +66,30 @@ pub async fn read(client: &Client, version: &Info, namespaces: &[Option<&str>], 
         inventory.set_pods(pods);
     }
     let nodes = inventory.unseen.optional("nodes", list::<Node>(client, &[None], |_| true).await);
-    inventory.nodes = nodes.map(|all| all.into_iter().map(|node| (node.metadata.name.clone(), node)).collect());
+    inventory.nodes = nodes.map(|all| all.into_iter().map(|node| (node.metadata.name.clone(), node.into())).collect());
+    if inventory.source.installed_rules().is_some_and(|rules| rules.guard_drains)
+        && let Some(namespace) = &inventory.install().namespace
+    {
+        let objects = read_guard(client, namespace).await;
+        inventory.guard = inventory.unseen.optional("the guard pods and reservations", objects);
+    }
     inventory.now = Timestamp::now();
     inventory
+}
+
+async fn read_guard(client: &Client, namespace: &str) -> Result<GuardObjects, ApiError> {
+    let reservations = match client.get::<ConfigMap>(Some(namespace), names::GUARD).await? {
+        Some(stored) => reservations::read(&stored),
+        None => Err(format!("the ConfigMap {namespace}/{} is missing", names::GUARD)),
+    };
+    let pods = client.list::<Pod>(&Query::within(Some(namespace)), |_| true).await?;
+    let pods = pods.into_iter().filter_map(|pod| Some((guard::guarded_node(&pod)?.to_owned(), pod))).collect();
+
+    let query = Query::within(Some("default")).fields("reason=GuardPodFailed");
+    let mut events = client.list::<Event>(&query, |_| true).await.unwrap_or_default();
+    events.sort_by_key(|event| event.last_timestamp.clone());
+    let failure = |event: Event| Some((event.involved_object.name?, event.message?.split_once(": ")?.1.to_owned()));
+    Ok(GuardObjects { reservations, pods, failures: events.into_iter().filter_map(failure).collect() })
 }
 
 async fn list<T: Kind>(

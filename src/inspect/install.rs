@@ -31,6 +31,7 @@ pub struct Install {
     pub link_webhook: Health,
     pub fallback_webhook: Health,
     pub cordon_webhook: Health,
+    pub guard_webhook: Health,
     /// Of the last CA in the APIService's bundle to expire. A self-managed certificate expires with it.
     pub expiry: Option<Timestamp>,
     /// `None` if we are not installed, or the caller may not read our Deployment.
@@ -75,6 +76,12 @@ impl Install {
         if let Some(namespace) = &install.namespace {
             let deployment = client.get::<Deployment>(Some(namespace), names::APP).await;
             install.flags = unseen.optional("our Deployment's flags", deployment).flatten().and_then(flags_of);
+        }
+        if install.flags.as_ref().is_some_and(|flags| flags.rules().guard_drains)
+            && let Some(found) =
+                unseen.optional("the guard's webhook", client.get::<ValidatingWebhooks>(None, names::GUARD).await)
+        {
+            install.guard_webhook = health_of(found.as_ref(), names::GUARD_WEBHOOK);
         }
         install
     }

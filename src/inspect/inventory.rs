@@ -10,13 +10,14 @@ use k8s_openapi::jiff::Timestamp;
 use super::{install::Install, source::Source, unseen::Unseen};
 use crate::{
     domain::{
-        coverage::{Cluster, Workloads},
+        coverage::{Cluster, Coverage, Workloads},
         owner_references,
         pod_group::{PodGroup, Shape},
+        reservations::Reservations,
         rules::Rules,
-        scale,
+        scale::Census,
     },
-    model::{DaemonSet, Node, OwnerReference, Pdb, Pod},
+    model::{DaemonSet, Node, Nodes, OwnerReference, Pdb, Pod},
 };
 
 /// A collection is `None` if it could not be read.
@@ -31,8 +32,9 @@ pub struct Inventory {
     pub pods: Option<BTreeMap<String, Vec<Pod>>>,
     /// The same pods, as the core takes them.
     groups: BTreeMap<String, Vec<PodGroup>>,
-    /// By name.
-    pub nodes: Option<BTreeMap<String, Node>>,
+    pub nodes: Option<Nodes>,
+    /// Only read where the drain guard is installed.
+    pub guard: Option<GuardObjects>,
     pub workloads: Workloads,
     /// The replicas in the served Scale. This and the next two are by DaemonSet uid.
     pub served: HashMap<String, i32>,
@@ -41,6 +43,14 @@ pub struct Inventory {
     /// What admission said to a dry run of the link.
     pub link_refusals: HashMap<String, String>,
     pub unseen: Unseen,
+}
+
+pub struct GuardObjects {
+    /// The `Err` says why the server cannot read them either.
+    pub reservations: Result<Reservations, String>,
+    /// These two are by node: its guard pod, and the message of its last `GuardPodFailed` Event.
+    pub pods: HashMap<String, Pod>,
+    pub failures: HashMap<String, String>,
 }
 
 pub fn daemonset_of(pod: &Pod) -> Option<&OwnerReference> {
@@ -67,8 +77,24 @@ impl Cluster for Under<'_> {
         self.0.daemonsets.as_ref()?.get(&owner.uid)
     }
 
+    fn nodes(&self) -> Option<&Nodes> {
+        self.0.nodes.as_ref()
+    }
+
+    fn pods_of(&self, daemonset: &DaemonSet) -> Vec<&PodGroup> {
+        let is_own = |group: &&PodGroup| group.daemonset().is_some_and(|owner| owner.uid == daemonset.metadata.uid);
+        self.0.groups_in(&daemonset.metadata.namespace).filter(is_own).collect()
+    }
+
     fn replicas(&self, daemonset: &DaemonSet) -> i32 {
         self.0.replicas(daemonset)
+    }
+}
+
+impl Under<'_> {
+    pub fn coverage<'a>(&'a self, pdb: &'a Pdb) -> Coverage<'a> {
+        let selected = self.0.groups_in(&pdb.metadata.namespace).filter(|group| pdb.selects(&group.shape.labels));
+        Coverage::of(self, pdb, selected.collect())
     }
 }
 
@@ -83,6 +109,7 @@ impl Inventory {
             pods: None,
             groups: BTreeMap::new(),
             nodes: None,
+            guard: None,
             workloads: Workloads::new(),
             served: HashMap::new(),
             failed_creates: HashMap::new(),
@@ -114,26 +141,25 @@ impl Inventory {
         self.source.install()
     }
 
-    pub fn groups_in(&self, namespace: &str) -> impl Iterator<Item = &PodGroup> {
+    fn groups_in(&self, namespace: &str) -> impl Iterator<Item = &PodGroup> {
         self.groups.get(namespace).into_iter().flatten()
     }
 
     pub fn counts_misscheduled(&self, daemonset: &DaemonSet) -> bool {
         match self.served_replicas(daemonset).filter(|_| self.install().flags.is_none()) {
-            Some(served) => served > scale::desired(daemonset),
+            Some(served) => served > self.count(daemonset, false),
             None => self.rules.count_misscheduled,
         }
     }
 
     /// The served count, unless there is none or the caller supposes another way to count.
     pub fn replicas(&self, daemonset: &DaemonSet) -> i32 {
-        self.served_replicas(daemonset).unwrap_or_else(|| {
-            if !self.counts_misscheduled(daemonset) {
-                return scale::desired(daemonset);
-            }
-            let occupied = self.pods_of(daemonset).filter_map(|pod| pod.spec.node());
-            scale::with_misscheduled(daemonset, self.nodes.iter().flat_map(BTreeMap::values), occupied)
-        })
+        self.served_replicas(daemonset).unwrap_or_else(|| self.count(daemonset, self.rules.count_misscheduled))
+    }
+
+    fn count(&self, daemonset: &DaemonSet, count_misscheduled: bool) -> i32 {
+        let under = Under(self, &self.rules);
+        Census::of(&under.pods_of(daemonset)).replicas(daemonset, count_misscheduled, self.nodes.as_ref())
     }
 
     fn served_replicas(&self, daemonset: &DaemonSet) -> Option<i32> {
@@ -163,7 +189,7 @@ impl Inventory {
     }
 
     pub fn node(&self, pod: &Pod) -> Option<&Node> {
-        self.nodes.as_ref()?.get(pod.spec.node()?)
+        self.nodes.as_ref()?.get(pod.spec.node()?).map(AsRef::as_ref)
     }
 
     /// Whether it gets the link on a node that is not cordoned.

@@ -9,6 +9,7 @@ mod cluster;
 pub mod explain;
 mod files;
 mod findings;
+mod guard;
 mod install;
 mod inventory;
 mod source;

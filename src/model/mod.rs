@@ -9,7 +9,7 @@ mod registration;
 mod resource;
 mod selector;
 
-use std::{cmp::Ordering, marker::PhantomData};
+use std::{cmp::Ordering, collections::BTreeMap, marker::PhantomData};
 
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -18,7 +18,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 pub use self::{
     daemonset::{DaemonSet, DaemonSetStatus},
     labels::Labels,
-    node::{Node, NodeSpec, Taint},
+    node::{Node, NodeSpec, Nodes, Taint},
     pdb::{DISRUPTION_ALLOWED, Limit, Pdb, PdbStatus},
     pod::{NodeSelectorTerm, Pod, PodSpec},
     registration::{ApiService, MutatingWebhooks, ValidatingWebhooks, WebhookConfiguration},
@@ -85,6 +85,10 @@ pub struct Annotations {
     pub link: Option<String>,
     #[serde(rename = "daemonset-scale.io/nudged-at")]
     pub nudged_at: Option<String>,
+    #[serde(rename = "daemonset-scale.io/guard-drains")]
+    pub guard_drains: Option<Box<str>>,
+    #[serde(rename = "daemonset-scale.io/min-replicas")]
+    pub min_replicas: Option<Box<str>>,
     #[serde(rename = "karpenter.sh/do-not-disrupt")]
     pub do_not_disrupt: Option<String>,
 }
@@ -109,6 +113,7 @@ impl From<&Meta> for ObjectRef {
 pub struct Condition {
     pub r#type: String,
     pub status: String,
+    pub reason: String,
     pub message: String,
     pub last_transition_time: Option<String>,
 }
@@ -122,6 +127,14 @@ impl Condition {
         self.status == "True"
     }
 }
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ConfigMap {
+    pub metadata: Meta,
+    pub data: BTreeMap<String, String>,
+}
+object!(ConfigMap, CONFIG_MAPS);
 
 /// Only the metadata of a `K`.
 #[derive(Debug, Deserialize)]

@@ -67,6 +67,8 @@ struct Volume {
 #[serde(default)]
 struct PodStatus {
     phase: String,
+    reason: String,
+    message: String,
     conditions: Vec<Condition>,
 }
 
@@ -110,6 +112,17 @@ impl Pod {
 
     pub fn is_finished(&self) -> bool {
         self.status.phase == "Succeeded" || self.status.phase == "Failed"
+    }
+
+    /// The kubelet's words, if the pod has ended.
+    pub fn failure(&self) -> Option<String> {
+        let PodStatus { phase, reason, message, .. } = &self.status;
+        self.is_finished().then(|| if reason.is_empty() { phase.clone() } else { format!("{reason}: {message}") })
+    }
+
+    pub fn is_preempted(&self) -> bool {
+        Condition::find(&self.status.conditions, "DisruptionTarget")
+            .is_some_and(|it| it.reason == "PreemptionByScheduler")
     }
 
     pub fn is_ready(&self) -> bool {

@@ -4,15 +4,17 @@ use tokio::time::Instant;
 
 use super::{
     changes::{Changes, Revisions},
+    counts::Counts,
     departures::Departures,
     evictions::Evictions,
+    guard_pods::GuardPods,
     pods::PodIndex,
     store::Store,
 };
 use crate::{
     cordon::Cordons,
     domain::rules::Rules,
-    model::{ApiService, DaemonSet, Node, Pdb},
+    model::{ApiService, ConfigMap, DaemonSet, Node, Pdb},
 };
 
 #[derive(Clone, Default)]
@@ -20,6 +22,10 @@ pub struct Settings {
     pub rules: Rules,
     pub watches_pods: bool,
     pub watches_nodes: bool,
+    /// Also with the guard off, if its rights remain. Its pods and reservations are then removed.
+    pub watches_guard: bool,
+    /// Our own.
+    pub namespace: String,
 }
 
 #[derive(Default)]
@@ -30,6 +36,9 @@ pub struct Caches {
     pub(super) pdbs: Store<Pdb>,
     pub(super) nodes: Store<Node>,
     pub(super) pods: PodIndex,
+    pub(super) guard_pods: GuardPods,
+    pub(super) reservations: Store<ConfigMap>,
+    pub(super) counts: Counts,
     pub(super) cordons: Cordons,
     pub(super) evictions: Evictions,
     pub(super) departures: Departures,
@@ -61,6 +70,10 @@ impl Caches {
     /// Unlinking is safe whatever the caches say, so this needs no fresh one.
     pub fn unlinks_cordoned(&self) -> bool {
         self.settings.rules.unlinks_cordoned()
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
     }
 
     pub fn revisions(&self) -> Revisions {

@@ -22,6 +22,8 @@ pub struct ChangedPdbs {
 pub struct Revisions {
     pub pdbs: u64,
     pub links: u64,
+    pub guard: u64,
+    pub floors: u64,
 }
 
 #[derive(Debug, Default)]
@@ -54,7 +56,18 @@ impl Changes {
         self.revisions.links += 1;
     }
 
+    pub fn guard(&mut self) {
+        self.has_news = true;
+        self.revisions.guard += 1;
+    }
+
+    pub fn floors(&mut self) {
+        self.has_news = true;
+        self.revisions.floors += 1;
+    }
+
     pub fn everything(&mut self) {
+        self.floors();
         self.all_pdbs();
         self.links();
     }

@@ -1,13 +1,20 @@
 //! Caches that are fed by hand, for unit tests of what reads them.
 
+use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, from_value, json};
 use tokio::time::Instant;
 
 use super::{Caches, Settings, Snapshot};
 use crate::{
     client::watcher::Event,
-    domain::{coverage::Cluster, owner_references, rules::Rules},
-    model::Pod,
+    domain::{
+        coverage::Cluster,
+        guard, owner_references,
+        reservations::{self, Reservations},
+        rules::Rules,
+    },
+    model::{ConfigMap, Pod},
+    names,
 };
 
 /// Everything is in the namespace "n". A DaemonSet's name is also its uid, its pods' label and its PDB's name.
@@ -15,9 +22,46 @@ pub struct Fixture(Caches);
 
 impl Fixture {
     pub fn new(rules: Rules) -> Self {
-        let mut caches = Caches::new(Settings { rules, watches_pods: true, watches_nodes: true });
+        let mut caches = Caches::new(Settings {
+            rules,
+            watches_pods: true,
+            watches_nodes: true,
+            watches_guard: true,
+            namespace: "own".into(),
+        });
         caches.apply_api_service(Event::Apply(from_value(json!({})).unwrap()));
         Self(caches)
+    }
+
+    /// The guarded DaemonSet "a" on that many nodes.
+    pub fn guarded(nodes: usize, floor: Option<i32>) -> Self {
+        let mut cluster = Self::new(Rules { guard_drains: true, ..Rules::default() });
+        cluster.add("a", nodes, 0);
+        (0..nodes).for_each(|at| cluster.cordon(&format!("node-{at}"), false));
+        let annotations =
+            json!({names::GUARD_ANNOTATION: "true", names::FLOOR_ANNOTATION: floor.map(|it| it.to_string())});
+        let daemonset = json!({"metadata": {"namespace": "n", "name": "a", "uid": "a", "annotations": annotations}});
+        cluster.0.apply_daemonset(Event::Apply(from_value(daemonset).unwrap()));
+        cluster
+    }
+
+    pub fn reserve(&mut self, nodes: &[&str]) {
+        let mut reserved = Reservations::new();
+        for name in nodes {
+            reservations::reserve(&mut reserved, self.0.nodes.get("", name).unwrap(), Timestamp::now());
+        }
+        let data = reservations::write(&reserved).map(|text| (reservations::KEY.to_owned(), text));
+        self.0.apply_reservations(Event::Apply(ConfigMap { data: data.into_iter().collect(), ..ConfigMap::default() }));
+    }
+
+    pub fn put_guard_pod(&mut self, node: &str, phase: &str) {
+        let metadata = json!({"namespace": "own", "name": guard::pod_name(node)});
+        let pod = json!({"metadata": metadata, "spec": {"nodeName": node}, "status": {"phase": phase}});
+        self.0.apply_pod(Event::Apply(from_value(pod).unwrap()));
+    }
+
+    pub fn delete_node(&mut self, node: &str) {
+        self.0.apply_node(Event::Delete(from_value(json!({"metadata": {"name": node}})).unwrap()));
     }
 
     pub fn snapshot(&self) -> Snapshot<'_> {
@@ -108,6 +152,7 @@ fn a_node_still_counts_just_after_its_linked_pod_is_deleted_or_released() {
         let mut cluster = Fixture::new(Rules::default());
         cluster.0.settings.rules.count_misscheduled = true;
         cluster.add("a", 1, 1);
+        cluster.cordon("node-0", false);
         cluster.put_pod("a", 1, is_linked, true);
         cluster.0.apply_pod(event);
         assert_eq!(cluster.snapshot().replicas(cluster.0.daemonsets.get("n", "a").unwrap()), replicas);

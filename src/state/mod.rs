@@ -2,10 +2,12 @@
 
 mod caches;
 mod changes;
+mod counts;
 mod departures;
 mod evictions;
 #[cfg(test)]
 pub mod fixture;
+mod guard_pods;
 mod namespace;
 mod pods;
 mod snapshot;
@@ -21,6 +23,7 @@ use self::pods::Listing;
 pub use self::{
     caches::{Caches, Settings},
     changes::{ChangedPdbs, PdbKey, Revisions},
+    guard_pods::GuardPod,
     pods::Unknown,
     snapshot::Snapshot,
     store::{Cache, Store},
@@ -58,9 +61,11 @@ impl State {
         tasks.spawn("DaemonSet watch", state.watch(client, Query::default(), Caches::apply_daemonset));
         tasks.spawn("PDB watch", state.watch(client, Query::default(), Caches::apply_pdb));
         if settings.watches_nodes {
-            let all = Query::default();
-            let query = if settings.rules.count_misscheduled { all } else { all.fields("spec.unschedulable=true") };
-            tasks.spawn("node watch", state.watch(client, query, Caches::apply_node));
+            tasks.spawn("node watch", state.watch(client, Query::default(), Caches::apply_node));
+        }
+        if settings.watches_guard {
+            let query = Query::named(Some(&settings.namespace), names::GUARD);
+            tasks.spawn("watch of reservations", state.watch(client, query, Caches::apply_reservations));
         }
         if settings.watches_pods {
             let watch = state.watch(client, Query::default(), Caches::apply_pod);
@@ -93,6 +98,11 @@ impl State {
         while !self.read(&mut holds) {
             wakeups.changed().await;
         }
+    }
+
+    /// Lists the pods of a namespace's new PDBs without waiting for more of them.
+    pub fn hurry_list(&self, namespace: &str) {
+        self.edit(|caches| caches.pods.hurry(namespace, &mut caches.changes));
     }
 
     pub fn take_changed_pdbs(&self) -> ChangedPdbs {
@@ -155,7 +165,12 @@ impl State {
     fn edit<T: Default>(&self, edit: impl FnOnce(&mut Caches) -> T) -> T {
         let mut outcome = T::default();
         self.0.send_if_modified(|caches| {
+            let links = caches.changes.revisions.links;
             outcome = edit(caches);
+            // That revision also grows whenever a DaemonSet's pod comes, goes or is bound.
+            if caches.changes.revisions.links != links || !caches.are_pods_and_nodes_fresh() {
+                caches.counts.clear();
+            }
             std::mem::take(&mut caches.changes.has_news)
         });
         outcome

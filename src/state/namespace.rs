@@ -6,6 +6,7 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
+    time::Duration,
 };
 
 use tokio::time::Instant;
@@ -15,6 +16,18 @@ use crate::{
     domain::pod_group::{Member, Name, PodGroup, Shape},
     model::{Pod, Selector},
 };
+
+/// A burst of PDBs has paused when none has come for this long.
+pub const PAUSE: Duration = Duration::from_millis(500);
+/// A burst lasts this long after a list, and no PDB waits longer for it to pause.
+pub const BURST: Duration = Duration::from_secs(10);
+
+/// When the next list is due, and how far more PDBs may put that off.
+#[derive(Clone, Copy)]
+pub struct Waiting {
+    pub due: Instant,
+    pub latest: Instant,
+}
 
 /// Whether we have the pods that existed before a PDB.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,8 +49,7 @@ pub struct Namespace {
     shapes: HashMap<Name, Arc<Shape>>,
     /// By DaemonSet uid.
     owned: HashMap<String, HashSet<Arc<Shape>>>,
-    /// When the first and the last of the PDBs that wait for a list began to.
-    pub waiting: Option<(Instant, Instant)>,
+    pub waiting: Option<Waiting>,
 }
 
 pub struct Tracked {
@@ -87,7 +99,8 @@ impl Namespace {
 
     pub fn ask_for_list(&mut self) {
         let now = Instant::now();
-        self.waiting = Some((self.waiting.map_or(now, |(first, _)| first), now));
+        let latest = self.waiting.map_or(now + BURST, |waiting| waiting.latest);
+        self.waiting = Some(Waiting { due: latest.min(now + PAUSE), latest });
     }
 
     /// A list of all pods follows, which covers every PDB that is tracked now.

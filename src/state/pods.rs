@@ -1,7 +1,8 @@
 //! The pods of all namespaces, fed by one watch, and by a list for the PDBs that came after their pods.
 //!
 //! PDBs often come in bursts, and kube-apiserver reads the whole namespace for each list. So the first PDB is listed
-//! for at once, and later ones wait for the burst to pause and then share one list.
+//! for at once, and later ones wait for the burst to pause and then share one list. That wait ends early when
+//! the disruption controller is waiting for one of them.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -12,7 +13,7 @@ use tokio::time::Instant;
 
 use super::{
     changes::Changes,
-    namespace::{Listed, Namespace},
+    namespace::{BURST, Listed, Namespace, Waiting},
     store::Freshness,
 };
 use crate::{
@@ -22,12 +23,9 @@ use crate::{
     },
     model::{Pod, Selector},
     tasks::earliest,
-    timings::LIST_DEBOUNCE,
 };
 
 const LISTS_IN_FLIGHT: usize = 8;
-/// A burst lasts this long after a list, and no PDB waits longer for it to pause.
-const BURST: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -47,8 +45,10 @@ enum List {
         /// The watch has spoken of these pods since the list began, and knows better than the list.
         watched: HashSet<String>,
     },
-    /// The next may begin at this moment.
-    Resting(Instant),
+    Resting {
+        until: Instant,
+        has_failed: bool,
+    },
 }
 
 pub struct Listing {
@@ -88,6 +88,10 @@ impl PodIndex {
             Listed::No | Listed::UnderWay => Err(Unknown::Unlisted),
             Listed::Yes | Listed::NotKept => Ok(namespace.selected_by(tracked)),
         }
+    }
+
+    pub fn has_unlisted_pdbs(&self) -> bool {
+        !self.waiting.is_empty() || self.lists.values().any(|list| matches!(list, List::Running { .. }))
     }
 
     /// Starts to follow a PDB's pods, or with no selector stops.
@@ -146,20 +150,30 @@ impl PodIndex {
         }
     }
 
+    pub(super) fn hurry(&mut self, namespace: &str, changes: &mut Changes) {
+        let now = Instant::now();
+        if let Some(waiting) =
+            self.namespaces.get_mut(namespace).and_then(|it| it.waiting.as_mut()).filter(|it| it.latest > now)
+        {
+            *waiting = Waiting { due: now, latest: now };
+            changes.has_news = true;
+        }
+    }
+
     /// Returns the lists to make now, and when to ask again.
     pub(super) fn begin_lists(&mut self, now: Instant) -> (Vec<Listing>, Option<Instant>) {
-        self.lists.retain(|_, list| !matches!(list, List::Resting(until) if *until + BURST <= now));
+        self.lists.retain(|_, list| !matches!(list, List::Resting { until, .. } if *until + BURST <= now));
         let running = self.lists.values().filter(|list| matches!(list, List::Running { .. })).count();
         let mut listings = Vec::new();
         let mut alarm = None;
 
         self.waiting.retain(|name| {
             let Some(namespace) = self.namespaces.get_mut(name) else { return false };
-            let Some((first, last)) = namespace.waiting else { return false };
+            let Some(waiting) = namespace.waiting else { return false };
             let due = match self.lists.get(name) {
                 _ if running + listings.len() >= LISTS_IN_FLIGHT => return true,
                 Some(List::Running { .. }) => return true,
-                Some(List::Resting(until)) => (last + LIST_DEBOUNCE).min(first + BURST).max(*until),
+                Some(List::Resting { until, .. }) => waiting.due.max(*until),
                 None => now,
             };
             if due > now {
@@ -169,10 +183,11 @@ impl PodIndex {
 
             namespace.waiting = None;
             let mut unlisted = Vec::from_iter(namespace.tracked.iter_mut().filter(|(_, it)| it.listed == Listed::No));
-            // Only a namespace's first list has a selector, which may be why it fails: too long, or invalid today.
+            // After a failure the selector is left out, since it may be the cause: too long, or invalid today.
+            let has_failed = matches!(self.lists.get(name), Some(List::Resting { has_failed: true, .. }));
             let selector = match unlisted.as_slice() {
                 [] => return false,
-                [(_, only)] if !self.lists.contains_key(name) => Some(only.selector.to_string()),
+                [(_, only)] if !has_failed => Some(only.selector.to_string()),
                 _ => None,
             };
             unlisted.iter_mut().for_each(|(_, tracked)| tracked.listed = Listed::UnderWay);
@@ -203,7 +218,7 @@ impl PodIndex {
         }
         // Lists of one namespace take at most half of the time.
         let rest = if is_done || listing.selector.is_some() { now - started } else { RETRY.max(now - started) };
-        self.lists.insert(listing.namespace.clone(), List::Resting(now + rest));
+        self.lists.insert(listing.namespace.clone(), List::Resting { until: now + rest, has_failed: !is_done });
 
         self.edit(&listing.namespace, changes, |namespace, changes| {
             for pdb in &listing.pdbs {
@@ -228,6 +243,7 @@ mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
+    use crate::state::namespace::PAUSE;
 
     fn pod(name: &str, app: &str, kind: &str) -> Pod {
         let owner = json!({"apiVersion": "apps/v1", "kind": kind, "name": app, "uid": app, "controller": true});
@@ -271,7 +287,7 @@ mod tests {
             tokio::time::advance(Duration::from_millis(100)).await;
         }
         assert_eq!((lists, selected(&index, "b0"), selected(&index, "b1")), (1, Some(["p0".into()].into()), None));
-        tokio::time::advance(LIST_DEBOUNCE).await;
+        tokio::time::advance(PAUSE).await;
         assert_eq!((settle(&mut index, &pods), kept(&index)), (1, 60));
     }
 
@@ -281,7 +297,7 @@ mod tests {
         index.track("n", "b", Some(&selector(&["a"])), &mut Changes::default());
         let first = index.begin_lists(Instant::now()).0.remove(0);
         index.end_list(&first, false, Instant::now(), &mut Changes::default());
-        let second = index.begin_lists(Instant::now() + LIST_DEBOUNCE).0.remove(0);
+        let second = index.begin_lists(Instant::now() + PAUSE).0.remove(0);
         assert_eq!((first.selector.as_deref(), second.selector), (Some("app in (a)"), None));
     }
 

@@ -6,6 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::{
     caches::Caches,
+    guard_pods::GuardPods,
     pods::{PodIndex, Unknown},
     store::Store,
 };
@@ -13,10 +14,12 @@ use crate::{
     cordon::Cordons,
     domain::{
         coverage::{Cluster, Coverage},
+        guard,
+        pod_group::PodGroup,
         rules::{DO_NOTHING, Rules},
-        scale,
+        scale::{self, Census},
     },
-    model::{ApiService, DaemonSet, Meta, OwnerReference, Pdb},
+    model::{ApiService, ConfigMap, DaemonSet, Meta, Nodes, OwnerReference, Pdb},
 };
 
 #[derive(Clone, Copy)]
@@ -30,7 +33,8 @@ impl Caches {
 
     /// The Scale's `spec.replicas`. `None` if it depends on a cache that may be stale.
     pub fn replicas(&self, daemonset: &DaemonSet) -> Option<i32> {
-        let is_known = self.are_pods_and_nodes_fresh() || !self.settings.rules.count_misscheduled;
+        let is_known =
+            self.are_pods_and_nodes_fresh() || !scale::needs_census(daemonset, self.settings.rules.count_misscheduled);
         is_known.then(|| Snapshot(self).replicas(daemonset))
     }
 }
@@ -49,14 +53,26 @@ impl Cluster for Snapshot<'_> {
         self.0.daemonsets.get(namespace, &owner.name).map(AsRef::as_ref).filter(|it| it.metadata.uid == owner.uid)
     }
 
+    fn nodes(&self) -> Option<&Nodes> {
+        self.0.settings.watches_nodes.then(|| self.0.nodes.by_name())
+    }
+
+    fn pods_of(&self, daemonset: &DaemonSet) -> Vec<&PodGroup> {
+        self.pods().owned_by(&daemonset.metadata.namespace, &daemonset.metadata.uid)
+    }
+
     fn replicas(&self, daemonset: &DaemonSet) -> i32 {
-        if !self.0.settings.rules.count_misscheduled {
+        let count_misscheduled = self.0.settings.rules.count_misscheduled;
+        if !scale::needs_census(daemonset, count_misscheduled) {
             return scale::desired(daemonset);
         }
-        let groups = self.pods().owned_by(&daemonset.metadata.namespace, &daemonset.metadata.uid);
-        let occupied = groups.iter().flat_map(|group| group.pods().values()).filter_map(|pod| pod.node.as_deref());
-        let just_left = self.0.departures.of(&daemonset.metadata.uid, Timestamp::now()).map(|(node, _)| node);
-        scale::with_misscheduled(daemonset, self.0.nodes.all(), occupied.chain(just_left))
+        let just_left =
+            Vec::from_iter(self.0.departures.of(&daemonset.metadata.uid, Timestamp::now()).map(|(node, _)| node));
+        self.0.counts.get_or_count(&daemonset.metadata, just_left.len(), || {
+            let mut census = Census::of(&self.pods_of(daemonset));
+            census.occupied.extend(&just_left);
+            census.replicas(daemonset, count_misscheduled, self.nodes())
+        })
     }
 
     fn evictions(&self, namespace: &str) -> Option<&HashMap<String, Timestamp>> {
@@ -79,6 +95,29 @@ impl<'a> Snapshot<'a> {
 
     pub fn pods(self) -> &'a PodIndex {
         &self.0.pods
+    }
+
+    pub fn daemonsets(self) -> &'a Store<DaemonSet> {
+        &self.0.daemonsets
+    }
+
+    pub fn guard_pods(self) -> &'a GuardPods {
+        &self.0.guard_pods
+    }
+
+    /// It can be old, so only a write on its version may act on it.
+    pub fn reservations(self) -> Option<&'a ConfigMap> {
+        self.0.reservations.all().next()
+    }
+
+    pub fn has_guard_annotations(self) -> bool {
+        let objects = self.pdbs().all().map(|it| &it.metadata).chain(self.daemonsets().all().map(|it| &it.metadata));
+        objects.filter(|it| guard::is_annotated(it)).any(|it| self.rules().guards(&it.namespace))
+    }
+
+    /// The PDBs that the drain guard protects.
+    pub fn guarded(&self) -> Vec<Coverage<'_>> {
+        self.pdbs().all().filter_map(|pdb| self.coverage(pdb).ok()).filter(Coverage::is_guarded).collect()
     }
 
     pub fn cordons(self) -> &'a Cordons {

@@ -41,6 +41,7 @@ impl Freshness {
 pub struct Store<T> {
     /// By namespace, which is empty for a resource that has none, and then by name.
     objects: BTreeMap<String, BTreeMap<String, Arc<T>>>,
+    none: BTreeMap<String, Arc<T>>,
     freshness: Freshness,
 }
 
@@ -63,7 +64,7 @@ impl<T> Change<T> {
 
 impl<T> Default for Store<T> {
     fn default() -> Self {
-        Self { objects: BTreeMap::new(), freshness: Freshness::default() }
+        Self { objects: BTreeMap::new(), none: BTreeMap::new(), freshness: Freshness::default() }
     }
 }
 
@@ -78,6 +79,11 @@ impl<T: Object> Store<T> {
 
     pub fn all(&self) -> impl Iterator<Item = &T> {
         self.objects.values().flat_map(BTreeMap::values).map(Arc::as_ref)
+    }
+
+    /// For a resource that has no namespace.
+    pub fn by_name(&self) -> &BTreeMap<String, Arc<T>> {
+        self.objects.get("").unwrap_or(&self.none)
     }
 
     pub fn within(&self, namespace: &str) -> impl Iterator<Item = &T> + use<'_, T> {

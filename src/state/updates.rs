@@ -6,8 +6,8 @@ use tokio::time::Instant;
 use super::{caches::Caches, snapshot::Snapshot};
 use crate::{
     client::watcher::Event,
-    domain::{coverage::Cluster, pod_group::PodGroup},
-    model::{ApiService, DaemonSet, Node, ObjectRef, Pdb, Pod},
+    domain::{coverage::Cluster, pod_group::PodGroup, scale},
+    model::{ApiService, ConfigMap, DaemonSet, Labels, Node, ObjectRef, Pdb, Pod},
 };
 
 impl Caches {
@@ -29,9 +29,22 @@ impl Caches {
 
     pub(super) fn apply_daemonset(&mut self, event: Event<DaemonSet>) {
         let change = self.daemonsets.apply(event);
+        change.old.iter().for_each(|old| self.counts.remove(&old.metadata.uid));
+        if change.alters(|it| &it.metadata.annotations.min_replicas) {
+            self.changes.floors();
+        }
+        if change.alters(|it| (&it.metadata.annotations.guard_drains, it.metadata.generation)) {
+            self.changes.guard();
+        }
         let alters_links = change.alters(|it| (&it.metadata.uid, &it.metadata.annotations.link));
-        let alters_scale = change
-            .alters(|it| (it.metadata.generation, it.status.desired_number_scheduled, it.status.number_misscheduled));
+        let alters_scale = change.alters(|it| {
+            (
+                it.metadata.generation,
+                scale::floor(it),
+                it.status.desired_number_scheduled,
+                it.status.number_misscheduled,
+            )
+        });
         if !alters_links && !alters_scale {
             return;
         }
@@ -62,7 +75,11 @@ impl Caches {
         if let Some(new) = &change.new {
             self.evictions.note(change.old.as_deref(), new, Timestamp::now());
         }
-        let tracked = change.new.as_deref().filter(|pdb| self.settings.rules.concerns(pdb));
+        if change.alters(|pdb| &pdb.metadata.annotations.guard_drains) {
+            self.changes.guard();
+        }
+        let rules = &self.settings.rules;
+        let tracked = change.new.as_deref().filter(|pdb| rules.concerns(pdb) || rules.guards(&meta.namespace));
         let selector = tracked.and_then(|pdb| pdb.spec.selector.as_ref());
         self.pods.track(&meta.namespace, &meta.name, selector, &mut self.changes);
         if selector.is_some() && change.alters(|pdb| &pdb.metadata.annotations.link) {
@@ -80,15 +97,30 @@ impl Caches {
         }
     }
 
-    pub(super) fn apply_node(&mut self, event: Event<Node>) {
-        if matches!(event, Event::Init) {
-            self.cordons.forget_nodes();
+    pub(super) fn apply_reservations(&mut self, event: Event<ConfigMap>) {
+        if self.reservations.apply(event).object().is_some() {
+            self.changes.guard();
+        }
+    }
+
+    pub(super) fn apply_node(&mut self, mut event: Event<Node>) {
+        let needs_labels = self.settings.rules.count_misscheduled || self.settings.rules.guard_drains;
+        match &mut event {
+            Event::Init => self.cordons.forget_nodes(),
+            Event::Apply(node) if !needs_labels => node.metadata.labels = Labels::default(),
+            _ => {}
         }
         let change = self.nodes.apply(event);
         let Some(name) = change.object().map(|node| &node.metadata.name) else { return };
-        if self.settings.rules.count_misscheduled && change.alters(|node| (&node.metadata.labels, &node.spec)) {
-            self.changes.all_pdbs();
+        if change.alters(|node| (&node.metadata.uid, &node.metadata.labels, &node.spec, node.is_being_removed())) {
+            self.counts.clear();
+            self.changes.guard();
+            // A floor counts the pods on deleted nodes in every install.
+            if self.settings.rules.count_misscheduled || change.alters(|_| ()) {
+                self.changes.all_pdbs();
+            }
         }
+
         let is_cordoned = change.new.as_ref().is_some_and(|node| node.spec.unschedulable);
         if self.cordons.note_node(name, is_cordoned) && self.settings.rules.unlinks_cordoned() {
             self.changes.links();
@@ -97,8 +129,9 @@ impl Caches {
 
     pub(super) fn apply_pod(&mut self, event: Event<Pod>) {
         self.pods.freshness.observe(&event);
-        if self.settings.rules.count_misscheduled {
-            self.note_departure(&event);
+        self.note_departure(&event);
+        if self.settings.watches_guard && self.guard_pods.apply(&event, &self.settings.namespace) {
+            self.changes.guard();
         }
         match event {
             Event::Init => self.pods.reset(),
@@ -124,7 +157,7 @@ impl Caches {
         if let Some(before) = self.pods.group_of(&pod.metadata.namespace, pod.name())
             && before.is_linked()
             && (matches!(event, Event::Delete(_)) || before.shape.owners != pod.metadata.owner_references)
-            && let Some((daemonset, node)) = before.daemonset().zip(pod.spec.node())
+            && let Some((daemonset, node)) = before.daemonset().zip(pod.spec.node_name.as_deref())
         {
             self.departures.note(&daemonset.uid, node, Timestamp::now());
         }

@@ -53,8 +53,8 @@ pub async fn start(config: CertConfig, lifetime: Duration, serving: Serving, tas
     if config.has_mutating_webhooks {
         notify_of::<MutatingWebhooks>(&config, Query::named(None, names::APP), &changed, tasks);
     }
-    if config.has_validating_webhooks {
-        notify_of::<ValidatingWebhooks>(&config, Query::named(None, names::APP), &changed, tasks);
+    for name in &config.validating_webhooks {
+        notify_of::<ValidatingWebhooks>(&config, Query::named(None, name), &changed, tasks);
     }
     let policy = Policy { host: format!("{}.{}.svc", names::APP, config.namespace), lifetime };
     let mut keeper = Keeper { config, policy, serving, published: None };
@@ -144,24 +144,27 @@ impl Keeper {
             publication = self.set::<ApiService>(names::API_SERVICE, patch).await?;
         }
         if self.config.has_mutating_webhooks {
-            publication = publication.max(self.publish_to_webhooks::<true>(&wanted).await?);
+            publication = publication.max(self.publish_to_webhooks::<true>(names::APP, &wanted).await?);
         }
-        if self.config.has_validating_webhooks {
-            publication = publication.max(self.publish_to_webhooks::<false>(&wanted).await?);
+        for name in &self.config.validating_webhooks {
+            publication = publication.max(self.publish_to_webhooks::<false>(name, &wanted).await?);
         }
         Ok(publication)
     }
 
-    async fn publish_to_webhooks<const IS_MUTATING: bool>(&self, wanted: &ByteString) -> Result<Publication, ApiError> {
-        let found =
-            self.config.client.get::<WebhookConfiguration<IS_MUTATING>>(None, names::APP).await?.unwrap_or_default();
+    async fn publish_to_webhooks<const IS_MUTATING: bool>(
+        &self,
+        name: &str,
+        wanted: &ByteString,
+    ) -> Result<Publication, ApiError> {
+        let found = self.config.client.get::<WebhookConfiguration<IS_MUTATING>>(None, name).await?.unwrap_or_default();
         let ours = || found.webhooks.iter().filter(|webhook| webhook.name.ends_with(names::GROUP));
         if ours().all(|webhook| webhook.client_config.ca_bundle == *wanted) {
             return Ok(Publication::Current);
         }
         let webhooks: Vec<_> =
             ours().map(|it| json!({"name": it.name, "clientConfig": {"caBundle": wanted}})).collect();
-        self.set::<WebhookConfiguration<IS_MUTATING>>(names::APP, Patch::Strategic(json!({"webhooks": webhooks}))).await
+        self.set::<WebhookConfiguration<IS_MUTATING>>(name, Patch::Strategic(json!({"webhooks": webhooks}))).await
     }
 
     async fn set<K: Kind>(&self, name: &str, patch: Patch<Value>) -> Result<Publication, ApiError> {

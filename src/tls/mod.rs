@@ -53,7 +53,8 @@ pub struct CertConfig {
     pub client: Client,
     pub namespace: String,
     pub has_mutating_webhooks: bool,
-    pub has_validating_webhooks: bool,
+    /// The names of those configurations.
+    pub validating_webhooks: Vec<&'static str>,
 }
 
 impl Options {

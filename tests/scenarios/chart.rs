@@ -41,7 +41,7 @@ fn the_kustomize_files_are_what_the_chart_renders() {
     let scratch = tempfile::tempdir().unwrap();
     let target = if std::env::var_os("REGENERATE").is_some() { root() } else { scratch.path() };
     run(Command::new(root().join("scripts/render")).arg(target).env("HELM", Tool::helm().path())).success();
-    for folder in ["apiservice", "manifests/base"] {
+    for folder in ["apiservice", "manifests/base", "manifests/components/guard-drains"] {
         for file in fs::read_dir(target.join(folder)).unwrap().map(|entry| entry.unwrap().path()) {
             let committed = root().join(folder).join(file.file_name().unwrap());
             assert!(
@@ -56,6 +56,7 @@ fn the_kustomize_files_are_what_the_chart_renders() {
         ("manifests/overlays/hands-off", "{link: off, fallback: all}"),
         ("manifests/overlays/count-misscheduled", "countMisscheduled: true"),
         ("manifests/overlays/hands-off-count-misscheduled", "{link: off, fallback: all, countMisscheduled: true}"),
+        ("manifests/overlays/guard-drains", "{countMisscheduled: true, guardDrains: true}"),
         ("manifests/overlays/owner-references-permission", "ownerReferencesPermissionEnforcement: true"),
     ] {
         let mut kustomized = objects(&run(kubectl().args(["kustomize", folder])).success());

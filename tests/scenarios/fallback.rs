@@ -48,8 +48,12 @@ fn assert_rests(scene: &Scene, budget: &str, app: &str) {
     let last = scene.merge(&path, json!({"metadata": {"labels": {"end": start.to_string()}}}));
     eventually("the recording", true, || states.states().contains(&last));
 
-    // A nudge that was still owed, or the label above, is a reason for a new version.
-    let content = |state: &Value| (state["metadata"]["annotations"].clone(), state["metadata"]["labels"].clone());
+    // Managed fields take a sync to settle, which is a change. Their times alone are none.
+    let content = |state: &Value| {
+        let mut state = merged(state.clone(), json!({"metadata": {"resourceVersion": null}}));
+        state["metadata"]["managedFields"].as_array_mut().unwrap().iter_mut().for_each(|it| it["time"] = Value::Null);
+        state
+    };
     let states = [vec![first], states.states()].concat();
     let needless = states.windows(2).find(|pair| content(&pair[0]) == content(&pair[1]));
     assert_eq!(needless, None, "a sync stored a new version of {budget}");

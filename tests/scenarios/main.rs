@@ -19,7 +19,11 @@ mod explain;
 mod fallback;
 mod faults;
 mod fence;
+mod floor;
 mod frozen;
+mod guard;
+mod guard_faults;
+mod guard_install;
 mod karpenter;
 mod kubeconfig;
 mod limits;
@@ -58,6 +62,17 @@ fn own(nodes: usize) -> Scene {
 const HANDS_OFF: &str = "manifests/overlays/hands-off";
 const COUNTING: &str = "manifests/overlays/count-misscheduled";
 
+const GUARDED: &str = "manifests/overlays/guard-drains";
+
+/// With the drain guard, once nothing of an earlier scene is left.
+fn with_guard(nodes: usize) -> Scene {
+    let cluster = Lease::pooled(options(), GUARDED);
+    testbed::eventually("what an earlier scene left", (0, 0), || {
+        (cluster.guard_pods().len(), cluster.reserved().len())
+    });
+    Scene::new(cluster, nodes)
+}
+
 /// Another install, on a cluster that later scenarios use again.
 fn shared_with(kustomization: &'static str, nodes: usize) -> Scene {
     Scene::new(Lease::pooled(options(), kustomization), nodes)
@@ -90,7 +105,8 @@ fn may(scene: &Scene, permission: &str) -> bool {
 
 /// The names of our registered webhooks, without their domain.
 fn webhooks(scene: &Scene) -> Vec<String> {
-    let configurations = [testbed::WEBHOOK, testbed::VALIDATING_WEBHOOK].map(|path| scene.admin.fetch(path).body);
+    let configurations = [testbed::WEBHOOK, testbed::VALIDATING_WEBHOOK, testbed::GUARD_WEBHOOK]
+        .map(|path| scene.admin.fetch(path).body);
     let all = configurations.iter().flat_map(|it| it["webhooks"].items());
     all.map(|webhook| webhook["name"].text().trim_end_matches(".daemonset-scale.io").into()).collect()
 }

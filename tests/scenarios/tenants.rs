@@ -87,5 +87,6 @@ fn a_burst_of_pdbs_costs_a_few_lists() {
     scene.await_agent(2);
     let is_list =
         |it: &&testbed::Audited| it.user == OUR_ACCOUNT && it.verb == "list" && it.namespace == scene.namespace;
-    assert!((2..=4).contains(&scene.audit().iter().filter(is_list).count()), "at most two for each replica");
+    let lists = scene.audit().iter().filter(is_list).count();
+    assert!((2..=4).contains(&lists), "{lists} lists, and not one or two for each replica");
 }

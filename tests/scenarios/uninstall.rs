@@ -22,7 +22,7 @@ pub fn assert_nothing_left(scene: &Scene, original: &[(String, Value)]) {
     assert_eq!(owners(scene, "agent"), original);
     assert!(!has_mark(scene, "agent"));
     let kinds = "apiservices,mutatingwebhookconfigurations,validatingwebhookconfigurations,resourcequotas,validatingadmissionpolicies,validatingadmissionpolicybindings,\
-        clusterroles,clusterrolebindings,roles,rolebindings,namespaces,secrets,leases,serviceaccounts,pods,jobs";
+        clusterroles,clusterrolebindings,roles,rolebindings,namespaces,secrets,leases,serviceaccounts,pods,jobs,configmaps,daemonsets.apps";
     eventually("objects of ours", Vec::<String>::new(), || {
         let all = scene.kubectl(&format!("get {kinds} -A -o name")).success();
         all.lines().filter(|name| name.contains("daemonset-scale")).map(String::from).collect::<Vec<_>>()

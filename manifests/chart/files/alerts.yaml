@@ -58,3 +58,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The serving certificate expires within a week.
+      - alert: DaemonSetScaleReservationHeld
+        expr: time() - min(daemonset_scale_oldest_reservation_timestamp_seconds > 0) > 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A node was drained over an hour ago and is neither back nor deleted, so other drains may be waiting.
+      - alert: DaemonSetScaleNodesUnguarded
+        expr: max(daemonset_scale_unguarded_nodes) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A node has a guarded pod but no guard pod, so it can be removed without waiting for its PDB.

@@ -102,10 +102,14 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{- define "daemonset-scale.container" -}}
+{{- define "daemonset-scale.image" -}}
 {{- $image := .Values.image -}}
-image: {{ ternary (printf "%s@%s" $image.repository $image.digest) (printf "%s:%s" $image.repository ($image.tag | default .Chart.AppVersion)) (not (empty $image.digest)) | quote }}
-imagePullPolicy: {{ $image.pullPolicy }}
+{{ ternary (printf "%s@%s" $image.repository $image.digest) (printf "%s:%s" $image.repository ($image.tag | default .Chart.AppVersion)) (not (empty $image.digest)) }}
+{{- end }}
+
+{{- define "daemonset-scale.container" -}}
+image: {{ include "daemonset-scale.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 resources:
   {{- toYaml .Values.resources | nindent 2 }}

@@ -10,6 +10,11 @@ namespaceSelector: {{ lookup "admissionregistration.k8s.io/v1" "ValidatingAdmiss
 objectSelector: {}
 {{- end }}
 
+{{/* The annotations by which a PDB's owner chooses what we do. */}}
+{{- define "daemonset-scale.choices" -}}
+['daemonset-scale.io/link', 'daemonset-scale.io/guard-drains']
+{{- end }}
+
 {{- define "daemonset-scale.onlyOurAccount" -}}
 matchConditions:
   - name: only-our-account
@@ -91,9 +96,11 @@ spec:
           [variables.old.spec, variables.new.spec, dyn(['caBundle'])]
         ] : []
   validations:
-    - message: daemonset-scale may not delete a pod
+    - message: daemonset-scale may not delete a pod, apart from its guard pods
       reason: Forbidden
-      expression: request.operation != 'DELETE'
+      expression: >-
+        request.operation != 'DELETE' ||
+        request.namespace == '{{ .Release.Namespace }}' && variables.old.metadata.name.startsWith('daemonset-scale-guard-')
     - message: daemonset-scale may only create an Opaque Secret
       reason: Forbidden
       expression: request.operation != 'CREATE' || variables.new.type == 'Opaque'
@@ -105,8 +112,8 @@ spec:
     - message: daemonset-scale may not opt a budget in or out
       reason: Forbidden
       expression: |-
-        variables.updated != 'PodDisruptionBudget' ||
-        variables.new.metadata.?annotations[?'daemonset-scale.io/link'] == variables.old.metadata.?annotations[?'daemonset-scale.io/link']
+        variables.updated != 'PodDisruptionBudget' || {{ include "daemonset-scale.choices" . }}.all(key,
+          variables.new.metadata.?annotations[?key] == variables.old.metadata.?annotations[?key])
     {{- include "daemonset-scale.onlyCABundles" . | nindent 4 }}
     - message: daemonset-scale may only link or unlink the DaemonSet that already controls a pod
       reason: Forbidden
@@ -171,7 +178,8 @@ spec:
       expression: |-
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         object.metadata.?finalizers == oldObject.metadata.?finalizers &&
-        object.metadata.?annotations[?'daemonset-scale.io/link'] == oldObject.metadata.?annotations[?'daemonset-scale.io/link']
+        {{ include "daemonset-scale.choices" . }}.all(key,
+          object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
 ---
 {{ include "daemonset-scale.binding" (list . "daemonset-scale-fallback") }}
 {{- end }}

@@ -1,3 +1,22 @@
+{{- define "daemonset-scale.otherScales" -}}
+# For a PDB that also selects other workloads' pods: their scales, and a ReplicaSet's Deployment.
+- apiGroups: ["*"]
+  resources: ["*/scale"]
+  verbs: [get]
+- apiGroups: [apps]
+  resources: [replicasets]
+  verbs: [get]
+{{- end }}
+
+{{- define "daemonset-scale.leaseRule" -}}
+# To elect the one replica that writes. With a name, create works only through an apply of that name.
+# Where owner references need permission, giving the Lease its owner takes delete.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [daemonset-scale]
+  verbs: [get, create, patch, delete]
+{{- end }}
+
 {{- if include "daemonset-scale.leads" . -}}
 {{- $links := include "daemonset-scale.links" . -}}
 # Hands-off keeps this name, so that applying it takes away what the default install was granted.
@@ -12,16 +31,16 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, patch]
-  # To report what was linked, and what could not be.
+  {{- end }}
+  # To report what was done, and what was refused.
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  {{- end }}
   # To find the pods that a PDB selects, and their health.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # To know cordoned nodes, and for --count-misscheduled.
+  # To know cordoned and deleted nodes, and for --count-misscheduled.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
@@ -35,13 +54,7 @@ rules:
     resourceNames: [v1.daemonset-scale.io]
     verbs: [delete]
   {{- if include "daemonset-scale.hasFallback" . }}
-  # To complete a PDB that also selects other workloads' pods: their scales, and a ReplicaSet's Deployment.
-  - apiGroups: ["*"]
-    resources: ["*/scale"]
-    verbs: [get]
-  - apiGroups: [apps]
-    resources: [replicasets]
-    verbs: [get]
+  {{- include "daemonset-scale.otherScales" . | nindent 2 }}
   {{- end }}
   {{- if include "daemonset-scale.keepsCertificate" . }}
   # To set the caBundle. The admission policy narrows the patch.
@@ -70,12 +83,7 @@ metadata:
   name: daemonset-scale:lease
   {{- include "daemonset-scale.here" . | nindent 2 }}
 rules:
-  # To elect the one replica that writes. With a name, create works only through an apply of that name.
-  # Where owner references need permission, giving the Lease its owner takes delete.
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    resourceNames: [daemonset-scale]
-    verbs: [get, create, patch, delete]
+  {{- include "daemonset-scale.leaseRule" . | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -85,6 +85,9 @@ spec:
             {{- if .Values.countMisscheduled }}
             - --count-misscheduled
             {{- end }}
+            {{- if .Values.guardDrains }}
+            - --guard-drains
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}

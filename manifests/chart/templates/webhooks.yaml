@@ -3,7 +3,7 @@
 {{- $root := index . 0 -}}
 name: {{ index . 1 }}.daemonset-scale.io
 admissionReviewVersions: [v1]
-failurePolicy: Ignore
+failurePolicy: {{ ternary "Fail" "Ignore" (eq (index . 1) "guard") }}
 timeoutSeconds: {{ index . 2 }}
 clientConfig:
   service:
@@ -34,7 +34,7 @@ clientConfig:
 {{- $linksOnCreate := and $links .Values.linkOnCreate -}}
 {{- $unlinksCordoned := include "daemonset-scale.unlinksCordoned" . -}}
 {{- $guardsOwners := and $links (dig "guardOwnerReferences" true .Values.AsMap) -}}
-# Every webhook fails open. A configuration stays even without one, so that kubectl apply removes the earlier ones.
+# These webhooks fail open. A configuration stays even without one, so that kubectl apply removes the earlier ones.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:

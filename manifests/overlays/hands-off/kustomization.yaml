@@ -13,8 +13,6 @@ patches:
       - {op: replace, path: /spec/template/spec/containers/0/args/8, value: --fallback=all}
   - target: {kind: ClusterRole, name: "daemonset-scale:link"}
     patch: |
-      - {op: test, path: /rules/1/resources, value: [events]}
-      - {op: remove, path: /rules/1}
       - {op: test, path: /rules/0/verbs, value: [get, patch]}
       - {op: remove, path: /rules/0}
   - target: {kind: ValidatingWebhookConfiguration}

@@ -127,14 +127,23 @@ async fn start(
     if rules.count_misscheduled && rules.is_active() && !granted.reads_nodes {
         warn!("this account may not read nodes, so the count can trail a deleted node or a widened selector");
     }
-    let watches_nodes = rules.unlinks_cordoned() || rules.count_misscheduled && granted.reads_nodes;
-    let state = State::start(&client, Settings { rules, watches_pods: granted.leads, watches_nodes }, tasks);
+    let settings = Settings {
+        watches_pods: granted.leads,
+        watches_nodes: granted.reads_nodes && (granted.leads || rules.count_misscheduled),
+        watches_guard: granted.guard && granted.leads,
+        namespace: namespace.into(),
+        rules,
+    };
+    let state = State::start(&client, settings, tasks);
     let front_proxy = FrontProxy::start(&client, tasks).await?;
     let config = tls::CertConfig {
         client: client.clone(),
         namespace: namespace.to_owned(),
         has_mutating_webhooks: granted.mutating_webhooks,
-        has_validating_webhooks: granted.validating_webhooks,
+        validating_webhooks: [(names::APP, granted.validating_webhooks), (names::GUARD, granted.guard_webhook)]
+            .into_iter()
+            .filter_map(|(name, is_granted)| is_granted.then_some(name))
+            .collect(),
     };
     let tls = tls.start(config, tasks).await?;
     Ok(Started { client, state, granted, tls, front_proxy })

@@ -24,6 +24,8 @@ pub struct Granted {
     pub reads_nodes: bool,
     pub mutating_webhooks: bool,
     pub validating_webhooks: bool,
+    pub guard: bool,
+    pub guard_webhook: bool,
 }
 
 pub async fn verify(client: &Client, namespace: &str, rules: &Rules, keeps_certificate: bool) -> Result<Granted> {
@@ -44,13 +46,20 @@ pub async fn verify(client: &Client, namespace: &str, rules: &Rules, keeps_certi
     ask(true, &serving).await?;
     let leading = [
         Permission::to(WATCH, Resource::PODS),
-        Permission::to(&["patch"], Resource::PDBS),
         Permission::to(&["get", "patch"], Resource::LEASES).within(namespace).named(names::APP),
     ];
+    ask(rules.is_active(), &[Permission::to(&["patch"], Resource::PDBS)]).await?;
+    let guard = [
+        Permission::to(&["get", "create", "delete"], Resource::PODS).within(namespace),
+        Permission::to(KEEP, Resource::CONFIG_MAPS).within(namespace).named(names::GUARD),
+    ];
     let mut granted = Granted {
-        leads: ask(rules.is_active(), &leading).await?,
+        leads: ask(rules.is_active() || rules.guard_drains, &leading).await?,
+        guard: ask(rules.guard_drains, &guard).await?,
+        guard_webhook: false,
         patches_pods: ask(rules.link != Mode::Off, &[Permission::to(&["get", "patch"], Resource::PODS)]).await?,
-        reads_nodes: ask(rules.unlinks_cordoned(), &[Permission::to(READ, Resource::NODES)]).await?,
+        reads_nodes: ask(rules.unlinks_cordoned() || rules.guard_drains, &[Permission::to(READ, Resource::NODES)])
+            .await?,
         mutating_webhooks: false,
         validating_webhooks: false,
     };
@@ -59,10 +68,12 @@ pub async fn verify(client: &Client, namespace: &str, rules: &Rules, keeps_certi
         let keep = |resource| [Permission::to(KEEP, resource).named(names::APP)];
         granted.mutating_webhooks = ask(rules.is_active(), &keep(Resource::MUTATING_WEBHOOKS)).await?;
         granted.validating_webhooks = ask(rules.unlinks_cordoned(), &keep(Resource::VALIDATING_WEBHOOKS)).await?;
+        let guard_webhook = Permission::to(KEEP, Resource::VALIDATING_WEBHOOKS).named(names::GUARD);
+        granted.guard_webhook = ask(rules.guard_drains, &[guard_webhook]).await?;
     }
     ensure!(
         lacking.is_empty(),
-        "this account may not {}; apply the RBAC of the manifests or the chart, and check --namespace, --link and --fallback",
+        "this account may not {}; apply the RBAC of the manifests or the chart, and check --namespace, --link, --fallback and --guard-drains",
         lacking.join(", ")
     );
     Ok(granted)

@@ -12,6 +12,7 @@ use super::{
     analysis::PdbAnalysis,
     cluster, files,
     findings::{self, Finding},
+    guard::GuardReport,
     install::Health,
     inventory::{Inventory, is_linked},
 };
@@ -95,8 +96,10 @@ async fn check_cluster(options: &Options, global: &Global) -> Result<ExitCode> {
     let left_linked = left_linked(&client, &inventory, namespace).await;
     let analyses: Vec<_> = PdbAnalysis::all(&inventory, is_chosen).collect();
     let mut findings = findings::of_install(&inventory, left_linked.as_deref().unwrap_or_default());
+    let guard = GuardReport::of(&inventory, &analyses);
+    findings.extend(guard.iter().flat_map(|report| findings::of_guard(report, &inventory)));
     findings.extend(options.findings_of(&analyses));
-    let report = Report::new(&inventory, namespace, &analyses, findings, left_linked.map(|pods| pods.len()));
+    let report = Report::new(&inventory, namespace, &analyses, guard, findings, left_linked.map(|pods| pods.len()));
     output::show(&report, global.output, text::write)?;
     Ok(options.exit_code(report.verdict, &report.findings))
 }

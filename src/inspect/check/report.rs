@@ -12,6 +12,7 @@ use crate::{
         accounting::Accounting,
         analysis::{PdbAnalysis, State},
         findings::{Finding, Severity},
+        guard::GuardReport,
         install::Health,
         inventory::{Inventory, is_linked},
     },
@@ -27,6 +28,9 @@ pub struct Report {
     pub install: InstallReport,
     /// `None` if they could not be read.
     pub budgets: Option<Vec<BudgetReport>>,
+    /// Only where the drain guard is on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guard: Option<GuardReport>,
     pub findings: Vec<Finding>,
     pub unseen: Vec<String>,
 }
@@ -105,6 +109,7 @@ impl Report {
         inventory: &Inventory,
         namespace: Option<&str>,
         analyses: &[PdbAnalysis],
+        guard: Option<GuardReport>,
         findings: Vec<Finding>,
         pods_left_linked: Option<usize>,
     ) -> Self {
@@ -127,6 +132,7 @@ impl Report {
             verdict: Verdict::of(&findings, inventory.unseen.is_incomplete),
             namespace: namespace.map(Into::into),
             install,
+            guard,
             budgets: inventory.pdbs.as_ref().map(|_| analyses.iter().map(BudgetReport::of).collect()),
             findings,
             unseen: inventory.unseen.notes.clone(),

@@ -31,6 +31,13 @@ pub fn write(report: &Report, page: &mut Page) {
     if report.install.flags_known && !report.install.count_misscheduled {
         page.line("  Without --count-misscheduled, a PDB does not pace Karpenter, and dead nodes do not use it up.");
     }
+    match &report.guard {
+        Some(guard) => guard.write(page),
+        None if report.install.flags_known => {
+            page.line("  Without --guard-drains, a drain does not wait for these PDBs.")
+        }
+        None => {}
+    }
     findings::write(&report.findings, page);
     page.unseen(&report.unseen);
     verdict(report.verdict, &report.findings, page);

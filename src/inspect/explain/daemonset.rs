@@ -12,6 +12,7 @@ use crate::{
         eviction,
         pdb_status::Numbers,
         placement::{self, Cause},
+        scale,
     },
     inspect::{
         accounting::{self, Accounting},
@@ -20,7 +21,7 @@ use crate::{
         findings::{self, Finding},
         inventory::{Inventory, is_linked},
     },
-    model::{DaemonSet, DaemonSetStatus, Limit, Node, Pdb, Pod, Taint},
+    model::{self, DaemonSet, DaemonSetStatus, Limit, Pdb, Pod, Taint},
 };
 
 /// The JSON form of these types is a public contract. A part is `None` if it could not be read.
@@ -31,6 +32,8 @@ pub struct Report {
     pub name: String,
     pub replicas: i32,
     pub count_misscheduled: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_replicas: Option<i32>,
     pub status: DaemonSetStatus,
     pub nodes: Option<Nodes>,
     pub pods: Option<Pods>,
@@ -133,6 +136,7 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
         name: name.into(),
         replicas: inventory.replicas(&daemonset),
         count_misscheduled: inventory.counts_misscheduled(&daemonset),
+        min_replicas: scale::floor(&daemonset),
         status: daemonset.status.clone(),
         nodes: inventory.nodes.as_ref().map(|nodes| Nodes::of(nodes, &daemonset)),
         pods: pods.as_ref().map(|pods| Pods::of(pods, &daemonset, &inventory)),
@@ -144,7 +148,7 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
 }
 
 impl Nodes {
-    fn of(nodes: &BTreeMap<String, Node>, daemonset: &DaemonSet) -> Self {
+    fn of(nodes: &model::Nodes, daemonset: &DaemonSet) -> Self {
         let mut groups = BTreeMap::<Vec<Cause>, Vec<String>>::new();
         for (name, node) in nodes {
             groups.entry(placement::causes_against(daemonset.pod_spec(), node)).or_default().push(name.clone());

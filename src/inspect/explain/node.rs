@@ -17,6 +17,7 @@ use crate::{
         analysis::PdbAnalysis,
         cluster,
         findings::{self, Finding},
+        guard::NodeGuard,
         install::Health,
         inventory::{Inventory, daemonset_of, is_linked},
     },
@@ -31,6 +32,9 @@ struct Report {
     cordoned: bool,
     taints: Vec<String>,
     pods: Vec<PodReport>,
+    /// Only where the drain guard is on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    guard: Option<NodeGuard>,
     /// About the install, and the PDBs of these pods.
     findings: Vec<Finding>,
     unseen: Vec<String>,
@@ -84,7 +88,8 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<()> {
     };
     cluster::read_details(&client, &mut inventory, applies).await;
     let mut findings = findings::of_install(&inventory, &[]);
-    findings.extend(PdbAnalysis::all(&inventory, applies).flat_map(|analysis| findings::of_pdb(&analysis)));
+    let analyses = Vec::from_iter(PdbAnalysis::all(&inventory, applies));
+    findings.extend(analyses.iter().flat_map(findings::of_pdb));
     let mut reports = Vec::new();
     for pod in &pods {
         reports.push(PodReport {
@@ -102,8 +107,9 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<()> {
         cordoned: node.spec.unschedulable,
         taints: node.hard_taints().map(Taint::to_string).collect(),
         pods: reports,
+        guard: NodeGuard::of(&node, &inventory, &analyses),
         findings,
-        unseen: inventory.unseen.notes,
+        unseen: inventory.unseen.notes.clone(),
     };
     output::show(&report, global.output, write)
 }
@@ -141,11 +147,10 @@ async fn drain(client: &Client, pod: &Pod, node: &Node, inventory: &Inventory) -
 }
 
 fn karpenter(pod: &Pod, node: &Node, inventory: &Inventory) -> Outcome {
-    let taint = Taint { key: "karpenter.sh/disrupted".into(), value: String::new(), effect: "NoSchedule".into() };
     if pod.is_finished() {
         return Action::Skips.because("it has finished");
     }
-    if placement::tolerates(&pod.spec, &taint) {
+    if placement::tolerates(&pod.spec, &Taint::of_karpenter()) {
         return Action::Skips.because("it tolerates karpenter.sh/disrupted, and stays until the node goes");
     }
     if pod.is_terminating() {
@@ -195,6 +200,7 @@ fn write(report: &Report, page: &mut Page) {
             page.labelled(colour, &format!("  {who} {does}"), &format!(": {reason}."));
         }
     }
+    report.guard.iter().for_each(|guard| guard.write(page));
     findings::write(&report.findings, page);
     page.unseen(&report.unseen);
 }

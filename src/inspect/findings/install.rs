@@ -2,7 +2,7 @@
 
 use k8s_openapi::jiff::SignedDuration;
 
-use super::{
+use super::finding::{
     Finding,
     Severity::{Error, Warning},
 };

@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::{
-    Finding,
-    Severity::{Error, Warning},
-    pods,
+    finding::{
+        Finding,
+        Severity::{Error, Warning},
+    },
+    guard, pods,
 };
 use crate::{
     domain::{
@@ -22,7 +24,7 @@ use crate::{
         inventory::is_linked,
     },
     model::{Limit, Pod},
-    names::{APP, LINK_ANNOTATION},
+    names::{APP, GUARD_ANNOTATION, LINK_ANNOTATION},
     text::{counted, some_of},
 };
 
@@ -33,7 +35,17 @@ pub fn of_pdb(analysis: &PdbAnalysis) -> Vec<Finding> {
     let mut found = Vec::from_iter(state(analysis));
     found.extend(never_allows(analysis, accounting.as_ref()));
     found.extend(accounting.iter().flat_map(|it| &it.causes).map(|entry| pods::of_entry(entry, analysis)));
-    let checks = [no_scale, mixed, two_budgets, empty_dir, link_refused, link_hazard, odd_annotation];
+    let checks = [
+        no_scale,
+        mixed,
+        two_budgets,
+        empty_dir,
+        link_refused,
+        link_hazard,
+        odd_annotation,
+        guard::unguarded,
+        guard::invalid_floor,
+    ];
     found.extend(checks.into_iter().filter_map(|check| check(analysis)));
     found.into_iter().map(|finding| Finding { subject: analysis.subject(), ..finding }).collect()
 }
@@ -234,9 +246,14 @@ fn link_hazard(analysis: &PdbAnalysis) -> Option<Finding> {
 
 fn odd_annotation(analysis: &PdbAnalysis) -> Option<Finding> {
     for object in [&analysis.pdb.metadata].into_iter().chain(analysis.daemonsets.iter().map(|it| &it.metadata)) {
-        if let Some(value) = object.annotations.link.as_deref().filter(|value| !["true", "false"].contains(value)) {
-            let message = format!("{LINK_ANNOTATION} on {} is {value:?}, which is taken as \"false\".", object.name);
-            return Some(Warning.finding("UnknownAnnotationValue", message, "Set it to \"true\" or \"false\"."));
+        let annotations = &object.annotations;
+        for (name, value) in
+            [(LINK_ANNOTATION, annotations.link.as_deref()), (GUARD_ANNOTATION, annotations.guard_drains.as_deref())]
+        {
+            if let Some(value) = value.filter(|value| !["true", "false"].contains(value)) {
+                let message = format!("{name} on {} is {value:?}, which is taken as \"false\".", object.name);
+                return Some(Warning.finding("UnknownAnnotationValue", message, "Set it to \"true\" or \"false\"."));
+            }
         }
     }
     None

@@ -1,6 +1,6 @@
 //! A finding for each cause by which a PDB allows fewer or more evictions than its limit.
 
-use super::{Finding, Severity::Warning};
+use super::finding::{Finding, Severity::Warning};
 use crate::{
     domain::eviction,
     inspect::{
@@ -95,6 +95,15 @@ pub fn of_entry(entry: &Entry, analysis: &PdbAnalysis) -> Finding {
             "UnmanagedPods",
             format!("In no scale, for want of a controller: {these}"),
             "Take them out of its selector.",
+        ),
+        (Cause::Floor, _) => (
+            "BelowMinReplicas",
+            format!(
+                "{owner} is {} below its floor, {}",
+                counted(number, "node"),
+                detail.as_deref().unwrap_or_default()
+            ),
+            "Add nodes for it, or lift the floor: kubectl annotate daemonset NAME daemonset-scale.io/min-replicas-",
         ),
         (Cause::CountDiffers, _) => (
             "CountDiffers",

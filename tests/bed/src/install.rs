@@ -6,7 +6,7 @@ use k8s_openapi::ByteString;
 use serde_json::Value;
 
 use crate::{
-    API, API_SERVICE, Cluster, Component, Json, Replica, VALIDATING_WEBHOOK, WEBHOOK,
+    API, API_SERVICE, Cluster, Component, GUARD_WEBHOOK, Json, Replica, VALIDATING_WEBHOOK, WEBHOOK,
     balancer::Routing,
     client::Client,
     eventually,
@@ -38,7 +38,7 @@ impl Cluster {
         });
         eventually("our API's answer", 200, || self.admin.fetch(API).code);
         eventually("webhooks without a caBundle", 0, || {
-            let configurations = [WEBHOOK, VALIDATING_WEBHOOK].map(|path| self.admin.fetch(path).body);
+            let configurations = [WEBHOOK, VALIDATING_WEBHOOK, GUARD_WEBHOOK].map(|path| self.admin.fetch(path).body);
             let webhooks = configurations.iter().flat_map(|it| it["webhooks"].items());
             webhooks.filter(|webhook| webhook["clientConfig"]["caBundle"].is_null()).count()
         });

@@ -1,5 +1,5 @@
 //! The kubelets of all nodes. They mark bound pods Running and Ready and finish deletions, and they
-//! really run the pods whose image is ours.
+//! really run our replicas and hook Jobs.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -69,10 +69,12 @@ impl Kubelets {
         if pod["spec"]["nodeName"].is_null() {
             return;
         }
+        let container = &pod["spec"]["containers"][0];
+        let is_guard_pod = container["args"][0] == "pause";
         let mut replicas = self.replicas.lock().unwrap();
         if let Some(replica) = replicas.get(pod.uid()) {
             replica.is_ending.fetch_or(is_ending, Ordering::Relaxed);
-        } else if is_new && pod["spec"]["containers"][0]["image"].text().contains("daemonset-scale") {
+        } else if is_new && !is_guard_pod && container["image"].text().contains("daemonset-scale") {
             let host = FIRST_POD_HOST + self.next_host.fetch_add(1, Ordering::Relaxed) % 120;
             replicas.insert(pod.uid().into(), Replica::start(pod, self.plane.ip(host), self));
         } else if is_new || is_ending && event != "DELETED" {
@@ -80,7 +82,11 @@ impl Kubelets {
                 (self.clone(), !self.held.lock().unwrap().contains(pod["metadata"]["namespace"].text()));
             RUNTIME.spawn(async move {
                 let _turn = this.writers.acquire().await;
-                if is_new {
+                if is_new && is_guard_pod && this.plane.options.is_observed && is_full(&this.plane.admin, &pod).await {
+                    let status = json!({"phase": "Failed", "reason": "OutOfpods", "message": "Node didn't have enough resource: pods"});
+                    let patch = json!({"metadata": {"uid": pod.uid()}, "status": status});
+                    insist(&this.plane.admin, "PATCH", &format!("{}/status", pod_path(&pod)), STRATEGIC, &patch).await
+                } else if is_new {
                     report(&this.plane.admin, &pod, "Running", is_ready).await
                 } else {
                     finish(&this.plane.admin, &pod).await
@@ -117,6 +123,15 @@ async fn follow(api: Client, kubelets: Weak<Kubelets>) {
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
+}
+
+/// A pod that names its node has bypassed the scheduler, so it is the kubelet that finds no slot for it.
+async fn is_full(api: &Client, pod: &Value) -> bool {
+    let name = pod["spec"]["nodeName"].text();
+    let node = api.exchange("GET", &format!("/api/v1/nodes/{name}"), "", &Value::Null).await.body;
+    let pods =
+        api.exchange("GET", &format!("/api/v1/pods?fieldSelector=spec.nodeName={name}"), "", &Value::Null).await.body;
+    node["status"]["allocatable"]["pods"].text().parse().is_ok_and(|slots: usize| pods["items"].items().len() > slots)
 }
 
 /// Writes a pod's status. Its address is never dialled, but an endpoint may not be a loopback one.

@@ -6,6 +6,7 @@ mod audit;
 mod balancer;
 pub mod client;
 mod cluster;
+pub mod guard;
 mod install;
 mod kubelet;
 mod liveness;
@@ -36,6 +37,8 @@ pub const API_SERVICE: &str = "/apis/apiregistration.k8s.io/v1/apiservices/v1.da
 pub const WEBHOOK: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/daemonset-scale";
 pub const VALIDATING_WEBHOOK: &str =
     "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/daemonset-scale";
+pub const GUARD_WEBHOOK: &str =
+    "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/daemonset-scale-guard";
 pub const OUR_ACCOUNT: &str = "system:serviceaccount:daemonset-scale:daemonset-scale";
 pub const DISRUPTION_CONTROLLER: &str = "system:serviceaccount:kube-system:disruption-controller";
 

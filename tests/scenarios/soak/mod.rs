@@ -2,6 +2,7 @@
 //!
 //! `SOAK_SEED` and `SOAK_ROUNDS` steer it; `scripts/soak` sets them for a long run.
 
+mod drains;
 mod model;
 
 use std::{collections::BTreeSet, env, thread};
@@ -243,9 +244,12 @@ impl Soak {
     }
 }
 
+fn setting(name: &str, default: u64) -> u64 {
+    env::var(name).map_or(default, |text| text.parse().expect(name))
+}
+
 /// Every change occurs once before any occurs again.
 fn run(counts_misscheduled: bool, changes: &[Change]) {
-    let setting = |name, default| env::var(name).map_or(default, |text| text.parse::<u64>().expect(name));
     let (seed, rounds) = (setting("SOAK_SEED", 2), setting("SOAK_ROUNDS", changes.len() as u64));
     println!("seed {seed}, {rounds} rounds");
     let nodes = (0..6).map(|at| (format!("worker-{at}"), Node::default())).collect();

@@ -1,0 +1,196 @@
+{{- if .Values.guardDrains -}}
+{{- $image := include "daemonset-scale.image" . -}}
+# The server keeps its reservations here. It also controls the guard pods, so that drains evict them.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: daemonset-scale-guard
+  {{- include "daemonset-scale.here" . | nindent 2 }}
+---
+# It matches no node. The server makes each guard pod from its template, with this DaemonSet as a second owner.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: daemonset-scale-guard
+  {{- include "daemonset-scale.here" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: daemonset-scale-guard
+  template:
+    metadata:
+      # Another name, so that the Service and the PDB do not select these pods.
+      labels:
+        {{- merge (dict "app.kubernetes.io/name" "daemonset-scale-guard" "sidecar.istio.io/inject" "false") (.Values.commonLabels | default dict) | toYaml | nindent 8 }}
+      annotations:
+        {{- merge (dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "true" "linkerd.io/inject" "disabled") (.Values.commonAnnotations | default dict) | toYaml | nindent 8 }}
+    spec:
+      nodeSelector:
+        daemonset-scale.io/no-node: "true"
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 0
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      # Karpenter would not evict a pod that tolerates its NoSchedule taint.
+      tolerations:
+        - {operator: Exists, effect: NoExecute}
+      securityContext:
+        {{- merge (dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault")) (pick (.Values.podSecurityContext | default dict) "runAsUser" "runAsGroup") | toYaml | nindent 8 }}
+      containers:
+        - name: pause
+          image: {{ quote $image }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [pause]
+          resources:
+            requests: {cpu: 1m, memory: 4Mi}
+            limits: {memory: 32Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+---
+# It fails closed: while the server is down, a guarded node does not drain. No other eviction reaches it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: daemonset-scale-guard
+  {{- include "daemonset-scale.metadataWithCA" . | nindent 2 }}
+webhooks:
+  - {{ include "daemonset-scale.webhook" (list . "guard" 10) | indent 4 | trim }}
+    sideEffects: NoneOnDryRun
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods/eviction], operations: [CREATE], scope: Namespaced}
+    matchConditions:
+      - name: guard-pods-only
+        expression: request.namespace == '{{ .Release.Namespace }}' && request.name.startsWith('daemonset-scale-guard-')
+---
+# These two roles are all that the guard needs, so that it also works beside the read-only install.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: daemonset-scale:guard
+  {{- include "daemonset-scale.metadata" . | nindent 2 }}
+rules:
+  # To find the guarded pods, their health and their nodes.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
+  # To report reservations, and guard pods that fail.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  {{- include "daemonset-scale.otherScales" . | nindent 2 }}
+  {{- if include "daemonset-scale.keepsCertificate" . }}
+  # To set the caBundle. The admission policy narrows the patch.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations]
+    resourceNames: [daemonset-scale-guard]
+    verbs: [get, list, watch, patch]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: daemonset-scale:guard
+  {{- include "daemonset-scale.metadata" . | nindent 2 }}
+{{ include "daemonset-scale.grant" (list . "ClusterRole" "daemonset-scale:guard") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: daemonset-scale:guard
+  {{- include "daemonset-scale.here" . | nindent 2 }}
+rules:
+  # To keep the guard pods. The admission policies hold this to exactly those.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, create, delete]
+  # To keep the reservations.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [daemonset-scale-guard]
+    verbs: [get, list, watch, patch]
+  {{- include "daemonset-scale.leaseRule" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: daemonset-scale:guard
+  {{- include "daemonset-scale.here" . | nindent 2 }}
+{{ include "daemonset-scale.grant" (list . "Role" "daemonset-scale:guard") }}
+{{- if .Values.fence.enabled }}
+---
+# The right to create a pod is the right to run anything on any node. This holds ours to the guard pod.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: daemonset-scale-guard
+  {{- include "daemonset-scale.metadata" . | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    {{- include "daemonset-scale.constraintDefaults" "daemonset-scale-guard" | nindent 4 }}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: "*"}
+      - apiGroups: [admissionregistration.k8s.io]
+        apiVersions: [v1]
+        resources: [validatingwebhookconfigurations]
+        operations: [UPDATE]
+        scope: "*"
+  {{- include "daemonset-scale.onlyOurAccount" . | nindent 2 }}
+  variables:
+    - {name: image, expression: {{ printf "'%s'" $image | quote }}}
+    - {name: pods, expression: "request.kind.kind == 'Pod' ? [dyn(object)] : []"}
+  validations:
+    {{- include "daemonset-scale.onlyCABundles" . | nindent 4 }}
+    - message: daemonset-scale may only create a guard pod, with its name, label and owners
+      reason: Forbidden
+      expression: |-
+        variables.pods.all(pod, request.namespace == '{{ .Release.Namespace }}' &&
+          pod.metadata.name.startsWith('daemonset-scale-guard-') && !has(pod.metadata.finalizers) &&
+          pod.metadata.?labels[?'app.kubernetes.io/name'].orValue('') == 'daemonset-scale-guard' &&
+          pod.metadata.?ownerReferences.orValue([]).map(owner, owner.kind + '/' + owner.name) ==
+            ['ConfigMap/daemonset-scale-guard', 'DaemonSet/daemonset-scale-guard'])
+    - message: daemonset-scale may only create a guard pod, which has no volume, token, host access or critical priority
+      reason: Forbidden
+      expression: |-
+        variables.pods.all(pod, has(pod.spec.nodeName) && !pod.spec.?automountServiceAccountToken.orValue(true) &&
+          pod.spec.all(key, key in ['automountServiceAccountToken', 'containers', 'dnsPolicy', 'enableServiceLinks',
+            'imagePullSecrets', 'nodeName', 'nodeSelector', 'preemptionPolicy', 'priority', 'priorityClassName',
+            'restartPolicy', 'schedulerName', 'securityContext', 'serviceAccount', 'serviceAccountName',
+            'terminationGracePeriodSeconds', 'tolerations']) &&
+          pod.spec.?priority.orValue(0) <= 1000000000 && pod.spec.terminationGracePeriodSeconds == 0 &&
+          pod.spec.?tolerations.orValue([]).all(it, it.?effect.orValue('') == 'NoExecute' ||
+            it.?key.orValue('') == 'node.kubernetes.io/memory-pressure'))
+    - message: daemonset-scale may only create a guard pod, which runs the pause command of the server's own image
+      reason: Forbidden
+      expression: |-
+        variables.pods.all(pod, size(pod.spec.containers) == 1 && pod.spec.containers.all(container,
+          container.image == variables.image && container.?args.orValue([]) == ['pause'] &&
+          container.all(key, key in ['args', 'image', 'imagePullPolicy', 'name', 'resources', 'securityContext',
+            'terminationMessagePath', 'terminationMessagePolicy']) &&
+          container.resources.?requests.orValue({}) == {'cpu': '1m', 'memory': '4Mi'} &&
+          container.resources.?limits.?memory.orValue('') == '32Mi'))
+    - message: daemonset-scale may only create a guard pod, which has no privilege
+      reason: Forbidden
+      expression: |-
+        variables.pods.all(pod, pod.spec.?securityContext.?runAsNonRoot.orValue(false) &&
+          pod.spec.securityContext.?seccompProfile.?type.orValue('') == 'RuntimeDefault' &&
+          pod.spec.containers.map(container, container.?securityContext.orValue({})).all(context,
+            !context.?allowPrivilegeEscalation.orValue(true) && context.?readOnlyRootFilesystem.orValue(false) &&
+            context.?capabilities.orValue({}) == {'drop': ['ALL']} &&
+            context.all(key, key in ['allowPrivilegeEscalation', 'capabilities', 'readOnlyRootFilesystem', 'runAsUser'])) &&
+          pod.spec.securityContext.all(key,
+            key in ['fsGroup', 'runAsGroup', 'runAsNonRoot', 'runAsUser', 'seLinuxOptions', 'seccompProfile']) &&
+          !pod.spec.securityContext.?seLinuxOptions.?type.hasValue())
+---
+{{ include "daemonset-scale.binding" (list . "daemonset-scale-guard") }}
+{{- end }}
+{{- end }}

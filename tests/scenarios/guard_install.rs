@@ -1,0 +1,147 @@
+//! What the drain guard adds to an install, and that all of it goes again.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+use testbed::{Json, Lease, NAMESPACE, Scene, eventually, guard::PODS, objects::merged, process::Process};
+
+use crate::{
+    GUARDED, assert_has, bare, check, codes, guard::drain_all, helm_install, may, options, owners, shared, snippet,
+    uninstall::assert_nothing_left, webhooks, with_guard,
+};
+
+fn leftovers(scene: &Scene) -> Vec<String> {
+    let kinds = "pods,configmaps,daemonsets.apps,validatingwebhookconfigurations,validatingadmissionpolicies,clusterroles,roles";
+    let all = scene.kubectl(&format!("get {kinds} -A -o name")).success();
+    all.lines().filter(|name| name.contains("scale-guard") || name.contains("scale:guard")).map(String::from).collect()
+}
+
+#[test]
+fn without_it_there_is_no_right_and_no_webhook_and_check_suggests_it() {
+    let scene = shared(1);
+    assert_eq!((leftovers(&scene).len(), may(&scene, "create pods -n daemonset-scale")), (0, false));
+    scene.daemonset("agent", 1, testbed::guard::tolerant());
+    scene.budget("agent", json!({"maxUnavailable": 1}));
+    scene.await_agent(1);
+    assert_eq!(codes(&check(&scene, "-o json").json(), "/agent"), ["PacesNothing"]);
+    scene.merge("poddisruptionbudgets/agent", testbed::guard::annotated());
+    assert_eq!(codes(&check(&scene, "-o json").json(), "/agent"), ["GuardOff"]);
+    assert_has(&check(&scene, "--guard-drains").success(), "It guards 1 PDB");
+}
+
+#[test]
+fn the_policy_admits_the_guard_pod_and_no_other() {
+    let scene = with_guard(1);
+    scene.guarded_agent(1, json!({"maxUnavailable": 1}));
+    let stored = scene.guard_pods().remove(0);
+    let metadata = json!({"name": "daemonset-scale-guard-new", "labels": stored["metadata"]["labels"], "ownerReferences": stored["metadata"]["ownerReferences"]});
+    let pod = json!({"metadata": metadata, "spec": stored["spec"]});
+    let us = scene.client_as(NAMESPACE, "daemonset-scale");
+    let create = |pod: &Value| us.call("POST", &format!("{PODS}?dryRun=All"), pod);
+    create(&pod).ok();
+
+    let container =
+        |change: Value| json!({"spec": {"containers": [merged(stored["spec"]["containers"][0].clone(), change)]}});
+    for change in [
+        json!({"metadata": {"name": "other"}}),
+        json!({"metadata": {"labels": {"app.kubernetes.io/name": "daemonset-scale"}}}),
+        json!({"metadata": {"ownerReferences": null}}),
+        json!({"metadata": {"finalizers": ["example.com/hold"]}}),
+        json!({"spec": {"hostNetwork": true}}),
+        json!({"spec": {"hostPID": true}}),
+        json!({"spec": {"automountServiceAccountToken": true}}),
+        json!({"spec": {"volumes": [{"name": "host", "hostPath": {"path": "/"}}]}}),
+        json!({"spec": {"priorityClassName": "system-node-critical", "priority": null, "preemptionPolicy": null}}),
+        json!({"spec": {"tolerations": [{"operator": "Exists"}]}}),
+        json!({"spec": {"initContainers": [{"name": "first", "image": "other.invalid/other"}]}}),
+        json!({"spec": {"securityContext": {"runAsNonRoot": false}}}),
+        json!({"spec": {"securityContext": {"sysctls": [{"name": "kernel.shm_rmid_forced", "value": "0"}]}}}),
+        container(json!({"image": "other.invalid/other"})),
+        container(json!({"args": ["serve"]})),
+        container(json!({"command": ["sh"]})),
+        container(json!({"envFrom": [{"secretRef": {"name": "daemonset-scale-tls"}}]})),
+        container(json!({"ports": [{"containerPort": 80, "hostPort": 80}]})),
+        container(json!({"resources": {"requests": {"cpu": "64"}}})),
+        container(json!({"securityContext": {"privileged": true, "allowPrivilegeEscalation": true}})),
+        container(json!({"securityContext": {"capabilities": {"add": ["SYS_ADMIN"]}}})),
+    ] {
+        let answer = create(&merged(pod.clone(), change.clone()));
+        assert!(answer.message().contains("may only create a guard pod"), "{change}: {answer:?}");
+    }
+    assert!(!may(&scene, &format!("create pods -n {}", scene.namespace)));
+    let replica = format!("{PODS}/{}?dryRun=All", scene.leader().name());
+    assert_has(us.call("DELETE", &replica, &Value::Null).message(), "may not delete a pod");
+}
+
+#[test]
+fn a_guard_pods_process_ends_on_sigterm() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let mut process = Process::spawn(Command::new(options().binary).arg("pause").env_clear(), log.path());
+    // As a container's first process, it would ignore a signal that it does not catch.
+    eventually("a handler for SIGTERM", true, || {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
+        let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+        u64::from_str_radix(caught.trim(), 16).unwrap() & 1 << 14 != 0
+    });
+    process.signal("TERM");
+    eventually("its exit code", Some(0), || process.exit_code());
+}
+
+#[test]
+fn kubectl_removes_all_of_it_by_annotation_by_flag_and_by_uninstall() {
+    let scene = Scene::new(Lease::pooled(options(), GUARDED).for_good(), 2);
+    scene.guarded_agent(2, json!({"maxUnavailable": 1}));
+    let set_annotation = |value: Value| {
+        scene.merge(
+            "poddisruptionbudgets/agent",
+            json!({"metadata": {"annotations": {"daemonset-scale.io/guard-drains": value}}}),
+        )
+    };
+    let stored = || {
+        (
+            scene.guard_pods().len(),
+            scene.admin.get(&format!("{}/daemonset-scale-guard", testbed::guard::CONFIG_MAPS))["data"].take(),
+        )
+    };
+    let reserve = || {
+        scene.set_cordoned("worker-0", false);
+        scene.await_guard_pods(2);
+        scene.await_admission("worker-0");
+    };
+
+    reserve();
+    set_annotation(Value::Null);
+    eventually("guard pods and stored state", (0, Value::Null), stored);
+
+    // kubectl apply deletes no object, so the server itself must clear up.
+    set_annotation(json!("true"));
+    reserve();
+    scene.kubectl("apply -k manifests/overlays/count-misscheduled").success();
+    eventually("guard pods and stored state", (0, Value::Null), stored);
+    scene.shell(&snippet("docs/operations.md", "guard-off")).success();
+    eventually("what is left", [""; 0], || leftovers(&scene));
+
+    scene.kubectl(&format!("apply -k {GUARDED}")).success();
+    scene.await_install();
+    reserve();
+    scene.shell(&snippet("docs/operations.md", "uninstall")).success();
+    assert_nothing_left(&scene, &owners(&scene, "agent"));
+}
+
+#[test]
+fn helm_adds_it_to_the_read_only_install_under_restricted_pod_security_and_removes_it() {
+    let scene = bare(4);
+    let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
+    scene.admin.create("/api/v1/namespaces", &json!({"metadata": {"name": NAMESPACE, "labels": labels}}));
+    let values = "--set link=off,imagePullSecrets[0].name=pull,image.repository=registry.invalid/daemonset-scale";
+    helm_install(&scene, NAMESPACE, &format!("{values},guardDrains=true"));
+    assert_eq!(webhooks(&scene), ["guard"]);
+    scene.guarded_agent(4, json!({"maxUnavailable": 1}));
+    let (guard, server) = (scene.guard_pods().remove(0)["spec"].take(), scene.leader().pod["spec"].clone());
+    assert_eq!(guard["containers"][0]["image"].text(), server["containers"][0]["image"]);
+    assert_eq!(guard["imagePullSecrets"], server["imagePullSecrets"]);
+    drain_all(&scene, 1);
+
+    helm_install(&scene, NAMESPACE, values);
+    eventually("what is left", [""; 0], || leftovers(&scene));
+}
