@@ -131,6 +131,40 @@ spec:
           ).all(maps, [maps[0], maps[1]].all(side, side.all(key,
             key in maps[2] || key in maps[0] && key in maps[1] && maps[0][key] == maps[1][key]))))
 ---
+# A nudge through the status subresource could also set disruptionsAllowed. This holds it to the annotation.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: daemonset-scale-nudge
+  labels:
+    app.kubernetes.io/name: daemonset-scale
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    # Defaults, spelled out so that a server-side apply sees no difference.
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+    resourceRules:
+      - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets/status], operations: [UPDATE], scope: "*"}
+  matchConditions:
+    - name: only-our-account
+      expression: request.userInfo.username == 'system:serviceaccount:daemonset-scale:daemonset-scale'
+  variables:
+    - {name: new, expression: dyn(object)}
+    - {name: old, expression: dyn(oldObject)}
+  validations:
+    - message: daemonset-scale may only set its own annotation through the status of a budget
+      reason: Forbidden
+      expression: |-
+        [
+          [variables.old, variables.new, dyn(['metadata'])],
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'annotations'])],
+          [variables.old.metadata.?annotations.orValue({}), variables.new.metadata.?annotations.orValue({}),
+            dyn(['daemonset-scale.io/nudged-at'])]
+        ].all(maps, [maps[0], maps[1]].all(side, side.all(key,
+          key in maps[2] || key in maps[0] && key in maps[1] && maps[0][key] == maps[1][key])))
+---
 # A webhook on the status can also change metadata, and so get a PDB collected, keep it from being deleted, or opt it
 # out. The disruption controller itself never changes any of these.
 apiVersion: admissionregistration.k8s.io/v1
@@ -180,6 +214,16 @@ metadata:
     app.kubernetes.io/name: daemonset-scale
 spec:
   policyName: daemonset-scale-webhooks
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: daemonset-scale-nudge
+  labels:
+    app.kubernetes.io/name: daemonset-scale
+spec:
+  policyName: daemonset-scale-nudge
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1

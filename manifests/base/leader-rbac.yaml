@@ -7,10 +7,14 @@ metadata:
   labels:
     app.kubernetes.io/name: daemonset-scale
 rules:
-  # To link and unlink pods. The admission policy narrows the patch.
+  # To link and unlink pods. OwnerReferencesPermissionEnforcement demands delete for that, and the policy refuses a real one.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, patch]
+  # To wake the disruption controller with an annotation, through the status if a policy refuses the PDB itself.
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets, poddisruptionbudgets/status]
+    verbs: [patch]
   # To report what was done, and what was refused.
   - apiGroups: [""]
     resources: [events]
@@ -23,15 +27,6 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
-  # To wake the disruption controller with an annotation. The admission policy narrows the patch.
-  - apiGroups: [policy]
-    resources: [poddisruptionbudgets]
-    verbs: [patch]
-  # For the uninstall hook, which stops the server from linking again by deleting this first.
-  - apiGroups: [apiregistration.k8s.io]
-    resources: [apiservices]
-    resourceNames: [v1.daemonset-scale.io]
-    verbs: [delete]
   # For a PDB that also selects other workloads' pods: their scales, and a ReplicaSet's Deployment.
   - apiGroups: ["*"]
     resources: ["*/scale"]
@@ -39,6 +34,10 @@ rules:
   - apiGroups: [apps]
     resources: [replicasets]
     verbs: [get]
+  # The same in a few requests, for a PDB that selects many.
+  - apiGroups: [apps]
+    resources: [replicasets, deployments, statefulsets]
+    verbs: [list]
   # To set the caBundle. The admission policy narrows the patch.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]

@@ -126,7 +126,7 @@ spec:
           # A frozen replica holds up every PDB in the cluster. It cannot act on SIGTERM, so it gets no time to.
           livenessProbe:
             httpGet: {path: /livez, port: health}
-            periodSeconds: 2
-            timeoutSeconds: 2
+            periodSeconds: 1
+            timeoutSeconds: 1
             failureThreshold: 3
             terminationGracePeriodSeconds: 1

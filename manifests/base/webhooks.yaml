@@ -26,6 +26,14 @@ webhooks:
         expression: >-
           has(object.status.conditions) &&
           object.status.conditions.exists(it, it.type == 'DisruptionAllowed' && it.reason == 'SyncFailed')
+      # Other workloads' PDBs never wait for us. A failure that names nobody gets here once we have nudged its PDB.
+      - name: known-to-be-ours
+        expression: >-
+          object.status.?conditions.orValue([]).exists(it,
+            ['daemonsets.apps', 'daemonset-scale.io'].exists(name, it.?message.orValue('').contains(name))) ||
+          object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue()
+      - name: not-our-own-nudge
+        expression: request.userInfo.username != 'system:serviceaccount:daemonset-scale:daemonset-scale'
       - name: needs-a-scale
         expression: >-
           has(oldObject.spec.maxUnavailable) ||

@@ -24,11 +24,19 @@ guardOwnerReferences: true
 # Links a pod as it is created. Your admission policies then see the link on new pods, and can refuse those.
 linkOnCreate: false
 namespaces:
-  # Empty means all. Outside these we link, nudge and complete nothing.
+  # Empty means all. Outside these the server links, nudges, completes and guards nothing, and has no right to write.
   include: []
   exclude: []
 # Grants delete on pods, which this admission plugin (on in OpenShift) demands for any change of owners.
 ownerReferencesPermissionEnforcement: false
+
+apiService:
+  # false is the webhook-only install. It needs link: "off" and fallback: all.
+  enabled: true
+
+hooks:
+  # The Jobs that remove links after an upgrade and before an uninstall. Turn them off under Argo CD.
+  enabled: true
 
 fence:
   # ValidatingAdmissionPolicies that narrow what our ServiceAccount and our webhook can write. They need Kubernetes 1.30.

@@ -17,13 +17,13 @@ use crate::{
     domain::{
         completion::complete,
         coverage::{Cluster, Uncounted, Workloads},
-        sync_failure::blames_another_owner,
+        sync_failure::{self, PROBE, PROBE_ANSWER, PROBE_STALE},
     },
     metrics::METRICS,
     model::{DISRUPTION_ALLOWED, DaemonSet, OwnerReference, Partial, PdbStatus, compare_versions},
+    names,
     patches::{self, Operation},
-    state::{Snapshot, Unknown},
-    timings::FALLBACK_PATIENCE,
+    state::{Caches, Snapshot, Unknown},
 };
 
 /// Why a write stays a failure.
@@ -39,6 +39,7 @@ enum Declined {
     /// It has no scale subresource, or is deleted.
     OwnerWithoutScale,
     UnreadableScale,
+    TooManyOwners,
 }
 
 #[derive(Debug)]
@@ -48,10 +49,12 @@ enum Step {
         reason: &'static str,
     },
     /// The sync fails with us too, and with this message.
-    Fail(String),
+    Fail(String, Declined),
     ReadScales(Vec<OwnerReference>),
     /// The cache lacks it, so it is either deleted or brand new.
     FindDaemonSet(OwnerReference),
+    /// The pods that came before the PDB.
+    List,
     /// For the caches to change.
     Wait,
     Decline(Declined),
@@ -66,13 +69,14 @@ struct Write<'a> {
 }
 
 impl Declined {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::NotCovered,
         Self::StaleCache,
         Self::Behind,
         Self::Superseded,
         Self::OwnerWithoutScale,
         Self::UnreadableScale,
+        Self::TooManyOwners,
     ];
 
     fn label(self) -> [(&'static str, &'static str); 1] {
@@ -83,6 +87,7 @@ impl Declined {
             Self::Superseded => "superseded",
             Self::OwnerWithoutScale => "owner_without_scale",
             Self::UnreadableScale => "unreadable_scale",
+            Self::TooManyOwners => "too_many_owners",
         };
         [("reason", reason)]
     }
@@ -111,15 +116,27 @@ impl Admission {
         let (Some(failure), Some(version)) = (sent.sync_failure(), &new.metadata.resource_version) else {
             return Response::Admit;
         };
+        if review.dry_run && failure == PROBE {
+            return rewording(sent, if self.state.read(Caches::is_fresh) { PROBE_ANSWER } else { PROBE_STALE });
+        }
+        // Our own nudge through the status subresource carries the old failure along.
+        if review.options.as_ref().is_some_and(|options| options.0.get("fieldManager") == Some(&json!(names::APP))) {
+            return Response::Admit;
+        }
+
         let write = Write { namespace, name: &review.name, version, failure };
-        let (response, declined) = match self.settle(&write, Instant::now() + FALLBACK_PATIENCE).await {
+        let arrived = Instant::now();
+        let step = self.settle(&write, arrived + self.patience.left(namespace, arrived)).await;
+        self.patience.spend(namespace, arrived.elapsed(), matches!(step, Step::Complete { .. }), arrived);
+
+        let (response, declined) = match step {
             Step::Complete { status, reason } => {
                 METRICS.fallback_completed.get_or_create(&[("reason", reason)]).inc();
                 return Response::Patch(completion(&new.metadata, &status));
             }
-            Step::Fail(message) => (rewording(sent, &message), Declined::OwnerWithoutScale),
+            Step::Fail(message, declined) => (rewording(sent, &message), declined),
             Step::ReadScales(_) => (Response::Admit, Declined::UnreadableScale),
-            Step::FindDaemonSet(_) | Step::Wait => (Response::Admit, Declined::Behind),
+            Step::FindDaemonSet(_) | Step::List | Step::Wait => (Response::Admit, Declined::Behind),
             Step::Decline(declined) => (Response::Admit, declined),
         };
         debug!(namespace, name = write.name, reason = ?declined, "a PDB's status stays a failure");
@@ -134,9 +151,13 @@ impl Admission {
         loop {
             let step = self.state.decide(|snapshot| next_step(snapshot, write, &workloads, Timestamp::now()));
             let step = step.unwrap_or(Step::Decline(Declined::StaleCache));
+            if Instant::now() >= deadline {
+                return step;
+            }
             let progress = async {
                 match &step {
-                    Step::Wait => {
+                    Step::Wait => wakeups.changed().await,
+                    Step::List => {
                         self.state.hurry_list(write.namespace);
                         wakeups.changed().await;
                     }
@@ -144,7 +165,7 @@ impl Admission {
                         workloads.extend(self.read_scales(write.namespace, controllers, deadline).await?);
                     }
                     Step::FindDaemonSet(owner) => self.await_daemonset(write.namespace, owner, deadline).await?,
-                    Step::Complete { .. } | Step::Fail(_) | Step::Decline(_) => return Ok(false),
+                    Step::Complete { .. } | Step::Fail(..) | Step::Decline(_) => return Ok(false),
                 }
                 Ok(true)
             };
@@ -179,7 +200,7 @@ impl Admission {
         controllers: &[OwnerReference],
         deadline: Instant,
     ) -> Result<Workloads, Declined> {
-        if !self.fallback_pace.admits(controllers.len(), deadline).await {
+        if !self.fallback_pace.admits(scales::requests(controllers), deadline).await {
             return Err(Declined::UnreadableScale);
         }
         scales::read(&self.client, namespace, controllers.to_vec()).await.map_err(|error| {
@@ -194,21 +215,27 @@ fn next_step(snapshot: Snapshot, write: &Write, workloads: &Workloads, now: Time
         return Step::Decline(Declined::NotCovered);
     }
 
+    // Only a write that is known to be ours may wait. The nudge mends whatever that misses.
+    let cached = snapshot.pdb(write.namespace, write.name).map(|pdb| (pdb, snapshot.coverage(pdb)));
+    let is_covered = matches!(&cached, Some((_, Ok(coverage))) if coverage.has_fallback());
+    if !is_covered && !sync_failure::names_us(write.failure) {
+        return Step::Decline(Declined::NotCovered);
+    }
+
     // Having seen every version up to this one, we know of every eviction that it has ever listed.
-    let Some(pdb) = snapshot.pdb(write.namespace, write.name) else { return Step::Wait };
+    let Some((pdb, coverage)) = cached else { return Step::Wait };
     match compare_versions(&pdb.metadata.resource_version, write.version) {
         Some(Ordering::Equal) => {}
         Some(Ordering::Greater) => return Step::Decline(Declined::Superseded),
         Some(Ordering::Less) | None => return Step::Wait,
     }
 
-    let coverage = match snapshot.coverage(pdb) {
-        Ok(coverage) if coverage.has_fallback() => coverage,
-        Ok(coverage) if !coverage.daemonsets.is_empty() => return Step::Decline(Declined::NotCovered),
-        Err(Unknown::Untracked) => return Step::Decline(Declined::NotCovered),
-        _ if blames_another_owner(write.failure) => return Step::Decline(Declined::NotCovered),
+    let coverage = match coverage {
+        Ok(coverage) if is_covered => coverage,
         // The controller has seen a DaemonSet's pod that our watch, or a list, has yet to show.
-        _ => return Step::Wait,
+        Ok(coverage) if coverage.daemonsets.is_empty() => return Step::Wait,
+        Err(Unknown::Unlisted) => return Step::List,
+        Ok(_) | Err(Unknown::Untracked) => return Step::Decline(Declined::NotCovered),
     };
 
     match coverage.expected_pods(workloads) {
@@ -217,8 +244,11 @@ fn next_step(snapshot: Snapshot, write: &Write, workloads: &Workloads, now: Time
             Step::Complete { status: complete(&coverage, expected_pods, now).status, reason }
         }
         Err(Uncounted::UnknownDaemonSet(owner)) => Step::FindDaemonSet(owner),
-        Err(Uncounted::Unread(controllers)) => Step::ReadScales(controllers),
-        Err(Uncounted::Failure(message)) => Step::Fail(message),
+        Err(Uncounted::Unread(controllers)) => match sync_failure::too_many_owners(&controllers) {
+            Some(message) => Step::Fail(message, Declined::TooManyOwners),
+            None => Step::ReadScales(controllers),
+        },
+        Err(Uncounted::Failure(message)) => Step::Fail(message, Declined::OwnerWithoutScale),
     }
 }
 
@@ -309,10 +339,24 @@ mod tests {
             next_step(cluster.snapshot(), &write, &workloads, Timestamp::now())
         };
         assert!(matches!(with(Ok(2)), Step::Complete { status, .. } if status.expected_pods == 5));
-        assert!(matches!(with(Err(NoScale::Gone)), Step::Fail(message) if message.contains("no controllers")));
+        assert!(matches!(with(Err(NoScale::Gone)), Step::Fail(message, _) if message.contains("no controllers")));
 
         cluster.put_other_pod("a", "DaemonSet", "new");
         assert!(matches!(step(&cluster, "5"), Step::FindDaemonSet(owner) if owner.name == "new"));
+    }
+
+    #[tokio::test]
+    async fn only_a_write_that_is_known_to_be_ours_waits() {
+        let mut cluster = Fixture::new(Rules { fallback: Fallback::All, ..Rules::default() });
+        cluster.add("a", 3, 0);
+        cluster.add("foreign", 0, 0);
+        let waits = |name, failure| {
+            let write = Write { namespace: "n", name, version: "6", failure };
+            matches!(next_step(cluster.snapshot(), &write, &Workloads::new(), Timestamp::now()), Step::Wait)
+        };
+        let unnamed = "Internal error occurred: the spec replicas field does not exist";
+        assert_eq!(["a", "foreign", "unknown"].map(|name| waits(name, unnamed)), [true, false, false]);
+        assert!(waits("unknown", "daemonsets.apps does not implement the scale subresource"));
     }
 
     #[tokio::test]

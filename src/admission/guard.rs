@@ -120,13 +120,19 @@ impl Admission {
             if !self.guard_pace.admits(REQUESTS, deadline).await {
                 return Err(doubt("too many nodes are being drained at once"));
             }
-            if self.try_to_reserve(&namespace, &review.name, is_dry_run).await? == Rewrite::Done {
+            if self.try_to_reserve(&namespace, &review.name, is_dry_run, deadline).await? == Rewrite::Done {
                 return Ok(());
             }
         }
     }
 
-    async fn try_to_reserve(&self, namespace: &str, guard_pod: &str, is_dry_run: bool) -> Result<Rewrite, Refusal> {
+    async fn try_to_reserve(
+        &self,
+        namespace: &str,
+        guard_pod: &str,
+        is_dry_run: bool,
+        deadline: Instant,
+    ) -> Result<Rewrite, Refusal> {
         let guard_pod = self.client.get::<Pod>(Some(namespace), guard_pod).await?;
         let Some(name) = guard_pod.as_ref().and_then(guard::guarded_node) else { return Ok(Rewrite::Done) };
         let mut pods = Vec::new();
@@ -140,7 +146,7 @@ impl Admission {
         let stored = stored.ok_or_else(|| doubt("the ConfigMap with its reservations is missing"))?;
         let mut reservations = reservations::read(&stored).map_err(Refusal::Doubt)?;
 
-        let cost = self.cost_of(&node, &pods, &reservations).await?;
+        let cost = self.cost_of(&node, &pods, &reservations, deadline).await?;
         if let Some(message) = guard::waits_for_own_replica(&node, &pods, namespace).filter(|_| cost > 0 && !is_dry_run)
         {
             return Err(Refusal::NoRoom(message));
@@ -161,7 +167,13 @@ impl Admission {
     }
 
     /// How many healthy guarded pods the node takes down, if there is room for them.
-    async fn cost_of(&self, node: &Node, pods: &[Pod], reservations: &Reservations) -> Result<i64, Refusal> {
+    async fn cost_of(
+        &self,
+        node: &Node,
+        pods: &[Pod],
+        reservations: &Reservations,
+        deadline: Instant,
+    ) -> Result<i64, Refusal> {
         let mut workloads = Workloads::new();
         loop {
             let decision = self.state.decide(|snapshot| {
@@ -174,6 +186,9 @@ impl Admission {
                 Decision::Go(cost) => return Ok(cost),
                 Decision::Wait(message) => return Err(Refusal::NoRoom(message)),
                 Decision::Read(namespace, controllers) => {
+                    if !self.guard_pace.admits(scales::requests(&controllers), deadline).await {
+                        return Err(doubt("too many nodes are being drained at once"));
+                    }
                     workloads.extend(scales::read(&self.client, &namespace, controllers).await?);
                 }
             }

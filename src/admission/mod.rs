@@ -8,6 +8,7 @@ mod fallback;
 mod guard;
 mod link;
 mod owners;
+mod patience;
 
 use std::time::Duration;
 
@@ -63,6 +64,7 @@ pub struct Admission {
     /// Of the requests to kube-apiserver that each webhook causes.
     fallback_pace: Pace,
     guard_pace: Pace,
+    patience: patience::Patience,
     /// Two reservations at once would only conflict.
     reserving: Mutex<()>,
 }
@@ -121,7 +123,8 @@ impl Admission {
             state,
             slots: Semaphore::new(limits::REQUESTS),
             bodies: limits::BodyReader::default(),
-            fallback_pace: Pace::after_burst_of(50),
+            fallback_pace: Pace::after_burst_of(200),
+            patience: patience::Patience::default(),
             guard_pace: Pace::after_burst_of(500),
             reserving: Mutex::default(),
         }

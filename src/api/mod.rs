@@ -49,8 +49,7 @@ impl Api {
         let found = self.state.daemonset(&self.client, namespace, name).await;
         let daemonset = found.map_err(unreadable)?.ok_or_else(|| StatusError::not_found(name))?;
         let Some(replicas) = self.state.read(|caches| caches.replicas(&daemonset)) else {
-            let cause =
-                "daemonset-scale.io cannot count this DaemonSet's nodes while its watch of pods or nodes is broken";
+            let cause = "cannot count this DaemonSet's nodes while the watch of pods or nodes is broken";
             return Err(StatusError::new(StatusCode::SERVICE_UNAVAILABLE, cause));
         };
         let scale = scale::scale(&daemonset, replicas);

@@ -27,6 +27,10 @@ pub struct Flags {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub guard_drains: Option<bool>,
 
+    /// Serve the API behind our APIService; false needs --link off --fallback all [server's default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub api_service: Option<bool>,
+
     /// Link, nudge and complete only in these namespaces, separated by commas
     #[arg(long, value_name = "NAMES", value_parser = Names::parse)]
     pub include_namespaces: Option<Names>,
@@ -69,6 +73,7 @@ impl Flags {
             unlink_cordoned: switch("--unlink-cordoned"),
             count_misscheduled: switch("--count-misscheduled"),
             guard_drains: switch("--guard-drains"),
+            api_service: switch("--api-service"),
             include_namespaces: value("--include-namespaces").and_then(|it| Names::parse(it).ok()),
             exclude_namespaces: value("--exclude-namespaces").and_then(|it| Names::parse(it).ok()),
         }
@@ -81,9 +86,22 @@ impl Flags {
             unlink_cordoned: self.unlink_cordoned.or(other.unlink_cordoned),
             count_misscheduled: self.count_misscheduled.or(other.count_misscheduled),
             guard_drains: self.guard_drains.or(other.guard_drains),
+            api_service: self.api_service.or(other.api_service),
             include_namespaces: self.include_namespaces.or(other.include_namespaces),
             exclude_namespaces: self.exclude_namespaces.or(other.exclude_namespaces),
         }
+    }
+
+    /// Why these flags do not go together, if so.
+    pub fn conflict(&self) -> Option<&'static str> {
+        let rules = self.rules();
+        if rules.is_webhook_only && (rules.link, rules.fallback) != (Mode::Off, Fallback::All) {
+            return Some(
+                "--api-service=false needs --link=off and --fallback=all, because a link points to the APIService",
+            );
+        }
+        (self.unlink_cordoned == Some(true) && !rules.unlink_cordoned)
+            .then_some("--unlink-cordoned needs --fallback linked or all, or each cordon would make a PDB fail")
     }
 
     pub fn rules(&self) -> Rules {
@@ -95,6 +113,7 @@ impl Flags {
             unlink_cordoned: self.unlink_cordoned == Some(true) && fallback != Fallback::Off,
             count_misscheduled: self.count_misscheduled == Some(true),
             guard_drains: self.guard_drains == Some(true),
+            is_webhook_only: self.api_service == Some(false),
             scope: Scope { include: names(&self.include_namespaces), exclude: names(&self.exclude_namespaces) },
         }
     }

@@ -81,6 +81,13 @@ impl ApiError {
             .any(|it| self.is(it))
     }
 
+    /// A refusal, or a webhook that is down and fails closed.
+    pub fn is_from_admission(&self) -> bool {
+        self.is_refusal()
+            || self.message.contains("admission webhook")
+            || self.message.contains("failed calling webhook")
+    }
+
     /// A bare 404 is not enough: a proxy, or a kube-apiserver that is still starting, sends those too.
     pub(super) fn denies_existence_of(&self, plural: &str, name: &str) -> bool {
         let details = self.status.as_ref().and_then(|status| status.details.as_ref());

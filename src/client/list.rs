@@ -8,7 +8,7 @@ use kube::core::{Request, params::ListParams};
 use serde::Deserialize;
 
 use super::{ApiError, Client, parse, requests};
-use crate::model::Kind;
+use crate::model::{Kind, Resource};
 
 /// A filtered page can make kube-apiserver read a whole collection from etcd.
 const LIST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -53,9 +53,18 @@ struct Envelope {
 
 impl Client {
     /// One request, with the query's own limit if it has one.
-    pub async fn page<T: Kind>(&self, query: &Query, mut visit: impl FnMut(T)) -> Result<ListMeta, ApiError> {
+    pub async fn page<T: Kind>(&self, query: &Query, visit: impl FnMut(T)) -> Result<ListMeta, ApiError> {
+        self.page_of(T::RESOURCE, query, visit).await
+    }
+
+    async fn page_of<T: Kind>(
+        &self,
+        resource: Resource,
+        query: &Query,
+        mut visit: impl FnMut(T),
+    ) -> Result<ListMeta, ApiError> {
         let build = if T::METADATA_ONLY { Request::list_metadata } else { Request::list };
-        let request = build(&requests(T::RESOURCE, query.namespace.as_deref()), &query.params);
+        let request = build(&requests(resource, query.namespace.as_deref()), &query.params);
         let read = async {
             let mut body = self.send(request).await?;
             let mut splitter = Splitter::default();
@@ -69,7 +78,17 @@ impl Client {
     }
 
     /// Hands over a collection page by page, up to the query's limit, and returns the last page's metadata.
-    pub async fn for_each<T: Kind>(&self, query: &Query, mut visit: impl FnMut(T)) -> Result<ListMeta, ApiError> {
+    pub async fn for_each<T: Kind>(&self, query: &Query, visit: impl FnMut(T)) -> Result<ListMeta, ApiError> {
+        self.for_each_of(T::RESOURCE, query, visit).await
+    }
+
+    /// For a type that several resources can be read as.
+    pub(super) async fn for_each_of<T: Kind>(
+        &self,
+        resource: Resource,
+        query: &Query,
+        mut visit: impl FnMut(T),
+    ) -> Result<ListMeta, ApiError> {
         let mut left = query.params.limit.unwrap_or(u32::MAX);
         let mut query = query.clone();
         let mut tries = 0;
@@ -79,7 +98,7 @@ impl Client {
                 left = left.saturating_sub(1);
                 visit(item);
             };
-            match self.page(&query, count).await {
+            match self.page_of(resource, &query, count).await {
                 Err(error) => error.wait_if_throttled(&mut tries).await?,
                 Ok(page) if left == 0 || page.continue_.as_deref().is_none_or(str::is_empty) => return Ok(page),
                 Ok(page) => {

@@ -107,6 +107,13 @@ impl Client {
         self.exchange(build(&requests(T::RESOURCE, namespace), name, &params, patch)).await
     }
 
+    /// A merge patch through the status subresource.
+    pub async fn patch_status<T: Kind>(&self, namespace: &str, name: &str, patch: &Value) -> Result<T, ApiError> {
+        let params = PatchParams { dry_run: self.is_dry_run, ..PatchParams::apply(names::APP) };
+        let requests = requests(T::RESOURCE, Some(namespace));
+        self.exchange(requests.patch_subresource("status", name, &params, &Patch::Merge(patch))).await
+    }
+
     /// An object that is gone already is no error.
     pub async fn delete(&self, resource: Resource, namespace: Option<&str>, name: &str) -> Result<(), ApiError> {
         let params = DeleteParams { dry_run: self.is_dry_run, ..DeleteParams::default() };

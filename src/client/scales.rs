@@ -9,19 +9,19 @@ use http::StatusCode;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroupList, APIResource, APIResourceList};
 use serde::Deserialize;
 
-use super::{ApiError, Client};
+use super::{ApiError, Client, Query};
 use crate::{
     domain::{
         coverage::{Workload, Workloads},
         owner_references,
-        sync_failure::NoScale,
+        sync_failure::{BUILT_IN, NoScale, built_in},
     },
-    model::{Meta, OwnerReference, Resource},
+    model::{Kind, Meta, OwnerReference, Resource},
 };
 
 const IN_FLIGHT: usize = 8;
-/// The kinds that need no discovery.
-const BUILT_IN: [Resource; 3] = [Resource::REPLICA_SETS, Resource::DEPLOYMENTS, Resource::STATEFUL_SETS];
+/// With more built-in controllers than this, lists of the namespace are cheaper than reading each.
+const FEW: usize = 8;
 
 /// A built-in workload, or any Scale.
 #[derive(Clone, Default, Deserialize)]
@@ -29,6 +29,10 @@ const BUILT_IN: [Resource; 3] = [Resource::REPLICA_SETS, Resource::DEPLOYMENTS, 
 struct Scalable {
     metadata: Meta,
     spec: Spec,
+}
+
+impl Kind for Scalable {
+    const RESOURCE: Resource = Resource::REPLICA_SETS;
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -42,10 +46,27 @@ struct Reader<'a> {
     namespace: &'a str,
     /// By API version.
     discovered: HashMap<String, Vec<APIResource>>,
+    /// By uid, if the built-in kinds were listed.
+    listed: Option<HashMap<String, Scalable>>,
+}
+
+/// About how many requests [`read`] makes.
+pub fn requests(controllers: &[OwnerReference]) -> usize {
+    let listable = controllers.iter().filter_map(built_in).count();
+    controllers.len() - listable + listable.min(FEW)
 }
 
 pub async fn read(client: &Client, namespace: &str, controllers: Vec<OwnerReference>) -> Result<Workloads, ApiError> {
-    let mut reader = Reader { client, namespace, discovered: HashMap::new() };
+    let mut reader = Reader { client, namespace, discovered: HashMap::new(), listed: None };
+    let kinds = Vec::from_iter(controllers.iter().filter_map(built_in));
+    if kinds.len() > FEW {
+        match list(client, namespace, &kinds).await {
+            // The manifests of earlier releases grant no such list.
+            Err(error) if error.is(StatusCode::FORBIDDEN) => {}
+            listed => reader.listed = Some(listed?),
+        }
+    }
+
     let unknown = controllers.iter().filter(|controller| built_in(controller).is_none());
     for api_version in BTreeSet::from_iter(unknown.map(|controller| controller.api_version.clone())) {
         let resources = discover(client, &api_version).await?;
@@ -58,8 +79,17 @@ pub async fn read(client: &Client, namespace: &str, controllers: Vec<OwnerRefere
     stream::iter(controllers).map(find).buffer_unordered(IN_FLIGHT).try_collect().await
 }
 
-fn built_in(owner: &OwnerReference) -> Option<Resource> {
-    BUILT_IN.into_iter().find(|resource| resource.is_kind_of(owner))
+async fn list(client: &Client, namespace: &str, kinds: &[Resource]) -> Result<HashMap<String, Scalable>, ApiError> {
+    let query = Query::within(Some(namespace));
+    let mut listed = HashMap::new();
+    for resource in BUILT_IN {
+        if kinds.contains(&resource) || resource == Resource::DEPLOYMENTS && kinds.contains(&Resource::REPLICA_SETS) {
+            client
+                .for_each_of(resource, &query, |it: Scalable| drop(listed.insert(it.metadata.uid.clone(), it)))
+                .await?;
+        }
+    }
+    Ok(listed)
 }
 
 /// A proxy can send a 404 too, so the list of groups must confirm that the version is not served.
@@ -111,6 +141,9 @@ impl Reader<'_> {
 
     /// `None` if it is deleted, or another object has taken its name.
     async fn find(&self, owner: &OwnerReference, plural: &str) -> Result<Option<Scalable>, ApiError> {
+        if let Some(listed) = self.listed.as_ref().filter(|_| built_in(owner).is_some()) {
+            return Ok(listed.get(&owner.uid).cloned());
+        }
         // A ReplicaSet is read whole, for its owner.
         let is_whole = Resource::REPLICA_SETS.is_kind_of(owner);
         let path: &[&str] = if is_whole { &[plural, &owner.name] } else { &[plural, &owner.name, "scale"] };

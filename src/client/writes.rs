@@ -85,9 +85,15 @@ async fn read(client: &Client, pod: &ObjectRef) -> Result<Option<Meta>, ApiError
 }
 
 /// Sets or removes our annotation on a PDB. A PDB that is gone needs neither.
+///
+/// A policy on PDBs seldom covers their status subresource, which stores annotations too. If both routes are refused,
+/// the error is the first one's.
 pub async fn annotate(client: &Client, pdb: &ObjectRef, value: Option<String>) -> Result<(), ApiError> {
-    let patch = Patch::Merge(json!({"metadata": {"annotations": {names::NUDGE_ANNOTATION: value}}}));
-    match client.patch::<Partial<Pdb>>(Some(&pdb.namespace), &pdb.name, &patch).await {
+    let patch = json!({"metadata": {"annotations": {names::NUDGE_ANNOTATION: value}}});
+    match client.patch::<Partial<Pdb>>(Some(&pdb.namespace), &pdb.name, &Patch::Merge(patch.clone())).await {
+        Err(error) if error.is_from_admission() => {
+            client.patch_status::<Partial<Pdb>>(&pdb.namespace, &pdb.name, &patch).await.map(drop).or(Err(error))
+        }
         Err(error) if !error.denies_existence_of(Resource::PDBS.plural, &pdb.name) => Err(error),
         _ => Ok(()),
     }

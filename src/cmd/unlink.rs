@@ -13,7 +13,7 @@ use crate::{
     inspect,
     model::{ApiService, Meta, ObjectRef, Partial, Pdb, Pod, Resource},
     names,
-    text::{counted, print, printable},
+    text::{counted, object_name, print, printable},
 };
 
 /// The same pace as the server's: at most 100 patches a second.
@@ -28,6 +28,14 @@ pub struct Options {
     /// First delete our APIService, which stops a running server from linking and nudging again
     #[arg(long, conflicts_with = "namespace")]
     delete_apiservice: bool,
+
+    /// First delete the fallback's webhook, which does the same in the webhook-only install
+    #[arg(long, conflicts_with = "namespace")]
+    delete_webhook: bool,
+
+    /// Leave these namespaces as they are, separated by commas
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = object_name)]
+    keep_namespaces: Vec<String>,
 }
 
 pub async fn run(options: Options, global: &Global) -> Result<ExitCode> {
@@ -41,10 +49,16 @@ pub async fn run(options: Options, global: &Global) -> Result<ExitCode> {
             .await
             .context("cannot delete the APIService")?;
     }
+    if options.delete_webhook {
+        client.delete(Resource::MUTATING_WEBHOOKS, None, names::APP).await.context("cannot delete the webhook")?;
+    }
+
     let query = Query::within(namespace);
-    let is_linked = |pod: &Partial<Pod>| owner_references::is_linked(&pod.metadata.owner_references);
+    let is_chosen = |object: &Meta| !options.keep_namespaces.contains(&object.namespace);
+    let is_linked =
+        |pod: &Partial<Pod>| owner_references::is_linked(&pod.metadata.owner_references) && is_chosen(&pod.metadata);
     let pods = client.list(&query, is_linked).await.context("cannot list pods")?;
-    let is_annotated = |pdb: &Partial<Pdb>| pdb.metadata.annotations.nudged_at.is_some();
+    let is_annotated = |pdb: &Partial<Pdb>| pdb.metadata.annotations.nudged_at.is_some() && is_chosen(&pdb.metadata);
     let budgets = client.list(&query, is_annotated).await.context("cannot list PDBs")?;
 
     let mut tally = Tally { dry_run: options.dry_run, failures: 0 };

@@ -21,7 +21,7 @@ use crate::{
     client::{ApiError, Client, writes::annotate},
     domain::coverage::Cluster,
     metrics::{METRICS, gauge_value},
-    model::ObjectRef,
+    model::{ObjectRef, Resource},
     state::{ChangedPdbs, PdbKey, Revisions, Snapshot},
     timings::{STALENESS_BOUND, TIME_TO_SYNC},
 };
@@ -36,6 +36,10 @@ const POLICY: Policy = Policy {
 };
 /// After a nudge that has worked.
 const SHORTEST_GAP: Duration = Duration::from_millis(250);
+/// Nudges that keep failing make the controller work too. A namespace gets a quarter of its default pace for them.
+const REPEAT_GAP: Duration = Duration::from_millis(200);
+/// An Event lasts an hour, and `check` reads it. So it is repeated after this many refusals, which is half an hour.
+const REPORT_EVERY: u32 = 60;
 /// In one round, so that requests are served in between.
 const MOST_ASSESSED: usize = 32;
 
@@ -46,6 +50,8 @@ pub struct Nudger {
     changed: ChangedPdbs,
     /// The histories with a write or a recheck ahead.
     active: HashSet<PdbKey>,
+    /// When each namespace may next repeat a nudge.
+    next_repeat: HashMap<String, Instant>,
 }
 
 struct History {
@@ -58,6 +64,7 @@ struct History {
     /// When the last nudge that arrived was sent, unless the count has changed since.
     delivered: Option<Instant>,
     recheck: Option<Instant>,
+    is_refused: bool,
 }
 
 #[derive(Debug)]
@@ -96,13 +103,22 @@ impl Planner for Nudger {
         let key = key_of(&write.pdb);
         if let Err(error) = result {
             warn!(namespace = key.namespace, name = key.name, %error, "cannot write to a PDB");
-            self.scheduler.finish(&key, Outcome::Failure, error.retry_after, now);
-            return None;
+            let attempts = self.scheduler.finish(&key, Outcome::Failure, error.retry_after, now);
+            if !write.is_nudge || !error.is_from_admission() {
+                return None;
+            }
+            METRICS.nudges_refused.inc();
+            let history = self.histories.get_mut(&key)?;
+            let is_news =
+                !std::mem::replace(&mut history.is_refused, true) || attempts.failures.is_multiple_of(REPORT_EVERY);
+            let message = format!("Its count is out of date, and every write that would mend it is refused: {error}");
+            return is_news.then(|| Event::warning(Resource::PDBS, write.pdb, "NudgeRefused", message));
         }
 
         METRICS.nudges.inc_by(write.is_nudge.into());
         self.scheduler.finish(&key, Outcome::Success, None, now);
         let history = self.histories.get_mut(&key)?;
+        history.is_refused = false;
         history.delivered = Some(write.sent).filter(|sent| *sent >= history.changed);
         if history.assessment.need == Need::Nothing {
             self.scheduler.restart(&key, SHORTEST_GAP);
@@ -114,7 +130,13 @@ impl Planner for Nudger {
 impl Nudger {
     pub fn new() -> Self {
         let changed = ChangedPdbs { all: true, keys: HashSet::new() };
-        Self { scheduler: Scheduler::new(POLICY), histories: HashMap::new(), changed, active: HashSet::new() }
+        Self {
+            scheduler: Scheduler::new(POLICY),
+            histories: HashMap::new(),
+            changed,
+            active: HashSet::new(),
+            next_repeat: HashMap::new(),
+        }
     }
 
     fn plan_at(&mut self, snapshot: Snapshot, now: Instant, wall: Timestamp) -> Round<Write> {
@@ -129,26 +151,42 @@ impl Nudger {
             self.reassess(snapshot, key, now, wall);
         }
 
-        let mut jobs = Vec::new();
+        let jobs = self.start(now);
+        self.report();
+        let has_backlog = !self.changed.keys.is_empty();
+        Round { jobs, events: Vec::new(), alarm: self.scheduler.end_round(now), has_backlog }
+    }
+
+    /// Those that have waited longest go first.
+    fn start(&mut self, now: Instant) -> Vec<Write> {
+        let mut due = Vec::new();
         self.active.retain(|key| {
             let Some(history) = self.histories.get(key) else { return false };
             self.scheduler.has_come(history.recheck.unwrap_or(now), now);
             let Some(owed_from) = history.owed_from() else { return history.recheck.is_some() };
             if self.scheduler.has_come(owed_from, now)
                 && self.scheduler.is_due(key, now)
-                && self.scheduler.has_room(&key.namespace, now)
                 && !self.changed.keys.contains(key)
             {
-                self.scheduler.start(key.clone(), &key.namespace);
-                let is_nudge = history.assessment.need != Need::RemoveAnnotation;
-                jobs.push(Write { pdb: history.pdb.clone(), is_nudge, sent: now });
+                due.push((self.scheduler.attempts(key), history));
             }
             true
         });
+        due.sort_by_key(|(attempts, _)| attempts.map(|it| it.next));
 
-        self.report();
-        let has_backlog = !self.changed.keys.is_empty();
-        Round { jobs, events: Vec::new(), alarm: self.scheduler.end_round(now), has_backlog }
+        self.next_repeat.retain(|_, at| *at > now);
+        let mut writes = Vec::new();
+        for (attempts, History { pdb, assessment, .. }) in due {
+            let is_repeat = attempts.is_some_and(|it| it.count() >= 2);
+            let next_repeat = self.next_repeat.get(&pdb.namespace).copied().filter(|_| is_repeat);
+            if self.scheduler.has_come(next_repeat.unwrap_or(now), now) && self.scheduler.has_room(&pdb.namespace, now)
+            {
+                self.next_repeat.extend(is_repeat.then(|| (pdb.namespace.clone(), now + REPEAT_GAP)));
+                self.scheduler.start(key_of(pdb), &pdb.namespace);
+                writes.push(Write { pdb: pdb.clone(), is_nudge: assessment.need != Need::RemoveAnnotation, sent: now });
+            }
+        }
+        writes
     }
 
     fn report(&self) {
@@ -172,6 +210,7 @@ impl Nudger {
             needed_since: now,
             delivered: None,
             recheck,
+            is_refused: false,
         };
 
         let earlier = earlier.filter(|earlier| earlier.pdb == history.pdb);
@@ -181,7 +220,8 @@ impl Nudger {
         } else if earlier.as_ref().is_none_or(|earlier| earlier.assessment.inputs != new.inputs) {
             self.scheduler.restart(&key, TIME_TO_SYNC);
         }
-        if let Some(History { assessment: old, changed, needed_since, delivered, .. }) = earlier {
+        if let Some(History { assessment: old, changed, needed_since, delivered, is_refused, .. }) = earlier {
+            history.is_refused = is_refused && new.need != Need::Nothing;
             if (old.need, old.inputs) == (new.need, new.inputs) {
                 history.needed_since = needed_since;
             }
@@ -234,7 +274,7 @@ mod tests {
         let mut next = Some(start);
         while let Some(now) = next.filter(|now| *now - start < Duration::from_secs(600)) {
             let round = nudger.plan_at(cluster.snapshot(), now, START + (now - start));
-            next = if round.jobs.is_empty() { round.alarm } else { Some(now) };
+            next = if round.jobs.is_empty() && !round.has_backlog { round.alarm } else { Some(now) };
             for write in round.jobs {
                 nudger.record(write, Ok(()), now);
                 writes.push(now - start);
@@ -302,6 +342,14 @@ mod tests {
         let mut cluster = hands_off(status(4, 4, 1));
         cluster.put_other_pod("a", "StatefulSet", "web");
         assert_eq!(writes(&cluster), [Duration::ZERO, STALENESS_BOUND]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn many_pdbs_that_stay_wrong_share_one_pace() {
+        let mut cluster = hands_off(status(3, 3, 1));
+        (0..200).for_each(|at| cluster.add(&format!("wrong-{at}"), 1, 0));
+        let in_a_minute = writes(&cluster).iter().filter(|at| (10..70).contains(&at.as_secs())).count();
+        assert_eq!(in_a_minute, 300);
     }
 
     #[tokio::test(start_paused = true)]

@@ -39,7 +39,7 @@ pub struct Attempts {
     pub successes: u32,
     pub failures: u32,
     last: Instant,
-    next: Instant,
+    pub next: Instant,
 }
 
 #[derive(Clone, Copy)]

@@ -14,6 +14,7 @@ use super::{
     placement,
     reservations::Reservations,
     scale::{self, Census},
+    sync_failure,
 };
 use crate::{
     model::{DaemonSet, Meta, Node, Nodes, OwnerReference, Pod},
@@ -97,7 +98,10 @@ pub fn decide(
                 Some(shortage) => shortage,
                 None => continue,
             },
-            Err(Uncounted::Unread(controllers)) => return Decision::Read(namespace.clone(), controllers),
+            Err(Uncounted::Unread(controllers)) => match sync_failure::too_many_owners(&controllers) {
+                Some(message) => format!("It cannot be computed: {message}."),
+                None => return Decision::Read(namespace.clone(), controllers),
+            },
             Err(Uncounted::UnknownDaemonSet(owner)) => {
                 format!("It cannot be computed: DaemonSet {} is not known.", owner.name)
             }

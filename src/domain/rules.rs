@@ -87,16 +87,19 @@ pub struct Rules {
     pub unlink_cordoned: bool,
     pub count_misscheduled: bool,
     pub guard_drains: bool,
+    /// There is no APIService, and no API is served.
+    pub is_webhook_only: bool,
     pub scope: Scope,
 }
 
-/// In force while our APIService does not exist.
+/// In force while we are not registered with kube-apiserver.
 pub static DO_NOTHING: Rules = Rules {
     link: Mode::Off,
     fallback: Fallback::Off,
     unlink_cordoned: false,
     count_misscheduled: false,
     guard_drains: false,
+    is_webhook_only: false,
     scope: Scope { include: Vec::new(), exclude: Vec::new() },
 };
 

@@ -77,8 +77,12 @@ impl StatusError {
         error.status.clone().filter(|_| codes.into_iter().any(|code| error.is(code))).map(Self)
     }
 
-    /// client-go repeats a request up to ten times when it is told to wait.
-    pub fn without_retry(mut self) -> Self {
+    /// client-go repeats a request up to ten times when it is told to wait. And the message becomes the PDB's, where
+    /// only our name makes the failure reach the fallback.
+    pub fn for_the_controller(mut self) -> Self {
+        if self.code().is_server_error() || self.code() == StatusCode::TOO_MANY_REQUESTS {
+            self.0.message = Some(format!("{}: {self}", names::GROUP));
+        }
         self.0.details.iter_mut().for_each(|details| details.retry_after_seconds = None);
         self
     }

@@ -14,7 +14,7 @@ use k8s_openapi::{
 };
 
 use super::{
-    analysis::PdbAnalysis,
+    analysis::{PdbAnalysis, State},
     install::{Health, Install},
     inventory::{GuardObjects, Inventory, daemonset_of, is_linked},
     source::Source,
@@ -108,7 +108,7 @@ async fn list<T: Kind>(
 pub async fn read_details(client: &Client, inventory: &mut Inventory, is_chosen: impl Fn(&Pdb) -> bool) {
     let mut daemonsets = BTreeMap::new();
     let mut controllers = BTreeMap::<String, BTreeMap<String, OwnerReference>>::new();
-    for analysis in PdbAnalysis::all(inventory, is_chosen) {
+    for analysis in PdbAnalysis::all(inventory, &is_chosen) {
         for daemonset in &analysis.daemonsets {
             let status = &daemonset.status;
             let lacks_pods = status.current_number_scheduled < status.desired_number_scheduled;
@@ -131,9 +131,17 @@ pub async fn read_details(client: &Client, inventory: &mut Inventory, is_chosen:
         read_served_scale(client, inventory, &daemonset).await;
         if lacks_pods {
             let what = format!("the Events of DaemonSet {}/{}", daemonset.namespace, daemonset.name);
-            let message = inventory.unseen.optional(&what, last_failed_create(client, &daemonset).await).flatten();
+            let message =
+                inventory.unseen.optional(&what, last_event(client, &daemonset, "FailedCreate").await).flatten();
             inventory.failed_creates.extend(message.map(|message| (daemonset.uid, message)));
         }
+    }
+
+    let wrong = PdbAnalysis::all(inventory, is_chosen).filter(|it| it.is_served && it.state() != State::Synced);
+    for pdb in Vec::from_iter(wrong.map(|it| ObjectRef::from(&it.pdb.metadata))) {
+        let what = format!("the Events of PDB {}/{}", pdb.namespace, pdb.name);
+        let message = inventory.unseen.optional(&what, last_event(client, &pdb, "NudgeRefused").await).flatten();
+        inventory.nudge_refusals.extend(message.map(|message| (pdb.uid, message)));
     }
 }
 
@@ -155,9 +163,9 @@ pub async fn read_served_scale(client: &Client, inventory: &mut Inventory, daemo
     }
 }
 
-async fn last_failed_create(client: &Client, daemonset: &ObjectRef) -> Result<Option<String>, ApiError> {
-    let query = Query::within(Some(&daemonset.namespace))
-        .fields(&format!("involvedObject.uid={},reason=FailedCreate", daemonset.uid));
+async fn last_event(client: &Client, about: &ObjectRef, reason: &str) -> Result<Option<String>, ApiError> {
+    let query =
+        Query::within(Some(&about.namespace)).fields(&format!("involvedObject.uid={},reason={reason}", about.uid));
     let events = client.list::<Event>(&query, |_| true).await?;
     Ok(events.into_iter().max_by_key(|event| event.last_timestamp.clone()).and_then(|event| event.message))
 }

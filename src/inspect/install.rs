@@ -8,7 +8,7 @@ use super::unseen::Unseen;
 use crate::{
     cli::flags::Flags,
     client::Client,
-    model::{ApiService, Kind, MutatingWebhooks, Resource, ValidatingWebhooks, WebhookConfiguration},
+    model::{ApiService, Endpoint, Kind, MutatingWebhooks, Resource, ValidatingWebhooks, WebhookConfiguration},
     names,
     tls::pem,
 };
@@ -25,6 +25,7 @@ pub enum Health {
 #[derive(Default)]
 pub struct Install {
     pub api_service: Health,
+    pub is_webhook_only: bool,
     /// Why the APIService is broken.
     pub cause: Option<String>,
     pub namespace: Option<String>,
@@ -65,6 +66,9 @@ impl Install {
             }
         }
         if let Some(found) = unseen.optional("our webhooks", client.get::<MutatingWebhooks>(None, names::APP).await) {
+            if install.api_service == Health::Absent {
+                install.is_webhook_only = install.learn_from_fallback(found.as_ref());
+            }
             install.link_webhook = health_of(found.as_ref(), names::LINK_WEBHOOK);
             install.fallback_webhook = health_of(found.as_ref(), names::FALLBACK_WEBHOOK);
             if let Some(found) =
@@ -76,6 +80,10 @@ impl Install {
         if let Some(namespace) = &install.namespace {
             let deployment = client.get::<Deployment>(Some(namespace), names::APP).await;
             install.flags = unseen.optional("our Deployment's flags", deployment).flatten().and_then(flags_of);
+        }
+        // Otherwise only the APIService of another install is missing, and that server has stopped all its work.
+        if install.is_webhook_only && install.flags.take_if(|flags| !flags.rules().is_webhook_only).is_some() {
+            install.is_webhook_only = false;
         }
         if install.flags.as_ref().is_some_and(|flags| flags.rules().guard_drains)
             && let Some(found) =
@@ -92,7 +100,7 @@ impl Install {
     }
 
     pub fn is_present(&self) -> bool {
-        matches!(self.api_service, Health::Healthy | Health::Broken)
+        matches!(self.api_service, Health::Healthy | Health::Broken) || self.is_webhook_only
     }
 
     /// Of the webhooks that keep a PDB right at a new pod.
@@ -105,9 +113,19 @@ impl Install {
         if !found.is_available() {
             self.note_failure(&found.availability().map_or("it has no status yet", |condition| &condition.message));
         }
-        let authorities = pem::certificates(&found.spec.ca_bundle.0).unwrap_or_default();
+        self.learn_from_endpoint(&found.spec);
+    }
+
+    /// Returns whether there is such a webhook.
+    fn learn_from_fallback(&mut self, configuration: Option<&MutatingWebhooks>) -> bool {
+        let fallback = configuration.and_then(|it| it.webhooks.iter().find(|it| it.name == names::FALLBACK_WEBHOOK));
+        fallback.inspect(|webhook| self.learn_from_endpoint(&webhook.client_config)).is_some()
+    }
+
+    fn learn_from_endpoint(&mut self, endpoint: &Endpoint) {
+        let authorities = pem::certificates(&endpoint.ca_bundle.0).unwrap_or_default();
         self.expiry = authorities.iter().filter_map(|ca| pem::expiry(ca).ok()).max();
-        self.namespace = found.spec.service.as_ref().map(|service| service.namespace.clone());
+        self.namespace = endpoint.service.as_ref().map(|service| service.namespace.clone());
     }
 }
 

@@ -42,6 +42,8 @@ pub struct Inventory {
     pub failed_creates: HashMap<String, String>,
     /// What admission said to a dry run of the link.
     pub link_refusals: HashMap<String, String>,
+    /// The message of each PDB's last `NudgeRefused` Event, by its uid.
+    pub nudge_refusals: HashMap<String, String>,
     pub unseen: Unseen,
 }
 
@@ -114,6 +116,7 @@ impl Inventory {
             served: HashMap::new(),
             failed_creates: HashMap::new(),
             link_refusals: HashMap::new(),
+            nudge_refusals: HashMap::new(),
             unseen: Unseen::default(),
         }
     }

@@ -21,7 +21,7 @@ pub use self::{
     node::{Node, NodeSpec, Nodes, Taint},
     pdb::{DISRUPTION_ALLOWED, Limit, Pdb, PdbStatus},
     pod::{NodeSelectorTerm, Pod, PodSpec},
-    registration::{ApiService, MutatingWebhooks, ValidatingWebhooks, WebhookConfiguration},
+    registration::{ApiService, Endpoint, MutatingWebhooks, ValidatingWebhooks, WebhookConfiguration},
     resource::Resource,
     selector::{Requirement, Selector},
 };

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     cordon::Cordons,
     domain::rules::Rules,
-    model::{ApiService, ConfigMap, DaemonSet, Node, Pdb},
+    model::{ApiService, ConfigMap, DaemonSet, MutatingWebhooks, Node, Partial, Pdb},
 };
 
 #[derive(Clone, Default)]
@@ -31,7 +31,9 @@ pub struct Settings {
 #[derive(Default)]
 pub struct Caches {
     pub(super) settings: Settings,
+    /// Only one of these two is watched. While its object exists we are registered.
     pub(super) api_service: Store<ApiService>,
+    pub(super) webhooks: Store<Partial<MutatingWebhooks>>,
     pub(super) daemonsets: Store<DaemonSet>,
     pub(super) pdbs: Store<Pdb>,
     pub(super) nodes: Store<Node>,
@@ -59,7 +61,7 @@ impl Caches {
     }
 
     pub fn can_serve_scales(&self) -> bool {
-        self.api_service.is_fresh() && self.daemonsets.is_fresh() && self.pdbs.is_fresh()
+        (self.api_service.is_fresh() || self.webhooks.is_fresh()) && self.daemonsets.is_fresh() && self.pdbs.is_fresh()
     }
 
     pub(super) fn are_pods_and_nodes_fresh(&self) -> bool {

@@ -56,8 +56,12 @@ impl Wakeups {
 impl State {
     pub fn start(client: &Client, settings: Settings, tasks: &mut Tasks) -> Self {
         let state = Self(watch::Sender::new(Caches::new(settings.clone())));
-        let api_service = Query::named(None, names::API_SERVICE);
-        tasks.spawn("APIService watch", state.watch(client, api_service, Caches::apply_api_service));
+        if settings.rules.is_webhook_only {
+            tasks.spawn("webhook watch", state.watch(client, Query::named(None, names::APP), Caches::apply_webhooks));
+        } else {
+            let query = Query::named(None, names::API_SERVICE);
+            tasks.spawn("APIService watch", state.watch(client, query, Caches::apply_api_service));
+        }
         tasks.spawn("DaemonSet watch", state.watch(client, Query::default(), Caches::apply_daemonset));
         tasks.spawn("PDB watch", state.watch(client, Query::default(), Caches::apply_pdb));
         if settings.watches_nodes {

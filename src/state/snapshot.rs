@@ -40,7 +40,7 @@ impl Caches {
 }
 
 impl Cluster for Snapshot<'_> {
-    /// A link needs the APIService that it points to, and deleting that is the first step of an uninstall.
+    /// An uninstall first deletes the APIService, or without one the fallback's webhook. That stops all our writes.
     fn rules(&self) -> &Rules {
         if self.is_registered() { &self.0.settings.rules } else { &DO_NOTHING }
     }
@@ -82,7 +82,7 @@ impl Cluster for Snapshot<'_> {
 
 impl<'a> Snapshot<'a> {
     pub fn is_registered(self) -> bool {
-        self.0.api_service.all().next().is_some()
+        self.0.api_service.all().next().is_some() || self.0.webhooks.all().next().is_some()
     }
 
     pub fn is_api_available(self) -> bool {

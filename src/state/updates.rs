@@ -7,7 +7,7 @@ use super::{caches::Caches, snapshot::Snapshot};
 use crate::{
     client::watcher::Event,
     domain::{coverage::Cluster, pod_group::PodGroup, scale},
-    model::{ApiService, ConfigMap, DaemonSet, Labels, Node, ObjectRef, Pdb, Pod},
+    model::{ApiService, ConfigMap, DaemonSet, Labels, MutatingWebhooks, Node, ObjectRef, Partial, Pdb, Pod},
 };
 
 impl Caches {
@@ -23,6 +23,12 @@ impl Caches {
 
     pub(super) fn apply_api_service(&mut self, event: Event<ApiService>) {
         if self.api_service.apply(event).alters(ApiService::is_available) {
+            self.changes.everything();
+        }
+    }
+
+    pub(super) fn apply_webhooks(&mut self, event: Event<Partial<MutatingWebhooks>>) {
+        if self.webhooks.apply(event).alters(|_| ()) {
             self.changes.everything();
         }
     }

@@ -49,7 +49,9 @@ struct Keeper {
 pub async fn start(config: CertConfig, lifetime: Duration, serving: Serving, tasks: &mut Tasks) -> Result<()> {
     let changed = Arc::new(Notify::new());
     notify_of::<Secret>(&config, Query::named(Some(&config.namespace), names::TLS_SECRET), &changed, tasks);
-    notify_of::<ApiService>(&config, Query::named(None, names::API_SERVICE), &changed, tasks);
+    if config.has_api_service {
+        notify_of::<ApiService>(&config, Query::named(None, names::API_SERVICE), &changed, tasks);
+    }
     if config.has_mutating_webhooks {
         notify_of::<MutatingWebhooks>(&config, Query::named(None, names::APP), &changed, tasks);
     }
@@ -138,8 +140,10 @@ impl Keeper {
     async fn publish(&self, bundle: &[u8]) -> Result<Publication, ApiError> {
         let wanted = ByteString(bundle.to_vec());
         let mut publication = Publication::Current;
-        let api_service = self.config.client.get::<ApiService>(None, names::API_SERVICE).await?;
-        if api_service.is_some_and(|it| it.spec.ca_bundle != wanted) {
+        if self.config.has_api_service
+            && let Some(api_service) = self.config.client.get::<ApiService>(None, names::API_SERVICE).await?
+            && api_service.spec.ca_bundle != wanted
+        {
             let patch = Patch::Merge(json!({"spec": {"caBundle": wanted}}));
             publication = self.set::<ApiService>(names::API_SERVICE, patch).await?;
         }

@@ -52,6 +52,7 @@ fn lifetime(text: &str) -> Result<Duration, String> {
 pub struct CertConfig {
     pub client: Client,
     pub namespace: String,
+    pub has_api_service: bool,
     pub has_mutating_webhooks: bool,
     /// The names of those configurations.
     pub validating_webhooks: Vec<&'static str>,

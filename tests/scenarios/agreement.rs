@@ -62,6 +62,11 @@ fn hands_off() {
 }
 
 #[test]
+fn webhook_only() {
+    assert_agreement(&shared_with(crate::RECOMMENDED, 4), [Some(4), Some(6), Some(4), Some(4)]);
+}
+
+#[test]
 fn read_only() {
     let scene = bare(4);
     scene.install("manifests/overlays/read-only");

@@ -16,8 +16,22 @@ use crate::{
 };
 
 pub fn template(values: &str) -> Outcome {
-    let arguments =
-        ["template", "daemonset-scale", "manifests/chart", "-n", "daemonset-scale", "--no-hooks", "-f", "-"];
+    template_with(values, "hooks.enabled=true")
+}
+
+fn template_with(values: &str, more: &str) -> Outcome {
+    let arguments = [
+        "template",
+        "daemonset-scale",
+        "manifests/chart",
+        "-n",
+        "daemonset-scale",
+        "--no-hooks",
+        "-f",
+        "-",
+        "--set",
+        more,
+    ];
     run_with_input(Command::new(Tool::helm().path()).args(arguments).current_dir(root()), values)
 }
 
@@ -41,7 +55,13 @@ fn the_kustomize_files_are_what_the_chart_renders() {
     let scratch = tempfile::tempdir().unwrap();
     let target = if std::env::var_os("REGENERATE").is_some() { root() } else { scratch.path() };
     run(Command::new(root().join("scripts/render")).arg(target).env("HELM", Tool::helm().path())).success();
-    for folder in ["apiservice", "manifests/base", "manifests/components/guard-drains"] {
+    for folder in [
+        "apiservice",
+        "manifests/base",
+        "manifests/components/guard-drains",
+        "manifests/overlays/hands-off",
+        "manifests/overlays/webhook-only",
+    ] {
         for file in fs::read_dir(target.join(folder)).unwrap().map(|entry| entry.unwrap().path()) {
             let committed = root().join(folder).join(file.file_name().unwrap());
             assert!(
@@ -57,11 +77,16 @@ fn the_kustomize_files_are_what_the_chart_renders() {
         ("manifests/overlays/count-misscheduled", "countMisscheduled: true"),
         ("manifests/overlays/hands-off-count-misscheduled", "{link: off, fallback: all, countMisscheduled: true}"),
         ("manifests/overlays/guard-drains", "{countMisscheduled: true, guardDrains: true}"),
+        ("manifests/overlays/webhook-only", "{link: off, fallback: all, apiService: {enabled: false}}"),
+        (
+            "manifests/overlays/recommended",
+            "{link: off, fallback: all, apiService: {enabled: false}, countMisscheduled: true, guardDrains: true}",
+        ),
         ("manifests/overlays/owner-references-permission", "ownerReferencesPermissionEnforcement: true"),
     ] {
         let mut kustomized = objects(&run(kubectl().args(["kustomize", folder])).success());
         kustomized.remove("Namespace/daemonset-scale").unwrap();
-        assert_eq!(kustomized, objects(&template(values).success()), "{folder}");
+        assert_eq!(kustomized, objects(&template_with(values, "hooks.enabled=false").success()), "{folder}");
     }
     let chart = fs::read_to_string(root().join("manifests/chart/Chart.yaml")).unwrap();
     assert_has(&chart, &format!("version: {0}\nappVersion: {0}\n", env!("CARGO_PKG_VERSION")));
@@ -77,6 +102,8 @@ fn bad_values_are_refused_by_name() {
         ("namespaces: {include: [\"a'] || true || ['\"]}", "include"),
         ("listenAddress:", "listenAddress"),
         ("log: {level: null}", "level"),
+        ("apiService: {enabled: false}", "needs link=off and fallback=all"),
+        ("{apiService: {enabled: false}, link: off}", "needs link=off and fallback=all"),
         ("hostNetwork: true", "the kubelet listens on 10250"),
         ("tls: {type: secret, secret: {name: s}}", "tls.secret.caBundle"),
         ("tls: {type: secret, secret: {caBundle: \"-----BEGIN CERTIFICATE-----\\nx\"}}", "tls.secret.name"),
@@ -128,6 +155,9 @@ fn values_reach_valid_objects_and_render_the_same_each_time() {
     let is_built_in =
         |object: &&Value| !["cert-manager.io/v1", "monitoring.coreos.com/v1"].contains(&object["apiVersion"].text());
     let scene = shared(0);
+    for namespace in ["storage", "ingress"] {
+        scene.admin.create("/api/v1/namespaces", &json!({"metadata": {"name": namespace}}));
+    }
     let list =
         json!({"apiVersion": "v1", "kind": "List", "items": all.values().filter(is_built_in).collect::<Vec<_>>()});
     let file = scene.sandbox.write("rendered.json", list.to_string());

@@ -28,6 +28,7 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
     let with_owners = |owners: Value| json!({"metadata": {"ownerReferences": owners}});
     let changed = |owner: &Value, change| merged(owner.clone(), change);
     let (pod, web, budget) = (pod_path(&pod), pod_path(&web), scene.path("poddisruptionbudgets/agent"));
+    let status = format!("{budget}/status");
     let try_out = |path: &str, kind, patch: &Value| us.patch(&format!("{path}?dryRun=All"), kind, patch);
     eventually("the fence", 403, || try_out(&pod, MERGE, &json!({"metadata": {"labels": {"a": "b"}}})).code);
 
@@ -46,7 +47,11 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
         (&web, with_owners(json!([ours, real]))),
         (&budget, json!({"spec": {"maxUnavailable": 9}})),
         (&budget, json!({"metadata": {"annotations": {"daemonset-scale.io/link": "true"}}})),
+        (&budget, json!({"metadata": {"annotations": {"daemonset-scale.io/guard-drains": "false"}}})),
         (&budget, with_owners(json!([foreign]))),
+        (&status, json!({"status": {"disruptionsAllowed": 9}})),
+        (&status, json!({"metadata": {"annotations": {"a": "b"}}})),
+        (&status, with_owners(json!([foreign]))),
         (API_SERVICE, json!({"spec": {"groupPriorityMinimum": 20000}})),
         (API_SERVICE, json!({"spec": {"caBundle": null, "insecureSkipTLSVerify": true}})),
         (API_SERVICE, json!({"spec": {"service": {"name": "elsewhere"}}})),
@@ -80,6 +85,7 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
     for (path, patch) in [
         (&*pod, with_owners(json!([changed(&real, json!({"controller": true}))]))),
         (&budget, json!({"metadata": {"annotations": {"daemonset-scale.io/nudged-at": "now"}}})),
+        (&status, json!({"metadata": {"annotations": {"daemonset-scale.io/nudged-at": "now"}}})),
         (API_SERVICE, json!({"spec": {"caBundle": "eA=="}})),
     ] {
         assert_eq!(try_out(path, MERGE, &patch).code, 200, "{patch}");
@@ -91,7 +97,6 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
         "patch daemonsets.apps",
         "patch nodes",
         "patch deployments --subresource=scale",
-        "patch pdb --subresource=status",
     ];
     for right in rights.into_iter().chain([
         "list secrets -n daemonset-scale",
@@ -103,7 +108,7 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
     let policies = scene.admin.list("/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies");
     assert_eq!(
         policies.iter().map(|it| &it["status"]["typeChecking"]["expressionWarnings"]).collect::<Vec<_>>(),
-        [&Value::Null; 3]
+        [&Value::Null; 4]
     );
 
     // What a stolen key could add to the controller's status write arrives under the controller's name.

@@ -44,7 +44,7 @@ fn the_liveness_probe_kills_a_frozen_replica_and_other_pdbs_go_on() {
     scene.await_numbers("web", [5, 3, 4, 0]);
     scene.await_agent(2);
 
-    // Stalls shorter than a probe's timeout are what a busy replica looks like.
+    // Stalls that outlast no more than one probe are what a busy replica looks like.
     holds_for(10, "the other's starts", starts[1], || {
         other.signal("STOP");
         std::thread::sleep(std::time::Duration::from_secs(1));

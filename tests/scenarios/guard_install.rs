@@ -40,6 +40,14 @@ fn the_policy_admits_the_guard_pod_and_no_other() {
     let create = |pod: &Value| us.call("POST", &format!("{PODS}?dryRun=All"), pod);
     create(&pod).ok();
 
+    // Pod Security would refuse some of these first, and a namespace that Helm makes does not enforce it.
+    let enforce = |level: Value| {
+        let labels = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": level}}});
+        scene.admin.merge("/api/v1/namespaces/daemonset-scale", &labels)
+    };
+    enforce(Value::Null);
+    let on_host = merged(pod.clone(), json!({"spec": {"hostNetwork": true}}));
+    eventually("Pod Security", false, || create(&on_host).message().contains("PodSecurity"));
     let container =
         |change: Value| json!({"spec": {"containers": [merged(stored["spec"]["containers"][0].clone(), change)]}});
     for change in [
@@ -68,6 +76,7 @@ fn the_policy_admits_the_guard_pod_and_no_other() {
         let answer = create(&merged(pod.clone(), change.clone()));
         assert!(answer.message().contains("may only create a guard pod"), "{change}: {answer:?}");
     }
+    enforce(json!("restricted"));
     assert!(!may(&scene, &format!("create pods -n {}", scene.namespace)));
     let replica = format!("{PODS}/{}?dryRun=All", scene.leader().name());
     assert_has(us.call("DELETE", &replica, &Value::Null).message(), "may not delete a pod");

@@ -34,13 +34,16 @@ mod openapi;
 mod policies;
 mod previews;
 mod providers;
+mod rights;
 mod scope;
+mod shared_cluster;
 mod soak;
 mod tenants;
 mod traffic;
 mod uninstall;
 mod upgrade;
 mod watches;
+mod webhook_only;
 
 use serde_json::Value;
 use testbed::{Json, Lease, Options, Scene, client::Recording, objects::is_failed, process::Outcome};
@@ -62,6 +65,7 @@ fn own(nodes: usize) -> Scene {
 const HANDS_OFF: &str = "manifests/overlays/hands-off";
 const COUNTING: &str = "manifests/overlays/count-misscheduled";
 
+const RECOMMENDED: &str = "manifests/overlays/recommended";
 const GUARDED: &str = "manifests/overlays/guard-drains";
 
 /// With the drain guard, once nothing of an earlier scene is left.

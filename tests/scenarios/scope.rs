@@ -3,7 +3,7 @@
 use serde_json::json;
 use testbed::{NAMESPACE, eventually, holds_for};
 
-use crate::{assert_has, bare, check, codes, has_mark, helm_install, owners, uninstall::link_and_mark, wake};
+use crate::{assert_has, bare, check, codes, has_mark, helm_install, may, owners, uninstall::link_and_mark, wake};
 
 #[test]
 fn outside_the_scope_we_link_nudge_and_complete_nothing() {
@@ -11,6 +11,12 @@ fn outside_the_scope_we_link_nudge_and_complete_nothing() {
     let name = &scene.namespace;
     helm_install(&scene, NAMESPACE, &format!("--set fallback=all,namespaces.include={{{name},other}}"));
     let original = link_and_mark(&scene);
+    for right in ["patch pods", "patch pdb"] {
+        assert_eq!(
+            [&**name, "default", "other"].map(|it| may(&scene, &format!("{right} -n {it}"))),
+            [true, false, false]
+        );
+    }
     for flags in [format!("--exclude-namespaces {name}"), "--include-namespaces other".into()] {
         let preview = check(&scene, &format!("{flags} -o json"));
         assert_eq!((preview.code, codes(&preview.json(), "/agent")), (1, vec!["WouldFail"]));
@@ -30,4 +36,13 @@ fn outside_the_scope_we_link_nudge_and_complete_nothing() {
     assert_eq!(scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"], json!({"replicas": 2}));
     assert_has(&check(&scene, "").stdout, "Bring its namespace into --include-namespaces");
     assert_eq!([check(&scene, "").code, check(&scene, "--ignore-left-out --fail-on warning").code], [1, 0]);
+
+    // The server loses its rights in a namespace that leaves the list, so a hook Job unlinks there.
+    helm_install(&scene, NAMESPACE, &format!("--set namespaces.include={{{name}}}"));
+    eventually("linked pods", 3, || scene.linked("agent"));
+    let upgrade = scene
+        .helm(&format!("upgrade daemonset-scale manifests/chart -n {NAMESPACE} --set namespaces.include={{other}}"));
+    assert_has(&upgrade.success(), "The namespace other does not exist");
+    assert_eq!(scene.linked("agent"), 0);
+    scene.await_install();
 }

@@ -52,6 +52,29 @@ namespace: {{ .Release.Namespace | quote }}
 {{ if and (include "daemonset-scale.links" .) (include "daemonset-scale.hasFallback" .) (dig "unlinkCordoned" true .Values.AsMap) }}true{{ end }}
 {{- end }}
 
+{{- define "daemonset-scale.guardsOwners" -}}
+{{ if and (include "daemonset-scale.links" .) (dig "guardOwnerReferences" true .Values.AsMap) }}true{{ end }}
+{{- end }}
+
+{{- define "daemonset-scale.hasApiService" -}}
+{{- if dig "apiService" "enabled" true .Values.AsMap }}true
+{{- else if or (include "daemonset-scale.links" .) (ne (include "daemonset-scale.fallback" .) "all") }}
+{{- fail "apiService.enabled=false needs link=off and fallback=all: a link points to the APIService, and without one only the fallback completes PDBs" }}
+{{- end }}
+{{- end }}
+
+{{- define "daemonset-scale.hasHooks" -}}
+{{ if dig "hooks" "enabled" true .Values.AsMap }}true{{ end }}
+{{- end }}
+
+{{/* The included namespaces that exist, apart by spaces. helm template sees no cluster, and takes them all to exist. */}}
+{{- define "daemonset-scale.existingNamespaces" -}}
+{{- $isOffline := not (lookup "v1" "Namespace" "" "kube-system") }}
+{{- range (.Values.namespaces).include | uniq }}
+{{- if or $isOffline (eq . $.Release.Namespace) (lookup "v1" "Namespace" "" .) }}{{ . }} {{ end }}
+{{- end }}
+{{- end }}
+
 {{- define "daemonset-scale.keepsCertificate" -}}
 {{ if eq .Values.tls.type "self-managed" }}true{{ end }}
 {{- end }}

@@ -151,6 +151,36 @@ spec:
     {{- include "daemonset-scale.onlyCABundles" . | nindent 4 }}
 ---
 {{ include "daemonset-scale.binding" (list . "daemonset-scale-webhooks") }}
+---
+# A nudge through the status subresource could also set disruptionsAllowed. This holds it to the annotation.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: daemonset-scale-nudge
+  {{- include "daemonset-scale.metadata" . | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    {{- include "daemonset-scale.constraintDefaults" "daemonset-scale-nudge" | nindent 4 }}
+    resourceRules:
+      - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets/status], operations: [UPDATE], scope: "*"}
+  {{- include "daemonset-scale.onlyOurAccount" . | nindent 2 }}
+  variables:
+    - {name: new, expression: dyn(object)}
+    - {name: old, expression: dyn(oldObject)}
+  validations:
+    - message: daemonset-scale may only set its own annotation through the status of a budget
+      reason: Forbidden
+      expression: |-
+        [
+          [variables.old, variables.new, dyn(['metadata'])],
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'annotations'])],
+          [variables.old.metadata.?annotations.orValue({}), variables.new.metadata.?annotations.orValue({}),
+            dyn(['daemonset-scale.io/nudged-at'])]
+        ].all(maps, [maps[0], maps[1]].all(side, side.all(key,
+          key in maps[2] || key in maps[0] && key in maps[1] && maps[0][key] == maps[1][key])))
+---
+{{ include "daemonset-scale.binding" (list . "daemonset-scale-nudge") }}
 {{- end }}
 {{- if include "daemonset-scale.hasFallback" . }}
 ---

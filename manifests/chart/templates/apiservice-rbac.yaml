@@ -1,3 +1,4 @@
+{{- if include "daemonset-scale.hasApiService" . -}}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -17,3 +18,4 @@ metadata:
   {{- include "daemonset-scale.metadata" . | nindent 2 }}
 # This built-in role reads one ConfigMap, which has the front proxy's CA and header names.
 {{ include "daemonset-scale.grant" (list . "Role" "extension-apiserver-authentication-reader") }}
+{{- end }}

@@ -1,3 +1,4 @@
+{{- if include "daemonset-scale.hasApiService" . -}}
 apiVersion: apiregistration.k8s.io/v1
 kind: APIService
 metadata:
@@ -16,3 +17,4 @@ spec:
   {{- with include "daemonset-scale.caBundle" . }}
   {{ . }}
   {{- end }}
+{{- end }}

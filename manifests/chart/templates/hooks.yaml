@@ -37,17 +37,25 @@ spec:
           {{- end }}
 {{- end }}
 
+{{- if include "daemonset-scale.hasHooks" . }}
+{{- $links := include "daemonset-scale.links" . }}
+{{- $included := (.Values.namespaces).include }}
 {{- if include "daemonset-scale.leads" . }}
+{{- $unregister := ternary "--delete-apiservice" "--delete-webhook" (not (empty (include "daemonset-scale.hasApiService" .))) }}
 ---
 # It runs while the server's account and the priority class's quota still exist, so it needs no object of its own.
-{{ include "daemonset-scale.hookJob" (list . "daemonset-scale-uninstall" "pre-delete" "daemonset-scale" (list "unlink" "--delete-apiservice")) }}
+{{ include "daemonset-scale.hookJob" (list . "daemonset-scale-uninstall" "pre-delete" "daemonset-scale" (list "unlink" $unregister)) }}
 {{- end }}
-{{- if not (include "daemonset-scale.links" .) }}
+{{- if or (not $links) $included }}
+{{- $arguments := list "unlink" }}
+{{- if $links }}
+{{- $arguments = append $arguments (printf "--keep-namespaces=%s" (join "," $included)) }}
+{{- end }}
 {{- $when := "post-upgrade,post-rollback" }}
 {{- $hook := include "daemonset-scale.hook" (list . "daemonset-scale-unlink" $when "0") }}
 ---
-# The server has just lost its permission to write pods, so this removes the links that it made before.
-{{ include "daemonset-scale.hookJob" (list . "daemonset-scale-unlink" $when "daemonset-scale-unlink" (list "unlink")) }}
+# The server may just have lost its permission to write some pods, so this removes the links that it made before.
+{{ include "daemonset-scale.hookJob" (list . "daemonset-scale-unlink" $when "daemonset-scale-unlink" $arguments) }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -68,6 +76,9 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list, patch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets/status]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -81,4 +92,5 @@ subjects:
   - kind: ServiceAccount
     name: daemonset-scale-unlink
     namespace: {{ .Release.Namespace | quote }}
+{{- end }}
 {{- end }}

@@ -6,6 +6,10 @@
 - apiGroups: [apps]
   resources: [replicasets]
   verbs: [get]
+# The same in a few requests, for a PDB that selects many.
+- apiGroups: [apps]
+  resources: [replicasets, deployments, statefulsets]
+  verbs: [list]
 {{- end }}
 
 {{- define "daemonset-scale.leaseRule" -}}
@@ -17,8 +21,22 @@
   verbs: [get, create, patch, delete]
 {{- end }}
 
+{{/* Our writes to other people's objects. The admission policies narrow each patch. */}}
+{{- define "daemonset-scale.writeRules" -}}
+{{- if include "daemonset-scale.links" . -}}
+# To link and unlink pods. OwnerReferencesPermissionEnforcement demands delete for that, and the policy refuses a real one.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [get, patch{{ if .Values.ownerReferencesPermissionEnforcement }}, delete{{ end }}]
+{{ end -}}
+# To wake the disruption controller with an annotation, through the status if a policy refuses the PDB itself.
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets, poddisruptionbudgets/status]
+  verbs: [patch]
+{{- end }}
+
 {{- if include "daemonset-scale.leads" . -}}
-{{- $links := include "daemonset-scale.links" . -}}
+{{- $unlinksCordoned := include "daemonset-scale.unlinksCordoned" . -}}
 # Hands-off keeps this name, so that applying it takes away what the default install was granted.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -26,11 +44,8 @@ metadata:
   name: daemonset-scale:link
   {{- include "daemonset-scale.metadata" . | nindent 2 }}
 rules:
-  {{- if $links }}
-  # To link and unlink pods. The admission policy narrows the patch.
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [get, patch]
+  {{- if not (.Values.namespaces).include }}
+  {{- include "daemonset-scale.writeRules" . | nindent 2 }}
   {{- end }}
   # To report what was done, and what was refused.
   - apiGroups: [""]
@@ -43,32 +58,31 @@ rules:
   # To know cordoned and deleted nodes, and for --count-misscheduled.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get, list, watch]
-  # To wake the disruption controller with an annotation. The admission policy narrows the patch.
-  - apiGroups: [policy]
-    resources: [poddisruptionbudgets]
-    verbs: [patch]
-  # For the uninstall hook, which stops the server from linking again by deleting this first.
+    verbs: [{{ if $unlinksCordoned }}get, {{ end }}list, watch]
+  {{- if include "daemonset-scale.hasHooks" . }}
+  # For the uninstall hook, which stops the server from writing by deleting this first.
+  {{- if include "daemonset-scale.hasApiService" . }}
   - apiGroups: [apiregistration.k8s.io]
     resources: [apiservices]
     resourceNames: [v1.daemonset-scale.io]
+  {{- else }}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [daemonset-scale]
+  {{- end }}
     verbs: [delete]
+  {{- end }}
   {{- if include "daemonset-scale.hasFallback" . }}
   {{- include "daemonset-scale.otherScales" . | nindent 2 }}
   {{- end }}
   {{- if include "daemonset-scale.keepsCertificate" . }}
   # To set the caBundle. The admission policy narrows the patch.
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resources: [mutatingwebhookconfigurations{{ if or $unlinksCordoned (include "daemonset-scale.guardsOwners" .) }}, validatingwebhookconfigurations{{ end }}]
     resourceNames: [daemonset-scale]
     verbs: [get, list, watch, patch]
   {{- end }}
-  {{- if and $links .Values.ownerReferencesPermissionEnforcement }}
-  # The admission plugin demands this for any change of owners. The admission policy refuses a real delete.
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [delete]
-  {{- end }}
+  
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -91,4 +105,24 @@ metadata:
   name: daemonset-scale:lease
   {{- include "daemonset-scale.here" . | nindent 2 }}
 {{ include "daemonset-scale.grant" (list . "Role" "daemonset-scale:lease") }}
+{{- if (.Values.namespaces).include }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: daemonset-scale:write
+  {{- include "daemonset-scale.metadata" . | nindent 2 }}
+rules:
+  {{- include "daemonset-scale.writeRules" . | nindent 2 }}
+{{- range include "daemonset-scale.existingNamespaces" . | splitList " " | compact }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: daemonset-scale:write
+  namespace: {{ quote . }}
+  {{- include "daemonset-scale.metadata" $ | nindent 2 }}
+{{ include "daemonset-scale.grant" (list $ "ClusterRole" "daemonset-scale:write") }}
+{{- end }}
+{{- end }}
 {{- end }}

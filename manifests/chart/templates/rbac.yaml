@@ -19,6 +19,7 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list, watch]
+  {{- if include "daemonset-scale.hasApiService" . }}
   # To ask whether a caller may read what it asks for.
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]
@@ -28,6 +29,13 @@ rules:
     resources: [apiservices]
     resourceNames: [v1.daemonset-scale.io]
     verbs: [list, watch{{ if include "daemonset-scale.keepsCertificate" . }}, get, patch{{ end }}]
+  {{- else }}
+  # To act only while we are registered.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [daemonset-scale]
+    verbs: [list, watch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -82,6 +82,9 @@ spec:
             - --tls-cert-file=/tls/tls.crt
             - --tls-private-key-file=/tls/tls.key
             {{- end }}
+            {{- if not (include "daemonset-scale.hasApiService" .) }}
+            - --api-service=false
+            {{- end }}
             {{- if .Values.countMisscheduled }}
             - --count-misscheduled
             {{- end }}
@@ -111,8 +114,8 @@ spec:
           # A frozen replica holds up every PDB in the cluster. It cannot act on SIGTERM, so it gets no time to.
           livenessProbe:
             httpGet: {path: /livez, port: health}
-            periodSeconds: 2
-            timeoutSeconds: 2
+            periodSeconds: 1
+            timeoutSeconds: 1
             failureThreshold: 3
             terminationGracePeriodSeconds: 1
           {{- if not $selfManaged }}

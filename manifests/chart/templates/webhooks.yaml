@@ -33,7 +33,7 @@ clientConfig:
 {{- $hasFallback := include "daemonset-scale.hasFallback" . -}}
 {{- $linksOnCreate := and $links .Values.linkOnCreate -}}
 {{- $unlinksCordoned := include "daemonset-scale.unlinksCordoned" . -}}
-{{- $guardsOwners := and $links (dig "guardOwnerReferences" true .Values.AsMap) -}}
+{{- $guardsOwners := include "daemonset-scale.guardsOwners" . -}}
 # These webhooks fail open. A configuration stays even without one, so that kubectl apply removes the earlier ones.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -54,6 +54,14 @@ webhooks:
         expression: >-
           has(object.status.conditions) &&
           object.status.conditions.exists(it, it.type == 'DisruptionAllowed' && it.reason == 'SyncFailed')
+      # Other workloads' PDBs never wait for us. A failure that names nobody gets here once we have nudged its PDB.
+      - name: known-to-be-ours
+        expression: >-
+          object.status.?conditions.orValue([]).exists(it,
+            ['daemonsets.apps', 'daemonset-scale.io'].exists(name, it.?message.orValue('').contains(name))) ||
+          object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue()
+      - name: not-our-own-nudge
+        expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:daemonset-scale'
       - name: needs-a-scale
         expression: >-
           has(oldObject.spec.maxUnavailable) ||

@@ -34,6 +34,10 @@ rules:
   - apiGroups: [apps]
     resources: [replicasets]
     verbs: [get]
+  # The same in a few requests, for a PDB that selects many.
+  - apiGroups: [apps]
+    resources: [replicasets, deployments, statefulsets]
+    verbs: [list]
   # To set the caBundle. The admission policy narrows the patch.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]

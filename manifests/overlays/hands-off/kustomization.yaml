@@ -11,10 +11,7 @@ patches:
       - {op: test, path: /spec/template/spec/containers/0/args/9, value: --unlink-cordoned}
       - {op: remove, path: /spec/template/spec/containers/0/args/9}
       - {op: replace, path: /spec/template/spec/containers/0/args/8, value: --fallback=all}
-  - target: {kind: ClusterRole, name: "daemonset-scale:link"}
-    patch: |
-      - {op: test, path: /rules/0/verbs, value: [get, patch]}
-      - {op: remove, path: /rules/0}
+  - path: leader-role.yaml
   - target: {kind: ValidatingWebhookConfiguration}
     patch: |
       - {op: remove, path: /webhooks}

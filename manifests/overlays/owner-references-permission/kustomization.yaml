@@ -7,6 +7,5 @@ patches:
   # The plugin demands delete on a pod for any change of its owners. The admission policy refuses a real delete.
   - target: {kind: ClusterRole, name: "daemonset-scale:link"}
     patch: |
-      - op: add
-        path: /rules/-
-        value: {apiGroups: [""], resources: [pods], verbs: [delete]}
+      - {op: test, path: /rules/0/resources, value: [pods]}
+      - {op: add, path: /rules/0/verbs/-, value: delete}

@@ -16,7 +16,7 @@ patches:
       $patch: delete
       kind: Any
       metadata: {name: any}
-  - target: {name: "daemonset-scale(:link|:lease|-webhooks|-fallback)"}
+  - target: {name: "daemonset-scale(:link|:lease|-webhooks|-nudge|-fallback)"}
     patch: |
       $patch: delete
       kind: Any

@@ -7,7 +7,7 @@ mod router;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use tokio::{
     net::TcpListener,
     signal::unix::{Signal, SignalKind, signal},
@@ -58,16 +58,15 @@ struct Started {
     state: State,
     granted: Granted,
     tls: rustls::ServerConfig,
-    front_proxy: FrontProxy,
+    front_proxy: Option<FrontProxy>,
 }
 
 /// `namespace` is that of our Service, certificate Secret and Lease.
 pub async fn run(options: Options, namespace: Option<String>, connection: &Connection) -> Result<()> {
     let Options { listen, health_listen, shutdown_delay, tls, logging, flags } = options;
-    ensure!(
-        flags.unlink_cordoned != Some(true) || flags.rules().unlink_cordoned,
-        "--unlink-cordoned needs --fallback linked or all, or each cordon would make a PDB fail"
-    );
+    if let Some(conflict) = flags.conflict() {
+        bail!(conflict);
+    }
     let namespace = namespace.unwrap_or_else(|| names::APP.into());
     logging.start();
     let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
@@ -127,6 +126,7 @@ async fn start(
     if rules.count_misscheduled && rules.is_active() && !granted.reads_nodes {
         warn!("this account may not read nodes, so the count can trail a deleted node or a widened selector");
     }
+    let has_api_service = !rules.is_webhook_only;
     let settings = Settings {
         watches_pods: granted.leads,
         watches_nodes: granted.reads_nodes && (granted.leads || rules.count_misscheduled),
@@ -135,10 +135,11 @@ async fn start(
         rules,
     };
     let state = State::start(&client, settings, tasks);
-    let front_proxy = FrontProxy::start(&client, tasks).await?;
+    let front_proxy = if has_api_service { Some(FrontProxy::start(&client, tasks).await?) } else { None };
     let config = tls::CertConfig {
         client: client.clone(),
         namespace: namespace.to_owned(),
+        has_api_service,
         has_mutating_webhooks: granted.mutating_webhooks,
         validating_webhooks: [(names::APP, granted.validating_webhooks), (names::GUARD, granted.guard_webhook)]
             .into_iter()

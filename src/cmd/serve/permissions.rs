@@ -36,29 +36,39 @@ pub async fn verify(client: &Client, namespace: &str, rules: &Rules, keeps_certi
         lacking.extend(missing.into_iter().filter(|_| is_needed));
         anyhow::Ok(is_granted)
     };
-    let serving = [
-        Permission::to(READ, Resource::DAEMONSETS),
-        Permission::to(WATCH, Resource::PDBS),
-        Permission::to(&["create"], Resource::ACCESS_REVIEWS),
-        Permission::to(READ, Resource::CONFIG_MAPS).within(CONFIG_MAP_NAMESPACE).named(CONFIG_MAP),
-        Permission::to(if keeps_certificate { KEEP } else { WATCH }, Resource::API_SERVICES).named(names::API_SERVICE),
-    ];
-    ask(true, &serving).await?;
+    ask(true, &[Permission::to(READ, Resource::DAEMONSETS), Permission::to(WATCH, Resource::PDBS)]).await?;
+    if rules.is_webhook_only {
+        ask(true, &[Permission::to(WATCH, Resource::MUTATING_WEBHOOKS).named(names::APP)]).await?;
+    } else {
+        let serving = [
+            Permission::to(&["create"], Resource::ACCESS_REVIEWS),
+            Permission::to(READ, Resource::CONFIG_MAPS).within(CONFIG_MAP_NAMESPACE).named(CONFIG_MAP),
+            Permission::to(if keeps_certificate { KEEP } else { WATCH }, Resource::API_SERVICES)
+                .named(names::API_SERVICE),
+        ];
+        ask(true, &serving).await?;
+    }
+
+    // With a list of namespaces, the rights to write are granted in each, and some may not exist yet.
+    let writes_anywhere = rules.scope.include.is_empty();
     let leading = [
         Permission::to(WATCH, Resource::PODS),
         Permission::to(&["get", "patch"], Resource::LEASES).within(namespace).named(names::APP),
     ];
-    ask(rules.is_active(), &[Permission::to(&["patch"], Resource::PDBS)]).await?;
+    ask(rules.is_active() && writes_anywhere, &[Permission::to(&["patch"], Resource::PDBS)]).await?;
     let guard = [
         Permission::to(&["get", "create", "delete"], Resource::PODS).within(namespace),
         Permission::to(KEEP, Resource::CONFIG_MAPS).within(namespace).named(names::GUARD),
     ];
+    let links = rules.link != Mode::Off;
+    let needs_nodes = rules.unlinks_cordoned() || rules.guard_drains;
     let mut granted = Granted {
         leads: ask(rules.is_active() || rules.guard_drains, &leading).await?,
         guard: ask(rules.guard_drains, &guard).await?,
         guard_webhook: false,
-        patches_pods: ask(rules.link != Mode::Off, &[Permission::to(&["get", "patch"], Resource::PODS)]).await?,
-        reads_nodes: ask(rules.unlinks_cordoned() || rules.guard_drains, &[Permission::to(READ, Resource::NODES)])
+        patches_pods: ask(links && writes_anywhere, &[Permission::to(&["get", "patch"], Resource::PODS)]).await?
+            || links,
+        reads_nodes: ask(needs_nodes, &[Permission::to(if needs_nodes { READ } else { WATCH }, Resource::NODES)])
             .await?,
         mutating_webhooks: false,
         validating_webhooks: false,

@@ -26,17 +26,24 @@ use crate::{
 pub struct Router {
     api: BoxCloneSyncService<(Arc<Peer>, Parts), Reply, BoxError>,
     admission: Admission,
-    front_proxy: FrontProxy,
+    /// `None` in the webhook-only install, which serves no API.
+    front_proxy: Option<FrontProxy>,
     is_ready: watch::Receiver<bool>,
 }
 
 impl Router {
-    pub fn new(client: &Client, state: &State, front_proxy: FrontProxy, is_ready: watch::Receiver<bool>) -> Self {
+    pub fn new(
+        client: &Client,
+        state: &State,
+        front_proxy: Option<FrontProxy>,
+        is_ready: watch::Receiver<bool>,
+    ) -> Self {
         let authorizer = Arc::new(Authorizer::new(client.clone()));
         let api = Arc::new(Api::new(client.clone(), state.clone()));
         let authenticator = front_proxy.clone();
         let authenticate = move |(peer, head): (Arc<Peer>, Parts)| {
-            let user = authenticator.authenticate(&peer, &head.headers)?;
+            let user =
+                authenticator.as_ref().ok_or_else(StatusError::no_such_path)?.authenticate(&peer, &head.headers)?;
             Ok::<_, StatusError>((user, RequestInfo::parse(&head.method, &head.uri, head.headers)?))
         };
         let authorize = move |(user, request): (User, RequestInfo)| {
@@ -64,7 +71,7 @@ impl Router {
                 match handshake.await.unwrap_or_else(|late| Err(late.into())) {
                     Ok(stream) => {
                         let peer = Arc::new(Peer::new(stream.get_ref().1.peer_certificates()));
-                        if router.front_proxy.trusts(&peer) {
+                        if router.front_proxy.as_ref().is_some_and(|it| it.trusts(&peer)) {
                             slot.protect();
                         }
                         listener::serve_connection(stream, slot, |request| {
@@ -87,7 +94,7 @@ impl Router {
         let outcome = match webhook {
             Some(webhook) => Box::pin(self.admission.answer(webhook, request)).await,
             None if route == "scale" => {
-                self.call_api(peer, request, limits::SCALE_TIME).await.map_err(StatusError::without_retry)
+                self.call_api(peer, request, limits::SCALE_TIME).await.map_err(StatusError::for_the_controller)
             }
             None => self.call_api(peer, request, limits::REQUEST_TIME).await,
         };

@@ -54,6 +54,8 @@ pub enum Verdict {
 pub struct InstallReport {
     pub api_service: Health,
     pub webhook: Health,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub webhook_only: bool,
     pub certificate_expiry: Option<Time>,
     /// If false, the flags below are those of the default install, and nothing was concluded from them.
     pub flags_known: bool,
@@ -118,6 +120,7 @@ impl Report {
         let install = InstallReport {
             api_service: inventory.install().api_service,
             webhook: inventory.install().webhook(),
+            webhook_only: inventory.install().is_webhook_only,
             certificate_expiry: inventory.install().expiry.map(Time),
             flags_known: !inventory.source.are_flags_unknown(),
             link: rules.link,

@@ -118,8 +118,9 @@ fn install(install: &InstallReport) -> Vec<Vec<String>> {
         Health::Absent => "not installed",
         Health::Unknown => "<unknown>",
     };
+    let api_service = if install.webhook_only { "none (webhook-only install)" } else { health(install.api_service) };
     let rows = [
-        ("APIService", Some(health(install.api_service).to_owned())),
+        ("APIService", Some(api_service.to_owned())),
         ("Webhook", Some(health(install.webhook).to_owned())),
         ("Certificate expires", install.certificate_expiry.as_ref().map(|time| time.0.to_string())),
         ("Pods left linked", install.pods_left_linked.map(|count| count.to_string())),

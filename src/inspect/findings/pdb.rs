@@ -15,7 +15,7 @@ use crate::{
     domain::{
         pdb_status::{Numbers, scaled},
         rules::{Choice, Mode},
-        sync_failure::{NoScale, blames_another_owner},
+        sync_failure::{self, NoScale, blames_another_owner},
     },
     inspect::{
         accounting::Accounting,
@@ -36,6 +36,8 @@ pub fn of_pdb(analysis: &PdbAnalysis) -> Vec<Finding> {
     found.extend(never_allows(analysis, accounting.as_ref()));
     found.extend(accounting.iter().flat_map(|it| &it.causes).map(|entry| pods::of_entry(entry, analysis)));
     let checks = [
+        nudge_refused,
+        too_wide_to_read,
         no_scale,
         mixed,
         two_budgets,
@@ -115,7 +117,11 @@ fn way_out(analysis: &PdbAnalysis) -> String {
             ),
         };
         format!("It is left out. {how}, or use an integer minAvailable.")
-    } else if inventory.install().api_service == Health::Absent {
+    } else if let Some(limit) = too_many_owners(analysis) {
+        format!("Narrow its selector, or let its pods be linked: {limit}.")
+    } else if inventory.nudge_refusals.contains_key(&pdb.metadata.uid) {
+        "Nothing can wake the disruption controller for it; see the finding NudgeRefused.".into()
+    } else if inventory.install().api_service == Health::Absent && !inventory.install().is_webhook_only {
         format!("Install {APP}.")
     } else if inventory.source.installed_rules().is_some_and(|installed| !analysis.is_served_under(&installed)) {
         "The installed flags leave it out, and the supposed ones would mend it.".into()
@@ -146,6 +152,28 @@ fn never_allows(analysis: &PdbAnalysis, accounting: Option<&Accounting>) -> Opti
     let message =
         format!("With {limit} it allows no eviction even when all of {pods} are healthy, so it blocks node removal.");
     (blocks_any_number || blocks_these).then(|| Warning.finding("NeverAllows", message, remedy))
+}
+
+fn nudge_refused(analysis: &PdbAnalysis) -> Option<Finding> {
+    let words = analysis.inventory.nudge_refusals.get(&analysis.pdb.metadata.uid)?;
+    let remedy = format!(
+        "Make the PDB pass that rule, or exempt the ServiceAccount {APP} from it. If RBAC refuses, upgrade the chart."
+    );
+    Some(Error.finding("NudgeRefused", format!("{}.", words.trim_end_matches('.')), remedy))
+}
+
+/// The limit that it is past, if the fallback is to complete it.
+fn too_many_owners(analysis: &PdbAnalysis) -> Option<String> {
+    analysis.ask(&analysis.inventory.rules, |coverage| {
+        let controllers = Vec::from_iter(coverage.other_controllers().into_iter().map(|(owner, _)| owner.clone()));
+        sync_failure::too_many_owners(&controllers).filter(|_| coverage.has_fallback())
+    })
+}
+
+fn too_wide_to_read(analysis: &PdbAnalysis) -> Option<Finding> {
+    let message =
+        format!("It is SyncFailed whenever one of its DaemonSet pods is not linked: {}.", too_many_owners(analysis)?);
+    Some(Warning.finding("TooManyOwners", message, "Give the DaemonSet a PDB of its own."))
 }
 
 fn lacks_scale(other: &Other) -> bool {

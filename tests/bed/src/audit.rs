@@ -32,11 +32,14 @@ impl Audited {
 
 /// A benchmark leaves out calls to our API, since logging them would slow only our side.
 pub fn policy(with_calls_to_us: bool) -> Value {
-    let mut rules =
-        vec![json!({"level": "None", "verbs": ["watch"]}), json!({"level": "Metadata", "users": [OUR_ACCOUNT]})];
+    let mut rules = vec![
+        json!({"level": "Metadata", "users": [OUR_ACCOUNT], "verbs": ["watch"], "omitStages": ["ResponseComplete"]}),
+        json!({"level": "None", "verbs": ["watch"]}),
+        json!({"level": "Metadata", "users": [OUR_ACCOUNT]}),
+    ];
     rules
         .extend(with_calls_to_us.then(|| json!({"level": "Metadata", "resources": [{"group": "daemonset-scale.io"}]})));
-    json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived", "ResponseStarted"], "rules": rules})
+    json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules})
 }
 
 impl Cluster {

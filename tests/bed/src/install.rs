@@ -36,17 +36,26 @@ impl Cluster {
             let is_up = is_rolled_out && *wanted == replicas.len() && replicas.iter().all(|replica| replica.is_ready());
             is_up.then_some(()).ok_or_else(|| status.to_string())
         });
-        eventually("our API's answer", 200, || self.admin.fetch(API).code);
         eventually("webhooks without a caBundle", 0, || {
             let configurations = [WEBHOOK, VALIDATING_WEBHOOK, GUARD_WEBHOOK].map(|path| self.admin.fetch(path).body);
             let webhooks = configurations.iter().flat_map(|it| it["webhooks"].items());
             webhooks.filter(|webhook| webhook["clientConfig"]["caBundle"].is_null()).count()
         });
+        if self.is_webhook_only() {
+            return;
+        }
+        eventually("our API's answer", 200, || self.admin.fetch(API).code);
         eventually("our short name in discovery", true, || {
             let aggregated = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json";
             let groups = self.admin.with_header("accept", aggregated).fetch("/apis").body;
             groups["kind"] == "APIGroupList" || groups.to_string().contains("dsscale")
         });
+    }
+
+    fn is_webhook_only(&self) -> bool {
+        self.replicas()
+            .iter()
+            .any(|replica| replica.container()["args"].items().contains(&"--api-service=false".into()))
     }
 
     /// The controller manager reads discovery every 30 s, and as it starts.
@@ -93,7 +102,9 @@ impl Cluster {
     /// Sends kube-apiserver's calls to this replica alone, or with `None` to any.
     pub fn route_to(&self, replica: Option<&Replica>) {
         self.kubelets.routing.send_replace(replica.map_or(Routing::Any, |replica| Routing::Only(replica.address())));
-        eventually("our API's answer", 200, || self.admin.fetch(API).code);
+        if !self.is_webhook_only() {
+            eventually("our API's answer", 200, || self.admin.fetch(API).code);
+        }
     }
 
     /// Makes the packets between kube-apiserver and this replica vanish.
@@ -132,7 +143,11 @@ impl Cluster {
     }
 
     pub fn ca_bundle(&self) -> String {
-        let bundle = serde_json::from_value(self.admin.get(API_SERVICE)["spec"]["caBundle"].take());
+        let (path, field) = match self.is_webhook_only() {
+            true => (WEBHOOK, "/webhooks/0/clientConfig/caBundle"),
+            false => (API_SERVICE, "/spec/caBundle"),
+        };
+        let bundle = serde_json::from_value(self.admin.get(path).pointer(field).cloned().unwrap_or_default());
         String::from_utf8(bundle.map_or(Vec::new(), |ByteString(bytes)| bytes)).expect("PEM")
     }
 

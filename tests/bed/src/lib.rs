@@ -50,6 +50,15 @@ pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("tests/bed is two folders deep")
 }
 
+/// Runs when it is dropped, also on a panic, so that a failing scenario stops its threads.
+pub struct Finally<F: FnMut()>(pub F);
+
+impl<F: FnMut()> Drop for Finally<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
 /// Shorthand for reading JSON. Anything absent reads as empty or zero, as it does in Go.
 pub trait Json {
     fn text(&self) -> &str;

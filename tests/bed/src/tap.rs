@@ -62,6 +62,8 @@ pub enum Fault {
     HoldPatchesAfter(usize),
     /// Reads other than watches wait until the fault ends.
     HoldReads,
+    /// The same, for those with this in their path.
+    HoldReadsOf(&'static str),
     /// Pod patches get 429 with a Retry-After of two seconds.
     Throttle,
 }
@@ -195,6 +197,9 @@ impl State {
             Fault::CutWatches if is_watch => bail!("cut"),
             Fault::ExpireWatches if is_watch => path = path.replace("resourceVersion=", "resourceVersion=1&was="),
             Fault::HoldReads if head.method == "GET" && !is_watch => self.hold(fault).await?,
+            Fault::HoldReadsOf(part) if head.method == "GET" && !is_watch && path.contains(part) => {
+                self.hold(fault).await?
+            }
             Fault::HoldRequests if !is_watch => self.hold(fault).await?,
             Fault::DelayPatches(part) if head.method == "PATCH" && path.contains(part) => self.hold(fault).await?,
             Fault::BareNotFound(part) if path.contains(part) => {

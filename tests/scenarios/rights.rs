@@ -1,0 +1,124 @@
+//! Every right that an install grants shows up in kube-apiserver's audit log.
+
+use std::collections::BTreeSet;
+
+use serde_json::json;
+use testbed::{
+    Json, OUR_ACCOUNT, Scene, eventually,
+    objects::{merged, workload},
+};
+
+use crate::{GUARDED, HANDS_OFF, RECOMMENDED, bare, wake};
+
+/// kube-apiserver asks for these while it serves another verb: create for an apply that makes the object, and delete
+/// for a change of owners under OwnerReferencesPermissionEnforcement.
+const ASKED_FOR_INDIRECTLY: [&str; 3] = ["create leases", "create secrets", "delete leases"];
+
+/// Each as a verb and a resource.
+fn granted(scene: &Scene) -> BTreeSet<String> {
+    let ours = |kind| {
+        scene.admin.list(&format!(
+            "/apis/rbac.authorization.k8s.io/v1/{kind}?labelSelector=app.kubernetes.io/name=daemonset-scale"
+        ))
+    };
+    let roles = [ours("clusterroles"), ours("roles")].concat();
+    let mut rights = BTreeSet::new();
+    // That one is for our users.
+    for rule in roles.iter().filter(|role| role.name() != "daemonset-scale:view").flat_map(|role| role["rules"].items())
+    {
+        for (verb, resource) in
+            rule["verbs"].items().iter().flat_map(|verb| rule["resources"].items().iter().map(move |it| (verb, it)))
+        {
+            rights.insert(format!("{} {}", verb.text(), resource.text()));
+        }
+    }
+    assert!(rights.contains("watch daemonsets"));
+    rights
+}
+
+fn unused(scene: &Scene) -> Vec<String> {
+    let mut rights = granted(scene);
+    for call in scene.audit().iter().filter(|it| it.user == OUR_ACCOUNT && it.code != 403) {
+        rights.remove(&format!(
+            "{} {}",
+            call.verb,
+            if call.resource.ends_with("/scale") { "*/scale" } else { &call.resource }
+        ));
+    }
+    rights.into_iter().filter(|right| !ASKED_FOR_INDIRECTLY.contains(&right.as_str())).collect()
+}
+
+/// One of everything that makes the server call kube-apiserver, in a namespace of its own.
+fn exercise(scene: &Scene) {
+    let annotate =
+        |what: &str, key: &str, value: &str| scene.merge(what, json!({"metadata": {"annotations": {key: value}}}));
+    let refusal = scene.refuse_updates(&["pods"], "object.spec.nodeName == 'worker-1'", "not here");
+    scene.daemonset("agent", 2, testbed::guard::annotated());
+    scene.create("deployments", &workload("web"));
+    scene.create("statefulsets", &workload("store"));
+    scene.budget("all", json!({"maxUnavailable": 1, "selector": {}}));
+    scene.await_numbers("all", [4, 4, 3, 1]);
+    (0..8).for_each(|at| drop(scene.create("deployments", &workload(&format!("more-{at}")))));
+    scene.await_numbers("all", [12, 12, 11, 1]);
+
+    annotate("daemonsets/agent", "daemonset-scale.io/min-replicas", "many");
+    let policy = scene.refuse_updates(&["poddisruptionbudgets"], "request.userInfo.username != 'admin'", "no");
+    eventually("the Event", 1, || scene.events("InvalidMinReplicas").len());
+    let mut floor = 2;
+    eventually("a nudge through the status", true, || {
+        floor += 1;
+        annotate("daemonsets/agent", "daemonset-scale.io/min-replicas", &floor.to_string());
+        scene.our_writes("poddisruptionbudgets/status") > 0
+    });
+    annotate("daemonsets/agent", "daemonset-scale.io/min-replicas", "0");
+    drop(policy);
+
+    if granted(scene).contains("create pods") {
+        scene.await_guard_pods(2);
+        scene.await_admission("worker-0");
+    }
+
+    // The pod of a deleted DaemonSet makes the fallback look that DaemonSet up.
+    drop(refusal);
+    let held =
+        merged(workload("gone"), json!({"spec": {"template": {"metadata": {"finalizers": ["example.com/hold"]}}}}));
+    scene.daemonset("gone", 2, held);
+    scene.delete("daemonsets/gone");
+    eventually("a failure", true, || {
+        wake(scene, "all");
+        scene.numbers("all").is_none()
+    });
+    scene.delete("poddisruptionbudgets/all");
+}
+
+fn assert_all_used(kustomization: &str) {
+    let scene = bare(2);
+    scene.install(kustomization);
+    scene.admin.fetch(&scene.view("daemonsets/any"));
+    scene.client_as(&scene.namespace, "default").fetch(&format!("{}/daemonsets", testbed::API));
+    scene.client_as("kube-system", "disruption-controller").fetch(&scene.view("daemonsets/any/scale"));
+    if granted(&scene).contains("patch poddisruptionbudgets") {
+        exercise(&scene);
+    }
+    eventually("rights that were never used", [""; 0], || unused(&scene));
+}
+
+#[test]
+fn by_default_with_the_guard() {
+    assert_all_used(GUARDED);
+}
+
+#[test]
+fn hands_off() {
+    assert_all_used(HANDS_OFF);
+}
+
+#[test]
+fn webhook_only_with_the_guard() {
+    assert_all_used(RECOMMENDED);
+}
+
+#[test]
+fn read_only() {
+    assert_all_used("manifests/overlays/read-only");
+}
