@@ -30,7 +30,7 @@ webhooks:
       - name: known-to-be-ours
         expression: >-
           object.status.?conditions.orValue([]).exists(it,
-            ['daemonsets.apps', 'daemonset-scale.io'].exists(name, it.?message.orValue('').contains(name))) ||
+          ['daemonsets.apps', 'daemonset-scale.io'].exists(name, it.?message.orValue('').contains(name))) ||
           object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue()
       - name: not-our-own-nudge
         expression: request.userInfo.username != 'system:serviceaccount:daemonset-scale:daemonset-scale'

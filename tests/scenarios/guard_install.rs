@@ -70,7 +70,7 @@ fn the_policy_admits_the_guard_pod_and_no_other() {
         container(json!({"envFrom": [{"secretRef": {"name": "daemonset-scale-tls"}}]})),
         container(json!({"ports": [{"containerPort": 80, "hostPort": 80}]})),
         container(json!({"resources": {"requests": {"cpu": "64"}}})),
-        container(json!({"securityContext": {"privileged": true, "allowPrivilegeEscalation": true}})),
+        container(json!({"securityContext": {"allowPrivilegeEscalation": true}})),
         container(json!({"securityContext": {"capabilities": {"add": ["SYS_ADMIN"]}}})),
     ] {
         let answer = create(&merged(pod.clone(), change.clone()));
