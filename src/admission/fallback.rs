@@ -126,8 +126,9 @@ impl Admission {
 
         let write = Write { namespace, name: &review.name, version, failure };
         let arrived = Instant::now();
-        let step = self.settle(&write, arrived + self.patience.left(namespace, arrived)).await;
-        self.patience.spend(namespace, arrived.elapsed(), matches!(step, Step::Complete { .. }), arrived);
+        let patience = self.patience.left(namespace, arrived);
+        let step = self.settle(&write, arrived + patience).await;
+        self.patience.spend(namespace, arrived.elapsed().min(patience), matches!(step, Step::Complete { .. }), arrived);
 
         let (response, declined) = match step {
             Step::Complete { status, reason } => {

@@ -27,7 +27,11 @@ impl ApiError {
         let stated = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
         let seconds = stated.or((head.status == StatusCode::TOO_MANY_REQUESTS).then_some(1));
         let status: Option<Box<Status>> = serde_json::from_slice(body).ok();
-        let message = status.as_ref().and_then(|status| status.message.clone());
+        // The aggregator says in plain text why it cannot reach a server, as when it rejects the certificate.
+        let text = String::from_utf8_lossy(body);
+        let plain =
+            (status.is_none() && !text.trim().is_empty()).then(|| format!("HTTP {}: {}", head.status, text.trim()));
+        let message = status.as_ref().and_then(|status| status.message.clone()).or(plain);
         Self {
             code: Some(head.status),
             retry_after: seconds.map(|seconds| Duration::from_secs(seconds.min(LONGEST_RETRY_AFTER))),

@@ -31,7 +31,7 @@ pub async fn create_pod(client: &Client, config_map: &ObjectRef, node: &str) -> 
     let namespace = Some(config_map.namespace.as_str());
     let absent = || ApiError::without_answer(&format!("the DaemonSet {} with its template is missing", names::GUARD));
     let daemonset = client.get::<DaemonSet>(namespace, names::GUARD).await?.ok_or_else(absent)?;
-    let template = daemonset.spec.unwrap_or_default().template;
+    let template = daemonset.spec.template;
 
     let owner = |resource: Resource, uid: String, is_controller| OwnerReference {
         api_version: resource.api_version.into(),

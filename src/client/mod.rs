@@ -5,9 +5,11 @@ mod error;
 #[cfg(test)]
 pub mod fake;
 pub mod guard;
+mod kuberc;
 mod list;
 pub mod pace;
 pub mod permissions;
+mod proxy;
 pub mod scales;
 pub mod watcher;
 pub mod writes;
@@ -94,6 +96,24 @@ impl Client {
         let params = PostParams { dry_run: self.is_dry_run, field_manager: Some(names::APP.into()) };
         let body = serde_json::to_vec(object).map_err(ApiError::other)?;
         self.exchange(requests(resource, namespace).create(&params, body)).await
+    }
+
+    pub async fn create_subresource<T: DeserializeOwned>(
+        &self,
+        resource: Resource,
+        namespace: &str,
+        name: &str,
+        subresource: &str,
+        object: &Value,
+    ) -> Result<T, ApiError> {
+        let params = PostParams { dry_run: self.is_dry_run, field_manager: None };
+        self.exchange(requests(resource, Some(namespace)).create_subresource(
+            subresource,
+            name,
+            &params,
+            object.to_string().into(),
+        ))
+        .await
     }
 
     pub async fn patch<T: Kind>(

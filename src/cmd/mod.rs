@@ -32,7 +32,7 @@ enum Command {
     ///
     /// Exits with 0 when nothing fails, 1 when a finding does, and 2 when it could not check.
     Check(inspect::check::Options),
-    /// Say where a DaemonSet's count comes from, or what a drain and Karpenter would do with a node's DaemonSet pods
+    /// Say where a DaemonSet's count comes from, what uses up a PDB, or whether a node can go now
     Explain(inspect::explain::Options),
     /// Restore the owner references of every linked pod, and remove our annotation from PDBs
     Unlink(unlink::Options),

@@ -2,6 +2,7 @@
 
 pub mod completion;
 pub mod coverage;
+pub mod do_not_disrupt;
 pub mod eviction;
 pub mod guard;
 pub mod owner_references;

@@ -32,6 +32,8 @@ pub enum Cause {
     /// Listed in `disruptedPods`.
     Disrupted,
     DeadNode,
+    /// Not healthy, and its node is deleted.
+    NodeGone,
     Unready,
     /// On a node that is tainted, dead or no longer wanted, and so not in the scale.
     Misscheduled,
@@ -59,7 +61,7 @@ pub struct Entry {
     pub effect: i64,
     /// The workload that lacks pods, or has too many.
     pub owner: Option<String>,
-    /// In the words of a controller or the scheduler; for terminating pods, their finalizers.
+    /// In the words of a controller, the scheduler or the kubelet; for terminating pods, their finalizers.
     pub detail: Option<String>,
     pub pods: Vec<String>,
     pub nodes: Vec<String>,
@@ -143,6 +145,8 @@ pub fn why_unhealthy(pod: &Pod, pdb: &Pdb, inventory: &Inventory) -> Option<(Cau
         None
     } else if pod.is_terminating() && !pod.metadata.finalizers.is_empty() {
         Some((Cause::Terminating, Some(pod.metadata.finalizers.join(", "))))
+    } else if inventory.is_on_deleted_node(pod) {
+        Some((Cause::NodeGone, None))
     } else if inventory.node(pod).is_some_and(Node::is_dead) && (pod.is_terminating() || !is_disrupted) {
         Some((Cause::DeadNode, None))
     } else if pod.is_terminating() {
@@ -150,9 +154,9 @@ pub fn why_unhealthy(pod: &Pod, pdb: &Pdb, inventory: &Inventory) -> Option<(Cau
     } else if is_disrupted {
         Some((Cause::Disrupted, None))
     } else if pod.is_pending() {
-        Some((Cause::Pending, pod.scheduling_failure().map(Into::into)))
+        Some((Cause::Pending, pod.scheduling_failure().map(Into::into).or_else(|| pod.why_not_ready())))
     } else {
-        Some((Cause::Unready, None))
+        Some((Cause::Unready, pod.why_not_ready()))
     }
 }
 
@@ -314,6 +318,6 @@ mod tests {
                 seen.insert(entry.cause);
             }
         }
-        assert_eq!(seen.len(), 13, "{seen:?}");
+        assert_eq!(seen.len(), 14, "{seen:?}");
     }
 }

@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::Serialize;
 
-use super::inventory::{Inventory, Under, daemonset_of, is_linked};
+use super::{
+    install::Health,
+    inventory::{Inventory, Under, daemonset_of, is_linked},
+};
 use crate::{
     domain::{
         coverage::Coverage,
@@ -56,6 +59,11 @@ impl<'a> PdbAnalysis<'a> {
     }
 
     pub fn of(pdb: &'a Pdb, inventory: &'a Inventory) -> Option<Self> {
+        Some(Self::of_any(pdb, inventory))
+            .filter(|it| !it.daemonsets.is_empty() || it.daemonset_pods().next().is_some())
+    }
+
+    pub fn of_any(pdb: &'a Pdb, inventory: &'a Inventory) -> Self {
         let namespace = &pdb.metadata.namespace;
         let pods: Vec<&Pod> =
             inventory.pods_in(namespace).iter().filter(|pod| pdb.selects(&pod.metadata.labels)).collect();
@@ -63,9 +71,6 @@ impl<'a> PdbAnalysis<'a> {
         let by_template = all.filter(|it| it.metadata.namespace == *namespace && pdb.selects(it.pod_labels()));
         let by_pod = pods.iter().filter_map(|pod| inventory.daemonset(pod));
         let by_name: BTreeMap<_, _> = by_template.chain(by_pod).map(|it| (&it.metadata.name, it)).collect();
-        if by_name.is_empty() && pods.iter().all(|pod| daemonset_of(pod).is_none()) {
-            return None;
-        }
         let others = others(&pods, inventory);
         let daemonsets = by_name.into_values().collect();
         let mut analysis = Self { inventory, pdb, pods, daemonsets, others, is_served: true, with_scale: None };
@@ -79,7 +84,7 @@ impl<'a> PdbAnalysis<'a> {
             Some(coverage.numbers(coverage.expected_pods(&inventory.workloads).ok()?, inventory.now))
         };
         analysis.with_scale = analysis.ask(&inventory.rules, numbers).filter(|_| is_computable);
-        Some(analysis)
+        analysis
     }
 
     /// Asks the core that the server asks.
@@ -123,7 +128,12 @@ impl<'a> PdbAnalysis<'a> {
     pub fn uses_fallback(&self) -> bool {
         let is_computed = self.pdb.status.sync_failure().is_none() && self.pdb.is_observed();
         let has_unlinked_pods = self.daemonset_pods().any(|pod| !is_linked(pod));
-        self.inventory.install().is_present() && self.pdb.needs_scale() && is_computed && has_unlinked_pods
+        // A caller who may not read webhooks cannot see a webhook-only install.
+        let install = self.inventory.install();
+        (install.is_present() || install.webhook() == Health::Unknown)
+            && self.pdb.needs_scale()
+            && is_computed
+            && has_unlinked_pods
     }
 
     pub fn state(&self) -> State {

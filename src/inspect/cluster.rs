@@ -17,6 +17,7 @@ use super::{
     analysis::{PdbAnalysis, State},
     install::{Health, Install},
     inventory::{GuardObjects, Inventory, daemonset_of, is_linked},
+    probe,
     source::Source,
     unseen::Unseen,
 };
@@ -74,6 +75,7 @@ pub async fn read(client: &Client, version: &Info, namespaces: &[Option<&str>], 
         inventory.guard = inventory.unseen.optional("the guard pods and reservations", objects);
     }
     inventory.now = Timestamp::now();
+    probe::webhooks(client, &mut inventory).await;
     inventory
 }
 
@@ -170,11 +172,15 @@ async fn last_event(client: &Client, about: &ObjectRef, reason: &str) -> Result<
     Ok(events.into_iter().max_by_key(|event| event.last_timestamp.clone()).and_then(|event| event.message))
 }
 
-/// Tries the link on one pod of each DaemonSet that has or would get it.
+/// Tries the link on one pod of each DaemonSet that has or would get it, and the unlink on one that has it.
 pub async fn dry_run_links(client: &Client, inventory: &mut Inventory, is_chosen: impl Fn(&Pdb) -> bool) {
     let rules = &inventory.rules;
     let mut samples = HashMap::<String, &Pod>::new();
+    let mut linked_samples = HashMap::<String, &Pod>::new();
     for pod in PdbAnalysis::all(inventory, is_chosen).flat_map(|analysis| analysis.pods) {
+        if let Some(owner) = daemonset_of(pod).filter(|_| !pod.is_terminating() && is_linked(pod)) {
+            linked_samples.insert(owner.uid.clone(), pod);
+        }
         if let Some(owner) =
             daemonset_of(pod).filter(|_| !pod.is_terminating() && inventory.should_be_linked(rules, pod))
         {
@@ -185,11 +191,15 @@ pub async fn dry_run_links(client: &Client, inventory: &mut Inventory, is_chosen
             }
         }
     }
-    let mut refusals = HashMap::new();
-    for (daemonset, pod) in samples {
-        refusals.extend(dry_run(client, &pod.metadata, OwnerPatch::linking).await.map(|refusal| (daemonset, refusal)));
-    }
-    inventory.link_refusals = refusals;
+    let refusals = async |samples: HashMap<String, &Pod>, patch| {
+        let mut refusals = HashMap::new();
+        for (daemonset, pod) in samples {
+            refusals.extend(dry_run(client, &pod.metadata, patch).await.map(|refusal| (daemonset, refusal)));
+        }
+        refusals
+    };
+    (inventory.link_refusals, inventory.unlink_refusals) =
+        (refusals(samples, OwnerPatch::linking).await, refusals(linked_samples, OwnerPatch::unlinking).await);
 }
 
 /// What admission says against a dry run of the patch, if the caller may patch the pod at all.

@@ -130,6 +130,12 @@ impl GuardReport {
 }
 
 impl NodeGuard {
+    /// For when only some of the node's pods were looked at.
+    pub fn doubt(&mut self) {
+        self.drain_waits = None;
+        self.reason = "A PDB in another namespace may still hold it.".into();
+    }
+
     /// `None` if the guard is off.
     pub fn of(node: &Node, inventory: &Inventory, analyses: &[PdbAnalysis]) -> Option<Self> {
         let name = &node.metadata.name;

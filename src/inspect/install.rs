@@ -33,6 +33,11 @@ pub struct Install {
     pub fallback_webhook: Health,
     pub cordon_webhook: Health,
     pub guard_webhook: Health,
+    /// Why a dry run found the fallback, or the guard, broken.
+    pub webhook_cause: Option<String>,
+    pub guard_cause: Option<String>,
+    /// Our Deployment has no ready replica.
+    pub is_down: bool,
     /// Of the last CA in the APIService's bundle to expire. A self-managed certificate expires with it.
     pub expiry: Option<Timestamp>,
     /// `None` if we are not installed, or the caller may not read our Deployment.
@@ -79,7 +84,11 @@ impl Install {
         }
         if let Some(namespace) = &install.namespace {
             let deployment = client.get::<Deployment>(Some(namespace), names::APP).await;
-            install.flags = unseen.optional("our Deployment's flags", deployment).flatten().and_then(flags_of);
+            let deployment = unseen.optional("our Deployment's flags", deployment).flatten();
+            install.is_down = deployment
+                .as_ref()
+                .is_some_and(|it| it.status.as_ref().and_then(|it| it.ready_replicas).unwrap_or(0) == 0);
+            install.flags = deployment.and_then(flags_of);
         }
         // Otherwise only the APIService of another install is missing, and that server has stopped all its work.
         if install.is_webhook_only && install.flags.take_if(|flags| !flags.rules().is_webhook_only).is_some() {
@@ -138,6 +147,6 @@ fn health_of<const IS_MUTATING: bool>(configuration: Option<&WebhookConfiguratio
 }
 
 fn flags_of(deployment: Deployment) -> Option<Flags> {
-    let mut arguments = deployment.spec?.template.spec?.containers.into_iter().filter_map(|container| container.args);
+    let mut arguments = deployment.spec.template.spec?.containers.into_iter().filter_map(|container| container.args);
     arguments.find(|arguments| arguments.iter().any(|it| it == "serve")).map(|it| Flags::from_arguments(&it))
 }

@@ -36,12 +36,13 @@ pub struct Inventory {
     /// Only read where the drain guard is installed.
     pub guard: Option<GuardObjects>,
     pub workloads: Workloads,
-    /// The replicas in the served Scale. This and the next two are by DaemonSet uid.
+    /// The replicas in the served Scale. This and the next three are by DaemonSet uid.
     pub served: HashMap<String, i32>,
     /// The DaemonSet controller's last `FailedCreate` message.
     pub failed_creates: HashMap<String, String>,
-    /// What admission said to a dry run of the link.
+    /// What admission said to a dry run of the link, and of the unlink.
     pub link_refusals: HashMap<String, String>,
+    pub unlink_refusals: HashMap<String, String>,
     /// The message of each PDB's last `NudgeRefused` Event, by its uid.
     pub nudge_refusals: HashMap<String, String>,
     pub unseen: Unseen,
@@ -116,6 +117,7 @@ impl Inventory {
             served: HashMap::new(),
             failed_creates: HashMap::new(),
             link_refusals: HashMap::new(),
+            unlink_refusals: HashMap::new(),
             nudge_refusals: HashMap::new(),
             unseen: Unseen::default(),
         }
@@ -193,6 +195,10 @@ impl Inventory {
 
     pub fn node(&self, pod: &Pod) -> Option<&Node> {
         self.nodes.as_ref()?.get(pod.spec.node()?).map(AsRef::as_ref)
+    }
+
+    pub fn is_on_deleted_node(&self, pod: &Pod) -> bool {
+        self.nodes.is_some() && pod.spec.node_name.is_some() && self.node(pod).is_none()
     }
 
     /// Whether it gets the link on a node that is not cordoned.

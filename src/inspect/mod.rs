@@ -12,6 +12,7 @@ mod findings;
 mod guard;
 mod install;
 mod inventory;
+mod probe;
 mod source;
 mod unseen;
 

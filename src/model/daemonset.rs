@@ -1,3 +1,4 @@
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::{Deserialize, Serialize};
 
 use super::{Labels, Meta, PodSpec, Selector, object};
@@ -16,7 +17,22 @@ object!(DaemonSet, DAEMONSETS);
 pub struct DaemonSetSpec {
     pub selector: Option<Selector>,
     pub min_ready_seconds: i32,
+    update_strategy: UpdateStrategy,
     template: Template,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct UpdateStrategy {
+    r#type: Box<str>,
+    rolling_update: RollingUpdate,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct RollingUpdate {
+    max_unavailable: Option<IntOrString>,
+    max_surge: Option<IntOrString>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -49,6 +65,20 @@ impl DaemonSet {
 
     pub fn pod_spec(&self) -> &PodSpec {
         &self.spec.template.spec
+    }
+
+    /// These two are `None` if it has no rolling update.
+    pub fn rollout_max_unavailable(&self) -> Option<IntOrString> {
+        Some(self.rolling_update()?.max_unavailable.clone().unwrap_or(IntOrString::Int(1)))
+    }
+
+    pub fn rollout_max_surge(&self) -> Option<IntOrString> {
+        self.rolling_update()?.max_surge.clone()
+    }
+
+    fn rolling_update(&self) -> Option<&RollingUpdate> {
+        let strategy = &self.spec.update_strategy;
+        (&*strategy.r#type != "OnDelete").then_some(&strategy.rolling_update)
     }
 
     pub fn selector_text(&self) -> String {

@@ -1,5 +1,6 @@
 //! Slim forms of the objects that we read. Fields that are not named here are skipped while parsing.
 
+mod container_status;
 mod daemonset;
 mod labels;
 mod node;

@@ -3,7 +3,7 @@
 use k8s_openapi::{api::core::v1::Toleration, jiff::Timestamp};
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Condition, Labels, Meta, Requirement, object};
+use super::{Condition, Labels, Meta, Requirement, Selector, container_status::ContainerStatus, object};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -30,12 +30,36 @@ pub struct PodSpec {
 #[serde(default)]
 struct Container {
     image: String,
+    ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Port {
+    container_port: i32,
+    host_port: i32,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Affinity {
     node_affinity: NodeAffinity,
+    pod_anti_affinity: AntiAffinity,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+struct AntiAffinity {
+    #[serde(default, rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+    required: Vec<AntiAffinityTerm>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct AntiAffinityTerm {
+    label_selector: Option<Selector>,
+    /// These narrow it to some pods, which may leave out the old revision.
+    match_label_keys: Vec<IgnoredAny>,
+    namespaces: Vec<IgnoredAny>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -64,8 +88,11 @@ struct Volume {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct PodStatus {
+    start_time: Option<String>,
+    init_container_statuses: Vec<ContainerStatus>,
+    container_statuses: Vec<ContainerStatus>,
     phase: String,
     reason: String,
     message: String,
@@ -90,6 +117,22 @@ impl PodSpec {
 
     pub fn images(&self) -> impl Iterator<Item = &str> {
         self.containers.iter().map(|container| container.image.as_str())
+    }
+
+    /// On the host's network, every port is a host port.
+    pub fn host_port(&self) -> Option<i32> {
+        let ports = self.containers.iter().flat_map(|container| &container.ports);
+        ports.map(|port| if self.host_network { port.container_port } else { port.host_port }).find(|port| *port > 0)
+    }
+
+    /// Whether it cannot be scheduled beside a pod of its own namespace with these labels.
+    pub fn repels(&self, labels: &Labels) -> bool {
+        let mut terms = self.affinity.pod_anti_affinity.required.iter();
+        terms.any(|it| {
+            it.match_label_keys.is_empty()
+                && it.namespaces.is_empty()
+                && it.label_selector.as_ref().is_some_and(|it| it.matches(labels))
+        })
     }
 
     pub fn has_empty_dir(&self) -> bool {
@@ -118,6 +161,32 @@ impl Pod {
     pub fn failure(&self) -> Option<String> {
         let PodStatus { phase, reason, message, .. } = &self.status;
         self.is_finished().then(|| if reason.is_empty() { phase.clone() } else { format!("{reason}: {message}") })
+    }
+
+    pub fn start_time(&self) -> Option<Timestamp> {
+        self.status.start_time.as_ref()?.parse().ok()
+    }
+
+    /// The reason that the kubelet reports. It names no pod, so that pods with one cause have the same words.
+    pub fn why_not_ready(&self) -> Option<String> {
+        let by_condition = || {
+            let ready = Condition::find(&self.status.conditions, "Ready").filter(|it| !it.reason.is_empty())?;
+            Some(format!("{}: {}", ready.reason, ready.message).trim_end_matches([':', ' ']).to_owned())
+        };
+        let by_pod = self.failure().filter(|_| !self.status.reason.is_empty());
+        by_pod
+            .or_else(|| self.containers().find_map(|it| it.trouble(self.name())))
+            .or_else(by_condition)
+            .or_else(|| self.failure())
+    }
+
+    /// A container whose earlier logs show why it ended.
+    pub fn crashing_container(&self) -> Option<&str> {
+        self.containers().find(|it| it.is_crashing()).map(|it| it.name.as_str())
+    }
+
+    fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
+        self.status.init_container_statuses.iter().chain(&self.status.container_statuses)
     }
 
     pub fn is_preempted(&self) -> bool {

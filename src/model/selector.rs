@@ -31,6 +31,15 @@ impl Selector {
         self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
             && self.match_expressions.iter().all(|requirement| requirement.admits(labels.get(&requirement.key)))
     }
+
+    /// Whether it would match, but for slips of the finger in its `matchLabels`.
+    pub fn nearly_matches(&self, labels: &Labels) -> bool {
+        let is_near = |ours: &str, theirs: &str| strsim::damerau_levenshtein(ours, theirs) <= (ours.len() / 4).min(2);
+        let is_met = |(key, value)| {
+            labels.iter().any(|(their_key, their_value)| is_near(key, their_key) && is_near(value, their_value))
+        };
+        !self.match_labels.is_empty() && self.match_labels.iter().all(is_met)
+    }
 }
 
 impl Requirement {

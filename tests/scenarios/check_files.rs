@@ -37,6 +37,7 @@ fn it_says_which_pdbs_need_us_and_what_is_wrong_with_them() {
         ("fine", json!({"maxUnavailable": "10%"}), ""),
         ("counted", json!({"minAvailable": 1}), ""),
         ("blocked", json!({"minAvailable": "100%"}), "NeverAllows"),
+        ("open", json!({"maxUnavailable": "100%"}), "ProtectsNothing"),
         ("mixed", both(["mixed", "web"]), "MixedOwners"),
         ("batch", both(["batch", "nightly"]), "OwnerWithoutScale"),
         ("out", json!({"maxUnavailable": 1}), "WouldFail"),
@@ -108,4 +109,45 @@ fn bad_input_is_refused_by_its_cause() {
         assert!(outcome.code == 2 && !outcome.stderr.contains("hunter2"), "{outcome:?}");
         assert_has(&outcome.stderr, cause);
     }
+}
+
+#[test]
+fn folders_comments_and_commit_hashes_are_read() {
+    for arguments in [
+        "-R -f tests/fixtures/files/folder",
+        "-f tests/fixtures/files/folder/base",
+        "-f tests/fixtures/files/commit-hash.yaml",
+        "-f tests/fixtures/files/long-comment.yaml",
+    ] {
+        let text = run(&mut command(&format!("{arguments} --fail-on warning"))).success();
+        assert_eq!(rows(&text)[1], "default agent agent maxUnavailable=1 yes", "{arguments}");
+    }
+    assert_has(&run(&mut command("-f tests/fixtures/files/folder")).failure(), "-R looks in its subfolders");
+}
+
+#[test]
+fn no_unsafe_manifest_passes_and_a_known_finding_can_be_accepted() {
+    for (file, code, words) in [
+        ("kustomization", "", "run kubectl kustomize"),
+        ("removed-version", "", "PodDisruptionBudget agent is not valid: its apiVersion is \"policy/v1beta1\""),
+        ("selector-misindented", "", "PodDisruptionBudget agent is not valid: spec.matchLabels is no field"),
+        ("rollout-wider-than-pdb", "RolloutWiderThanBudget", "where this PDB allows 1"),
+        ("selector-typo", "ProtectsNothing", "The pods of DaemonSet agent have app=agent"),
+        ("surge-with-host-port", "SurgeCannotSchedule", "maxSurge"),
+        ("tolerates-everything", "PacesNothing", "daemonset-scale.io/guard-drains"),
+    ] {
+        let check = |flags: &str| {
+            run(&mut command(&format!("-f tests/fixtures/files/unsafe/{file}.yaml --fail-on warning {flags}")))
+        };
+        let outcome = check("");
+        if code.is_empty() {
+            assert_eq!(outcome.code, 2);
+            [file, words].iter().for_each(|part| assert_has(&outcome.stderr, part));
+        } else {
+            assert_has(&outcome.stdout, words);
+            assert_eq!((outcome.code, codes(&check("-o json").json(), "/agent")), (1, vec![code]));
+            assert_eq!([check(&format!("--ignore Stale,{code}")).code, check("--ignore Stale").code], [0, 1]);
+        }
+    }
+    assert_has(&check_input("", "--ignore NeverAlows").failure(), "the nearest is NeverAllows");
 }

@@ -68,7 +68,10 @@ fn a_lagging_cache_neither_ends_a_reservation_nor_lets_a_node_go_for_free() {
 fn reservations_survive_restarts_and_no_guarded_node_drains_meanwhile() {
     let scene = Scene::new(Lease::pooled(options(), GUARDED).for_good(), 4);
     scene.guarded_agent(4, json!({"maxUnavailable": 1}));
-    scene.create("pods", &merged(template("other"), json!({"metadata": {"name": "other"}, "spec": {"nodeName": "worker-3"}})));
+    scene.create(
+        "pods",
+        &merged(template("other"), json!({"metadata": {"name": "other"}, "spec": {"nodeName": "worker-3"}})),
+    );
     scene.await_pods("other", 1);
 
     scene.inject(Fault::CutWatches);
@@ -89,9 +92,15 @@ fn reservations_survive_restarts_and_no_guarded_node_drains_meanwhile() {
     assert_remembered();
 
     scene.begin_outage();
-    assert_has(&scene.drain("worker-2 --force --pod-selector=!pod-template-generation", 20).failure(), "guard.daemonset-scale.io");
+    assert_has(
+        &scene.drain("worker-2 --force --pod-selector=!pod-template-generation", 20).failure(),
+        "guard.daemonset-scale.io",
+    );
     assert_eq!(scene.evict(&scene.pods("other")[0]), 201, "no other eviction needs us");
-    assert_has(&scene.shell(&format!("NODE=worker-2\n{}", snippet("docs/operations.md", "way-out"))).success(), "drained");
+    assert_has(
+        &scene.shell(&format!("NODE=worker-2\n{}", snippet("docs/operations.md", "way-out"))).success(),
+        "drained",
+    );
     scene.end_outage();
     assert_remembered();
     eventually("the gauge", 1.0, || scene.leader().metric("unguarded_nodes"));

@@ -1,24 +1,38 @@
 //! Kubeconfigs as they are found. Each names only the scene's cluster, and a stub plugin.
 
-use std::fs;
+use std::{
+    fs,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 use testbed::{
-    Scene,
+    RUNTIME, Scene,
     objects::merged,
     process::{Outcome, run},
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
+    net::{TcpListener, TcpStream},
 };
 
 use crate::{assert_has, shared};
 
 fn check_with(scene: &Scene, cluster: Value, user: Value) -> Outcome {
+    scene.cli(&format!("check --kubeconfig {}", kubeconfig_with(scene, cluster, user)))
+}
+
+fn kubeconfig_with(scene: &Scene, cluster: Value, user: Value) -> String {
     let mut kubeconfig: Value = serde_json::from_slice(&fs::read(&scene.kubeconfig).unwrap()).unwrap();
     kubeconfig["clusters"][0]["cluster"] = merged(kubeconfig["clusters"][0]["cluster"].take(), cluster);
     if !user.is_null() {
         kubeconfig["users"][0]["user"] = user;
     }
-    scene.cli(&format!("check --kubeconfig {}", scene.sandbox.write("odd.kubeconfig", kubeconfig.to_string())))
+    scene.sandbox.write("odd.kubeconfig", kubeconfig.to_string())
 }
 
 fn plugin(scene: &Scene, name: &str, script: &str) -> Value {
@@ -88,4 +102,80 @@ fn plugins_oidc_and_merged_files_work() {
         .arg("check")
         .env("KUBECONFIG", format!("{first}:{}", scene.kubeconfig)));
     assert_has(&merged.success(), &format!("in namespace {}", scene.namespace));
+}
+
+/// An HTTP proxy that leads to the scene's cluster alone. Returns its URL, and how many tunnels it has opened.
+fn proxy(scene: &Scene) -> (String, Arc<AtomicUsize>) {
+    let socket = RUNTIME.block_on(TcpListener::bind((scene.ip(127), 0))).unwrap();
+    let (url, cluster, tunnels) =
+        (format!("http://{}", socket.local_addr().unwrap()), scene.admin.address, Arc::<AtomicUsize>::default());
+    let counter = tunnels.clone();
+    RUNTIME.spawn(async move {
+        while let Ok((mut client, _)) = socket.accept().await {
+            counter.fetch_add(1, Relaxed);
+            tokio::spawn(async move {
+                let mut head = Vec::new();
+                while !head.ends_with(b"\r\n\r\n") {
+                    head.push(client.read_u8().await?);
+                }
+                client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
+                copy_bidirectional(&mut client, &mut TcpStream::connect(cluster).await?).await
+            });
+        }
+    });
+    (url, tunnels)
+}
+
+#[test]
+fn it_takes_a_proxy_exactly_when_kubectl_does() {
+    let scene = shared(0);
+    let (url, tunnels) = proxy(&scene);
+    let host = scene.admin.address.ip().to_string();
+    let kubectl = testbed::tools::Tool::kubernetes("kubectl", &scene.options.kubernetes).unwrap().path();
+    for (stated, https_proxy, no_proxy, is_used) in [
+        (None, &*url, "", false),
+        (None, &url, "example.com,,", false),
+        (Some(&url), "", "", true),
+        (Some(&url), "", &host, true),
+        (Some(&url), &url, ", ,*", true),
+    ] {
+        let kubeconfig = kubeconfig_with(&scene, json!({"proxy-url": stated}), Value::Null);
+        for (program, argument) in [(&kubectl, "version"), (&scene.options.binary, "check")] {
+            let before = tunnels.load(Relaxed);
+            let variables = [("KUBECONFIG", &*kubeconfig), ("HTTPS_PROXY", https_proxy), ("NO_PROXY", no_proxy)];
+            run(scene.command(program).arg(argument).envs(variables)).success();
+            assert_eq!(tunnels.load(Relaxed) > before, is_used, "{argument}: {stated:?} {variables:?}");
+        }
+    }
+}
+
+#[test]
+fn a_kuberc_file_can_forbid_exec_plugins() {
+    let scene = shared(0);
+    let ran = scene.sandbox.folder.join("ran");
+    let script = format!("touch {}; {}", ran.display(), printing(&scene.token("daemonset-scale", "daemonset-scale")));
+    let kubeconfig = kubeconfig_with(&scene, json!({}), plugin(&scene, "counted.sh", &script));
+    let allowlist = |command| format!("Allowlist\r\ncredentialPluginAllowlist: [{command}]");
+    for (policy, is_allowed) in [
+        ("DenyAll".into(), false),
+        (allowlist("{name: other}"), false),
+        ("Allowlist".into(), false),
+        ("denyall".into(), false),
+        ("[".into(), false),
+        (allowlist("{name: other}, {command: sh}"), true),
+        ("AllowAll".into(), true),
+    ] {
+        let text = format!(
+            "\u{feff}apiVersion: kubectl.config.k8s.io/v1beta1\r\nkind: Preference\r\ncredentialPluginPolicy: {policy}\r\n"
+        );
+        let home = scene.sandbox.write("home/.kube/kuberc", text).replace("/.kube/kuberc", "");
+        let outcome =
+            run(scene.command(&scene.options.binary).arg("check").env("HOME", home).env("KUBECONFIG", &kubeconfig));
+        assert_eq!(
+            (outcome.code == 0, fs::remove_file(&ran).is_ok()),
+            (is_allowed, is_allowed),
+            "{policy}: {outcome:?}"
+        );
+        assert!(is_allowed || outcome.stderr.contains("does not allow the exec plugin sh"), "{outcome:?}");
+    }
 }

@@ -74,6 +74,7 @@ fn exercise(scene: &Scene) {
     drop(policy);
 
     if granted(scene).contains("create pods") {
+        scene.merge("poddisruptionbudgets/all", json!({"spec": {"maxUnavailable": 12}}));
         scene.await_guard_pods(2);
         scene.await_admission("worker-0");
     }

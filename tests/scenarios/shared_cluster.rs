@@ -91,7 +91,7 @@ fn a_tenants_pdbs_that_cannot_be_completed_get_a_bounded_share_of_the_worker() {
     assert!((1.0..20.0).contains(&(timed_out() - long_before)), "{} calls waited in full", timed_out() - long_before);
 
     replica.tap().inject(Fault::None);
-    scene.await_numbers("b0", [2, 2, 1, 1]);
+    (0..60).for_each(|at| scene.await_numbers(&format!("b{at}"), [2, 2, 1, 1]));
 }
 
 fn assert_follows_under_a_policy(scene: &Scene) {

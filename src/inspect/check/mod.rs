@@ -35,9 +35,17 @@ pub struct Options {
     /// Only the PDBs with these labels, as in team=storage
     #[arg(short = 'l', long, conflicts_with = "filename")]
     selector: Option<String>,
-    /// Check the manifests in this file, or - for standard input, with no cluster; repeat it for several
+    /// Check the manifests in this file or folder, or - for standard input, with no cluster; repeat it for several
     #[arg(short = 'f', long, value_name = "FILE")]
     filename: Vec<PathBuf>,
+    /// With -f, also read the subfolders of a folder
+    #[arg(short = 'R', long, requires = "filename")]
+    recursive: bool,
+
+    /// Accept the findings with this code, as in NeverAllows; repeat it, or separate several by commas
+    #[arg(long, value_name = "CODE", value_delimiter = ',', value_parser = finding_code)]
+    ignore: Vec<String>,
+
     /// The least severe finding that gives exit code 1
     #[arg(long, value_enum, value_name = "SEVERITY", default_value = "error")]
     fail_on: FailOn,
@@ -61,6 +69,15 @@ fn pdb_name(text: &str) -> Result<String, &'static str> {
             object_name(name)
         }
         _ => object_name(text),
+    }
+}
+
+fn finding_code(text: &str) -> Result<String, String> {
+    let nearest =
+        findings::CODES.iter().min_by_key(|code| strsim::levenshtein(&code.to_lowercase(), &text.to_lowercase()));
+    match nearest.copied().unwrap_or_default() {
+        code if code == text => Ok(text.into()),
+        code => Err(format!("no finding has that code; the nearest is {code}")),
     }
 }
 
@@ -90,6 +107,7 @@ async fn check_cluster(options: &Options, global: &Global) -> Result<ExitCode> {
         |pdb: &Pdb| options.names(pdb) && labelled.as_ref().is_none_or(|uids| uids.contains(&pdb.metadata.uid));
     let mut inventory = cluster::read(&client, &version, &[namespace], options.supposed.clone()).await;
     options.ensure_names_exist(&inventory)?;
+    options.note_unexamined(&mut inventory);
     cluster::read_details(&client, &mut inventory, is_chosen).await;
     cluster::dry_run_links(&client, &mut inventory, is_chosen).await;
 
@@ -98,18 +116,23 @@ async fn check_cluster(options: &Options, global: &Global) -> Result<ExitCode> {
     let mut findings = findings::of_install(&inventory, left_linked.as_deref().unwrap_or_default());
     let guard = GuardReport::of(&inventory, &analyses);
     findings.extend(guard.iter().flat_map(|report| findings::of_guard(report, &inventory)));
-    findings.extend(options.findings_of(&analyses));
+    let findings = options.findings(findings, &inventory, &analyses, is_chosen);
     let report = Report::new(&inventory, namespace, &analyses, guard, findings, left_linked.map(|pods| pods.len()));
     output::show(&report, global.output, text::write)?;
     Ok(options.exit_code(report.verdict, &report.findings))
 }
 
 fn check_files(options: &Options, global: &Global) -> Result<ExitCode> {
-    let inventory =
-        files::read(&options.filename, global.namespace.as_deref().unwrap_or("default"), options.supposed.clone())?;
+    let namespace = global.namespace.as_deref().unwrap_or("default");
+    let mut inventory = files::read(&options.filename, options.recursive, namespace, options.supposed.clone())?;
     options.ensure_names_exist(&inventory)?;
+    options.note_unexamined(&mut inventory);
     let analyses: Vec<_> = PdbAnalysis::all(&inventory, |pdb| options.names(pdb)).collect();
-    let report = FilesReport::new(&analyses, options.findings_of(&analyses));
+    let report = FilesReport::new(
+        &inventory,
+        &analyses,
+        options.findings(Vec::new(), &inventory, &analyses, |pdb| options.names(pdb)),
+    );
     output::show(&report, global.output, text::write_for_files)?;
     Ok(options.exit_code(report.verdict, &report.findings))
 }
@@ -128,8 +151,33 @@ impl Options {
         Ok(())
     }
 
-    fn findings_of(&self, analyses: &[PdbAnalysis]) -> Vec<Finding> {
-        analyses.iter().filter(|it| !(self.ignore_left_out && it.is_left_out())).flat_map(findings::of_pdb).collect()
+    /// A PDB that the caller names must not pass as healthy if it is none of our business.
+    fn note_unexamined(&self, inventory: &mut Inventory) {
+        let named = inventory.pdbs.iter().flatten().filter(|pdb| self.names.contains(&pdb.metadata.name));
+        let foreign = named.filter(|pdb| PdbAnalysis::of(pdb, inventory).is_none());
+        let notes =
+            Vec::from_iter(foreign.map(|pdb| {
+                format!("PDB {}: it selects no DaemonSet's pods, so it was not examined", pdb.metadata.name)
+            }));
+        inventory.unseen.is_incomplete |= !notes.is_empty();
+        inventory.unseen.notes.extend(notes);
+    }
+
+    /// Adds those of the PDBs, and drops what the caller accepts.
+    fn findings(
+        &self,
+        mut found: Vec<Finding>,
+        inventory: &Inventory,
+        analyses: &[PdbAnalysis],
+        is_chosen: impl Fn(&Pdb) -> bool,
+    ) -> Vec<Finding> {
+        found.extend(
+            analyses.iter().filter(|it| !(self.ignore_left_out && it.is_left_out())).flat_map(findings::of_pdb),
+        );
+        let chosen = inventory.pdbs.iter().flatten().filter(|pdb| is_chosen(pdb));
+        found.extend(chosen.filter_map(|pdb| findings::selects_nothing(pdb, inventory, !self.names.is_empty())));
+        found.retain(|finding| !self.ignore.iter().any(|code| code == finding.code));
+        found
     }
 
     fn exit_code(&self, verdict: Verdict, findings: &[Finding]) -> ExitCode {

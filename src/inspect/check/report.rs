@@ -40,6 +40,8 @@ pub struct FilesReport {
     pub verdict: Verdict,
     pub budgets: Vec<BudgetSpec>,
     pub findings: Vec<Finding>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unseen: Vec<String>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -144,9 +146,10 @@ impl Report {
 }
 
 impl FilesReport {
-    pub fn new(analyses: &[PdbAnalysis], findings: Vec<Finding>) -> Self {
+    pub fn new(inventory: &Inventory, analyses: &[PdbAnalysis], findings: Vec<Finding>) -> Self {
         Self {
-            verdict: Verdict::of(&findings, false),
+            verdict: Verdict::of(&findings, inventory.unseen.is_incomplete),
+            unseen: inventory.unseen.notes.clone(),
             budgets: analyses.iter().map(BudgetSpec::of).collect(),
             findings,
         }

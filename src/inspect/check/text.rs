@@ -40,7 +40,7 @@ pub fn write(report: &Report, page: &mut Page) {
     }
     findings::write(&report.findings, page);
     page.unseen(&report.unseen);
-    verdict(report.verdict, &report.findings, page);
+    verdict(report.verdict, &report.findings, report.budgets.iter().flatten().count(), page);
 }
 
 pub fn write_for_files(report: &FilesReport, page: &mut Page) {
@@ -54,12 +54,16 @@ pub fn write_for_files(report: &FilesReport, page: &mut Page) {
         page.table("", &Vec::from_iter([heading].into_iter().chain(report.budgets.iter().map(row))));
     }
     findings::write(&report.findings, page);
-    verdict(report.verdict, &report.findings, page);
+    page.unseen(&report.unseen);
+    verdict(report.verdict, &report.findings, report.budgets.len(), page);
 }
 
-fn verdict(verdict: Verdict, findings: &[Finding], page: &mut Page) {
+fn verdict(verdict: Verdict, findings: &[Finding], examined: usize, page: &mut Page) {
     page.gap();
     match verdict {
+        Verdict::Healthy if findings.is_empty() && examined == 0 => {
+            page.line("No PDB was examined, and nothing else is wrong.")
+        }
         Verdict::Healthy if findings.is_empty() => page.labelled(Colour::Green, "Healthy", "."),
         Verdict::Healthy => page.labelled(Colour::Yellow, &counted(findings.len(), "warning"), ", and no error."),
         Verdict::Broken => page.labelled(Colour::Red, "Broken", "."),

@@ -124,6 +124,7 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
         PdbAnalysis::all(&inventory, |_| true).filter(is_its).map(|it| it.pdb.metadata.uid.clone()).collect();
     let is_chosen = |pdb: &Pdb| pdbs.contains(&pdb.metadata.uid);
     cluster::read_details(&client, &mut inventory, is_chosen).await;
+    cluster::dry_run_links(&client, &mut inventory, is_chosen).await;
     if pdbs.is_empty() {
         cluster::read_served_scale(&client, &mut inventory, &(&daemonset.metadata).into()).await;
     }
@@ -242,7 +243,7 @@ impl Pods {
 }
 
 impl BudgetReport {
-    fn of(analysis: &PdbAnalysis) -> Self {
+    pub fn of(analysis: &PdbAnalysis) -> Self {
         let PdbAnalysis { pdb, with_scale, .. } = *analysis;
         let now = Numbers::of(&pdb.status);
         let sync_failure = pdb.status.sync_failure().map(String::from);
@@ -260,7 +261,7 @@ impl BudgetReport {
     }
 }
 
-fn evictions(pods: &[&Pod], inventory: &Inventory) -> Vec<Eviction> {
+pub fn evictions(pods: &[&Pod], inventory: &Inventory) -> Vec<Eviction> {
     let mut groups = BTreeMap::<_, Vec<String>>::new();
     for pod in pods {
         groups.entry(eviction::answer(pod, &inventory.pdbs_of(pod))).or_default().push(pod.name().to_owned());

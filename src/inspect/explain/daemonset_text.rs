@@ -95,7 +95,7 @@ fn pods(pods: &Pods, page: &mut Page) {
     }
 }
 
-fn budgets(budgets: &[BudgetReport], page: &mut Page) {
+pub fn budgets(budgets: &[BudgetReport], page: &mut Page) {
     if budgets.is_empty() {
         page.heading("No budget selects its pods");
     }
@@ -115,7 +115,7 @@ fn budgets(budgets: &[BudgetReport], page: &mut Page) {
     }
 }
 
-fn evictions(evictions: &[Eviction], page: &mut Page) {
+pub fn evictions(evictions: &[Eviction], page: &mut Page) {
     page.heading("Can a pod be evicted now?");
     for Eviction { allowed, reason, pods } in evictions {
         let (colour, answer) = if *allowed { (Colour::Green, "  Yes") } else { (Colour::Red, "  No") };

@@ -1,4 +1,4 @@
-//! What a drain, and what Karpenter, would do with each DaemonSet pod on a node.
+//! Whether a node can go now: what a drain, and what Karpenter, would do with each pod on it.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,10 @@ use crate::{
         output::{self, Colour, Page},
     },
     client::{Client, Query, writes::OwnerPatch},
-    domain::{eviction, placement},
+    domain::{
+        do_not_disrupt::{self, Protection},
+        eviction, owner_references, placement,
+    },
     inspect::{
         analysis::PdbAnalysis,
         cluster,
@@ -21,17 +24,25 @@ use crate::{
         install::Health,
         inventory::{Inventory, daemonset_of, is_linked},
     },
-    model::{Node, Pdb, Pod, Taint},
+    model::{Node, Pdb, Pod, Resource, Taint},
     text::counted,
 };
 
 /// The JSON form of these types is a public contract.
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Report {
     node: String,
     cordoned: bool,
     taints: Vec<String>,
+    /// Whether anything stops a drain or Karpenter now. `None` if that cannot be told.
+    blocked: Option<bool>,
+    /// The node's own `karpenter.sh/do-not-disrupt` annotation.
+    do_not_disrupt: bool,
+    /// Its DaemonSet pods.
     pods: Vec<PodReport>,
+    /// Of its other pods, those that are or may be in the way.
+    other_pods: Vec<PodReport>,
     /// Only where the drain guard is on.
     #[serde(skip_serializing_if = "Option::is_none")]
     guard: Option<NodeGuard>,
@@ -45,7 +56,8 @@ struct Report {
 struct PodReport {
     namespace: String,
     name: String,
-    daemon_set: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    daemon_set: Option<String>,
     linked: bool,
     budgets: Vec<String>,
     drain: Outcome,
@@ -72,14 +84,21 @@ impl Action {
     }
 }
 
-pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<()> {
+impl PodReport {
+    fn has(&self, action: Action) -> bool {
+        self.drain.action == action || self.karpenter.action == action
+    }
+}
+
+/// Returns whether the node is blocked, if that can be told.
+pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<Option<bool>> {
     let (client, version) = global.connection.open().await?;
     let namespace = global.namespace.as_deref();
     cluster::ensure_namespace_exists(&client, namespace).await?;
     let node = client.get::<Node>(None, name).await.with_context(|| format!("cannot read node {name}"))?;
     let node = node.with_context(|| format!("there is no node {name}; see kubectl get nodes"))?;
     let on_node = Query::within(namespace).fields(&format!("spec.nodeName={name}"));
-    let pods = client.list(&on_node, |pod| daemonset_of(pod).is_some()).await.context("cannot list the node's pods")?;
+    let pods = client.list::<Pod>(&on_node, |_| true).await.context("cannot list the node's pods")?;
 
     let namespaces = Vec::from_iter(pods.iter().map(|pod| Some(&*pod.metadata.namespace)).collect::<BTreeSet<_>>());
     let mut inventory = cluster::read(&client, &version, &namespaces, supposed).await;
@@ -95,27 +114,51 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<()> {
         reports.push(PodReport {
             namespace: pod.metadata.namespace.clone(),
             name: pod.name().into(),
-            daemon_set: daemonset_of(pod).map(|owner| owner.name.clone()).unwrap_or_default(),
+            daemon_set: daemonset_of(pod).map(|owner| owner.name.clone()),
             linked: is_linked(pod),
             budgets: inventory.pdbs_of(pod).iter().map(|pdb| pdb.metadata.name.clone()).collect(),
             drain: drain(&client, pod, &node, &inventory).await,
             karpenter: karpenter(pod, &node, &inventory),
         });
     }
+
+    let mut guard = NodeGuard::of(&node, &inventory, &analyses);
+    let mut unseen = inventory.unseen.notes.clone();
+    if let Some(namespace) = namespace {
+        unseen.push(format!("the pods outside namespace {namespace}, because of --namespace"));
+        guard.iter_mut().filter(|it| it.drain_waits == Some(false)).for_each(NodeGuard::doubt);
+    }
+    let do_not_disrupt = node.metadata.annotations.do_not_disrupt.as_deref() == Some("true");
+    let drain_waits = guard.as_ref().map_or(Some(false), |guard| guard.drain_waits);
+    let is_blocked = do_not_disrupt || drain_waits == Some(true) || reports.iter().any(|pod| pod.has(Action::Blocked));
+    let is_unknown = namespace.is_some()
+        || drain_waits.is_none()
+        || inventory.source.are_flags_unknown()
+        || reports.iter().any(|pod| pod.has(Action::Unknown));
+    let (pods, mut other_pods): (_, Vec<_>) = reports.into_iter().partition(|pod| pod.daemon_set.is_some());
+    other_pods.retain(|pod| pod.has(Action::Blocked) || pod.has(Action::Unknown));
+
     let report = Report {
         node: name.into(),
         cordoned: node.spec.unschedulable,
         taints: node.hard_taints().map(Taint::to_string).collect(),
-        pods: reports,
-        guard: NodeGuard::of(&node, &inventory, &analyses),
+        blocked: (is_blocked || !is_unknown).then_some(is_blocked),
+        do_not_disrupt,
+        pods,
+        other_pods,
+        guard,
         findings,
-        unseen: inventory.unseen.notes.clone(),
+        unseen,
     };
-    output::show(&report, global.output, write)
+    output::show(&report, global.output, write)?;
+    Ok(report.blocked)
 }
 
 /// `kubectl drain --ignore-daemonsets`, from 1.34. Older ones skip every DaemonSet pod.
 async fn drain(client: &Client, pod: &Pod, node: &Node, inventory: &Inventory) -> Outcome {
+    if daemonset_of(pod).is_none() {
+        return if is_static(pod) { Action::Skips.because("it is a static pod") } else { evict(pod, inventory) };
+    }
     if !is_linked(pod) {
         return Action::Skips.because("it is an ordinary DaemonSet pod");
     }
@@ -125,7 +168,7 @@ async fn drain(client: &Client, pod: &Pod, node: &Node, inventory: &Inventory) -
             .because("it is linked, and whether a cordon unlinks it depends on flags that you cannot read");
     } else if node.spec.unschedulable {
         "it is still linked on this cordoned node".into()
-    } else if install.api_service != Health::Healthy {
+    } else if install.api_service != Health::Healthy || install.is_down {
         "it is linked, and the server that would unlink it is down".into()
     } else if !inventory.rules.unlinks_cordoned() {
         "it is linked, and --unlink-cordoned is off".into()
@@ -150,15 +193,21 @@ fn karpenter(pod: &Pod, node: &Node, inventory: &Inventory) -> Outcome {
     if pod.is_finished() {
         return Action::Skips.because("it has finished");
     }
+    if let Some(protection) = do_not_disrupt::protection(pod, inventory.now) {
+        let until = if let Protection::Until(end) = protection { format!(" until {end:.0}") } else { String::new() };
+        return Action::Blocked
+            .because(format!("karpenter.sh/do-not-disrupt on it rules out consolidation and drift{until}"));
+    }
+    if is_static(pod) {
+        return Action::Skips.because("it is a static pod");
+    }
     if placement::tolerates(&pod.spec, &Taint::of_karpenter()) {
         return Action::Skips.because("it tolerates karpenter.sh/disrupted, and stays until the node goes");
     }
     if pod.is_terminating() {
         return Action::Skips.because("it is terminating already");
     }
-    if pod.metadata.annotations.do_not_disrupt.as_deref() == Some("true") {
-        return Action::Blocked.because("it is annotated karpenter.sh/do-not-disrupt");
-    }
+
     let mut outcome = evict(pod, inventory);
     let leaves_the_count = inventory.daemonset(pod).is_some_and(|daemonset| {
         !inventory.counts_misscheduled(daemonset) && placement::is_wanted(daemonset.pod_spec(), node)
@@ -172,6 +221,10 @@ fn karpenter(pod: &Pod, node: &Node, inventory: &Inventory) -> Outcome {
         outcome.reason += ". Without --count-misscheduled, Karpenter's taint can widen it by one";
     }
     outcome
+}
+
+fn is_static(pod: &Pod) -> bool {
+    owner_references::controller(&pod.metadata.owner_references).is_some_and(|owner| Resource::NODES.is_kind_of(owner))
 }
 
 fn evict(pod: &Pod, inventory: &Inventory) -> Outcome {
@@ -188,8 +241,18 @@ fn write(report: &Report, page: &mut Page) {
     if !report.taints.is_empty() {
         page.line(&format!("  Taints: {}", report.taints.join(", ")));
     }
-    for pod in &report.pods {
-        page.heading(&format!("{}/{} (DaemonSet {})", pod.namespace, pod.name, pod.daemon_set));
+    page.line(match report.blocked {
+        Some(true) => "  It cannot go now.",
+        Some(false) => "  Nothing stops it from going now.",
+        None => "  Whether it can go now cannot be told from what was seen.",
+    });
+    if report.do_not_disrupt {
+        page.line("  The node's karpenter.sh/do-not-disrupt annotation rules out consolidation and drift.");
+    }
+
+    for pod in report.pods.iter().chain(&report.other_pods) {
+        let owner = pod.daemon_set.as_ref().map(|name| format!(" (DaemonSet {name})")).unwrap_or_default();
+        page.heading(&format!("{}/{}{owner}", pod.namespace, pod.name));
         for (who, Outcome { action, reason }) in [("kubectl drain", &pod.drain), ("Karpenter", &pod.karpenter)] {
             let (colour, does) = match action {
                 Action::Skips => (Colour::Green, "skips it"),

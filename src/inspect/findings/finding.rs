@@ -4,6 +4,56 @@ use serde::Serialize;
 
 use crate::cli::output::{Colour, Page};
 
+/// Programs depend on them, so none may change its meaning.
+pub const CODES: &[&str] = &[
+    "APIServiceUnavailable",
+    "BelowMinReplicas",
+    "CertificateExpired",
+    "CertificateExpiring",
+    "CordonWebhookBroken",
+    "CountDiffers",
+    "DeadNodes",
+    "DeletedNodes",
+    "DisruptedPods",
+    "EmptyDir",
+    "GuardOff",
+    "GuardWebhookBroken",
+    "InvalidMinReplicas",
+    "LinkHazard",
+    "LinkRefused",
+    "MissingPods",
+    "MixedOwners",
+    "NeverAllows",
+    "NotObserved",
+    "NudgeRefused",
+    "OwnerWithoutScale",
+    "PacesNothing",
+    "PendingPods",
+    "PodsLeftLinked",
+    "ProtectsNothing",
+    "ReservationHeld",
+    "ReservationsUnreadable",
+    "RolloutWiderThanBudget",
+    "Stale",
+    "StatusLags",
+    "SurgeCannotSchedule",
+    "SurgePods",
+    "SyncFailed",
+    "TerminatingPods",
+    "TooManyOwners",
+    "TwoBudgets",
+    "UnguardedNodes",
+    "UnknownAnnotationValue",
+    "UnlinkRefused",
+    "UnmanagedPods",
+    "UnreadyPods",
+    "UnselectedPods",
+    "UnsupportedVersion",
+    "WebhookBroken",
+    "WiderThanLimit",
+    "WouldFail",
+];
+
 #[derive(Serialize)]
 pub struct Finding {
     pub severity: Severity,
@@ -27,6 +77,7 @@ pub enum Severity {
 
 impl Severity {
     pub(super) fn finding(self, code: &'static str, message: impl Into<String>, remedy: impl Into<String>) -> Finding {
+        debug_assert!(CODES.contains(&code), "{code} is not listed");
         Finding {
             severity: self,
             code,
@@ -54,4 +105,10 @@ pub fn write(findings: &[Finding], page: &mut Page) {
             }
         }
     }
+}
+
+#[test]
+fn the_manual_lists_every_code() {
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/command-line.md")).unwrap();
+    assert_eq!(Vec::from_iter(CODES.iter().filter(|code| !manual.contains(&format!("`{code}`")))), [&""; 0]);
 }

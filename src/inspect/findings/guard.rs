@@ -27,7 +27,10 @@ pub fn of_guard(report: &GuardReport, inventory: &Inventory) -> Vec<Finding> {
         found.extend(match report.webhook {
             Health::Broken => Some(Error.finding(
                 "GuardWebhookBroken",
-                "The drain guard's webhook does not answer, so no guarded node can be drained.",
+                format!(
+                    "The drain guard's webhook does not work, so no guarded node can be drained: {}.",
+                    inventory.install().guard_cause.as_deref().unwrap_or("it has no caBundle")
+                ),
                 format!("Read the server's logs with kubectl -n {namespace} logs deployment/{APP}. {way_out}"),
             )),
             Health::Absent => Some(Error.finding(

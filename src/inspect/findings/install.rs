@@ -39,7 +39,15 @@ fn version(inventory: &Inventory) -> Option<Finding> {
 
 fn api_service(inventory: &Inventory) -> Option<Finding> {
     let message = format!("The APIService {API_SERVICE} is not available: {}.", inventory.install().cause.as_ref()?);
-    Some(Error.finding("APIServiceUnavailable", message, read_logs(inventory)))
+    let remedy = if message.contains("x509") {
+        format!(
+            "Its caBundle must have the CA of the served certificate, which must be valid for {APP}.NAMESPACE.svc. {}",
+            read_logs(inventory)
+        )
+    } else {
+        read_logs(inventory)
+    };
+    Some(Error.finding("APIServiceUnavailable", message, remedy))
 }
 
 fn webhook(inventory: &Inventory) -> Option<Finding> {
@@ -64,7 +72,10 @@ fn webhook(inventory: &Inventory) -> Option<Finding> {
         Health::Absent => Some(Error.finding("WebhookBroken", format!("The webhook is missing, {effect}."), REAPPLY)),
         Health::Broken => Some(Error.finding(
             "WebhookBroken",
-            format!("The webhook has no caBundle, {effect}."),
+            match &install.webhook_cause {
+                Some(cause) => format!("The webhook does not work, {effect}: {cause}."),
+                None => format!("The webhook has no caBundle, {effect}."),
+            },
             read_logs(inventory),
         )),
         Health::Healthy | Health::Unknown => None,

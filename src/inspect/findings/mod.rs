@@ -1,5 +1,6 @@
 //! What is wrong or risky, each with its remedy.
 
+mod design;
 mod finding;
 mod guard;
 mod install;
@@ -7,7 +8,8 @@ mod pdb;
 mod pods;
 
 pub use self::{
-    finding::{Finding, Severity, write},
+    design::selects_nothing,
+    finding::{CODES, Finding, Severity, write},
     guard::of_guard,
     install::of_install,
     pdb::of_pdb,

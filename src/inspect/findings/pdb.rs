@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::{
+    design,
     finding::{
         Finding,
         Severity::{Error, Warning},
@@ -43,7 +44,11 @@ pub fn of_pdb(analysis: &PdbAnalysis) -> Vec<Finding> {
         two_budgets,
         empty_dir,
         link_refused,
+        unlink_refused,
         link_hazard,
+        design::allows_everything,
+        design::wide_rollout,
+        design::stuck_surge,
         odd_annotation,
         guard::unguarded,
         guard::invalid_floor,
@@ -100,7 +105,9 @@ fn way_out(analysis: &PdbAnalysis) -> String {
     if analysis.others.values().any(lacks_scale) {
         "Take the pods whose owner has no scale out of its selector.".into()
     } else if inventory.install().api_service == Health::Broken {
-        "Mend the APIService; the PDB's status then recovers automatically.".into()
+        "Fix the APIService, as its finding says. The PDB then recovers by itself.".into()
+    } else if inventory.install().webhook() == Health::Broken && analysis.is_served {
+        "Fix the webhook, as its finding says. The PDB then recovers by itself.".into()
     } else if inventory.source.are_flags_unknown() && !is_opted_out {
         format!("Ask an administrator whether {APP} covers this namespace and this PDB.")
     } else if !analysis.is_served {
@@ -124,13 +131,13 @@ fn way_out(analysis: &PdbAnalysis) -> String {
     } else if inventory.install().api_service == Health::Absent && !inventory.install().is_webhook_only {
         format!("Install {APP}.")
     } else if inventory.source.installed_rules().is_some_and(|installed| !analysis.is_served_under(&installed)) {
-        "The installed flags leave it out, and the supposed ones would mend it.".into()
+        "The installed flags leave it out, and the supposed ones would cover it.".into()
     } else if lacks_daemonset || pdb.status.sync_failure().is_some_and(blames_another_owner) {
         "The owner of a selected pod is gone or cannot be read. Delete that pod, or take it out of the selector.".into()
     } else if is_refused && !rules.has_fallback() {
         "The link is refused. Run the server with --fallback linked.".into()
     } else {
-        "This can last a few seconds after an install. If it stays, check that kube-apiserver calls our webhook \
+        "This can last a few seconds after an install. If it stays, check that kube-apiserver calls the fallback webhook \
          for this namespace, and read the server's logs."
             .into()
     }
@@ -249,6 +256,19 @@ fn link_refused(analysis: &PdbAnalysis) -> Option<Finding> {
             format!("Run the server with --fallback linked. {HANDS_OFF}, and avoids the refusals."),
         )
     })
+}
+
+fn unlink_refused(analysis: &PdbAnalysis) -> Option<Finding> {
+    let refusals = &analysis.inventory.unlink_refusals;
+    let (name, refusal) =
+        analysis.daemonsets.iter().find_map(|it| Some((&it.metadata.name, refusals.get(&it.metadata.uid)?)))?;
+    let message = format!(
+        "Admission refuses to unlink the pods of DaemonSet {name}, so a drain would evict them and an uninstall would leave the link: {refusal}."
+    );
+    let remedy = format!(
+        "Exempt the ServiceAccount {APP} from that rule. Until then, drain with --pod-selector '!pod-template-generation'."
+    );
+    Some(Warning.finding("UnlinkRefused", message, remedy))
 }
 
 fn link_hazard(analysis: &PdbAnalysis) -> Option<Finding> {

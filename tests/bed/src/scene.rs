@@ -262,14 +262,17 @@ impl Scene {
         let marker = json!({"apiGroups": [""], "apiVersions": ["v1"], "resources": ["serviceaccounts"], "operations": ["UPDATE"]});
         let spec = json!({
             "matchConstraints": {"namespaceSelector": selector, "resourceRules": [rule, marker]},
-            "validations": [{"expression": format!("request.kind.kind != 'ServiceAccount' && !({condition})"), "message": message}],
+            "validations": [{"expression": format!("request.kind.kind == 'ServiceAccount' ? !('{name}' in object.metadata.?labels.orValue({{}})) : !({condition})"), "message": message}],
         });
         self.admin.create(POLICIES, &json!({"metadata": {"name": name}, "spec": spec}));
         let binding = json!({"metadata": {"name": name}, "spec": {"policyName": name, "validationActions": ["Deny"]}});
         self.admin.create(BINDINGS, &binding);
         eventually("the policy", true, || {
             let probe = self.path("serviceaccounts/default?dryRun=All");
-            self.admin.patch(&probe, MERGE, &json!({})).message().contains(&name)
+            self.admin
+                .patch(&probe, MERGE, &json!({"metadata": {"labels": {&name: "probe"}}}))
+                .message()
+                .contains(&name)
         });
         Refusal { scene: self, name }
     }
