@@ -59,7 +59,10 @@ jobs:
     needs: build
     runs-on: ubuntu-24.04
     permissions:
+      attestations: write
       contents: write
+      # For keyless signing: the certificate names this workflow and the tag.
+      id-token: write
       packages: write
     steps:
       - uses: actions/checkout@v4
@@ -72,18 +75,61 @@ jobs:
           registry: ghcr.io
           username: ${{ github.actor }}
           password: ${{ github.token }}
-      - name: Publish the image, the chart, the binaries and the install file
+      - uses: sigstore/cosign-installer@v3
+      # The image is one static binary, so the lock file is what says what it holds.
+      - uses: anchore/sbom-action@v0
+        with:
+          file: Cargo.lock
+          format: spdx-json
+          output-file: dist/sbom.spdx.json
+          upload-artifact: false
+          upload-release-assets: false
+      - name: Push the image and the chart, and render the install files
+        id: push
+        run: |
+          image="ghcr.io/${GITHUB_REPOSITORY,,}"
+          charts="ghcr.io/${GITHUB_REPOSITORY_OWNER,,}/charts"
+          version="${GITHUB_REF_NAME#v}"
+          docker buildx imagetools create --tag "$image:$version" "$image:$version"-{amd64,arm64}
+          sed -i "s|newName: .*|newName: $image|" manifests/base/kustomization.yaml
+          sed -i "s|^  repository: .*|  repository: $image|" manifests/chart/values.yaml
+          kubectl kustomize manifests >dist/install.yaml
+          for overlay in count-misscheduled recommended; do
+            kubectl kustomize "manifests/overlays/$overlay" >"dist/install-$overlay.yaml"
+          done
+          helm package manifests/chart --destination dist
+          helm push "dist/daemonset-scale-$version.tgz" "oci://$charts" 2>&1 | tee "$RUNNER_TEMP/pushed"
+          {
+            echo "image=$image"
+            echo "image-digest=$(docker buildx imagetools inspect "$image:$version" --format '{{json .Manifest}}' | jq -er .digest)"
+            echo "chart=$charts/daemonset-scale"
+            echo "chart-digest=$(sed -n 's/^Digest: //p' "$RUNNER_TEMP/pushed")"
+          } >>"$GITHUB_OUTPUT"
+        shell: bash
+      - name: Sign both by digest, and attach the SBOM
+        env:
+          IMAGE: ${{ steps.push.outputs.image }}@${{ steps.push.outputs.image-digest }}
+          CHART: ${{ steps.push.outputs.chart }}@${{ steps.push.outputs.chart-digest }}
+        run: |
+          cosign sign --yes --recursive "$IMAGE"
+          cosign sign --yes "$CHART"
+          cosign attest --yes --type spdxjson --predicate dist/sbom.spdx.json "$IMAGE"
+      - uses: actions/attest-build-provenance@v2
+        with:
+          subject-name: ${{ steps.push.outputs.image }}
+          subject-digest: ${{ steps.push.outputs.image-digest }}
+          push-to-registry: true
+      - uses: actions/attest-build-provenance@v2
+        with:
+          subject-name: ${{ steps.push.outputs.chart }}
+          subject-digest: ${{ steps.push.outputs.chart-digest }}
+          push-to-registry: true
+      - uses: actions/attest-build-provenance@v2
+        with:
+          subject-path: dist/*
+      - name: Publish the release
         env:
           GH_TOKEN: ${{ github.token }}
         run: |
-          repository="ghcr.io/${GITHUB_REPOSITORY,,}"
-          version="${GITHUB_REF_NAME#v}"
-          docker buildx imagetools create --tag "$repository:$version" "$repository:$version"-{amd64,arm64}
-          sed -i "s|newName: .*|newName: $repository|" manifests/base/kustomization.yaml
-          sed -i "s|^  repository: .*|  repository: $repository|" manifests/chart/values.yaml
-          kubectl kustomize manifests >dist/install.yaml
-          kubectl kustomize manifests/overlays/count-misscheduled >dist/install-count-misscheduled.yaml
-          helm package manifests/chart --destination dist
-          helm push "dist/daemonset-scale-$version.tgz" "oci://ghcr.io/${GITHUB_REPOSITORY_OWNER,,}/charts"
           (cd dist && sha256sum -- * >"$RUNNER_TEMP/SHA256SUMS")
           gh release create "$GITHUB_REF_NAME" --generate-notes dist/* "$RUNNER_TEMP/SHA256SUMS"
