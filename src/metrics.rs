@@ -1,4 +1,4 @@
-//! Prometheus metrics. Every label takes its values from a fixed set.
+//! Prometheus metrics. Every label takes its values from a fixed set, apart from the names of a few closed PDBs.
 
 use std::{sync::LazyLock, time::Duration};
 
@@ -9,6 +9,8 @@ use prometheus_client::{
 };
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
+
+const MOST_NAMED_BUDGETS: usize = 50;
 
 type Label = [(&'static str, &'static str); 1];
 
@@ -30,6 +32,8 @@ pub struct Metrics {
     pub cordons_incomplete: Counter,
     pub budgets_out_of_sync: Gauge,
     pub budgets_too_wide: Gauge,
+    budgets_closed: Gauge,
+    closed_budgets: Family<Vec<(&'static str, String)>, Gauge>,
     pub nudges: Counter,
     pub nudges_refused: Counter,
     pub guard_decisions: Family<Label, Counter>,
@@ -69,6 +73,12 @@ impl Metrics {
                 "Budgets with a failed or old status (leader only)",
             ),
             budgets_too_wide: added(into, "budgets_too_wide", "Budgets wider than their limit (leader only)"),
+            budgets_closed: added(
+                into,
+                "budgets_closed",
+                "PDBs that allow nothing although their limit would (leader only)",
+            ),
+            closed_budgets: added(into, "closed_budget_info", "Names some of those PDBs (leader only)"),
             fallback_completed: added(into, "fallback_completed", "SyncFailed status writes that were completed"),
             fallback_declined: added(into, "fallback_declined", "SyncFailed status writes that stayed failures"),
             lists: added(into, "watch_lists", "Full lists made to start or restart a watch"),
@@ -95,8 +105,25 @@ impl Metrics {
         self.latency.get_or_create(&[("route", route)]).observe(took.as_secs_f64());
     }
 
+    /// Takes each one's namespace and name. The namespaces take turns, so that no tenant's PDBs hide another's.
+    pub fn set_closed_budgets(&self, mut closed: Vec<(&str, &str)>) {
+        self.budgets_closed.set(gauge_value(closed.len()));
+        closed.sort_unstable();
+        let mut ranked =
+            Vec::from_iter(closed.chunk_by(|a, b| a.0 == b.0).flat_map(|neighbours| neighbours.iter().enumerate()));
+        ranked.sort_unstable();
+
+        self.closed_budgets.clear();
+        for (_, (namespace, name)) in ranked.into_iter().take(MOST_NAMED_BUDGETS) {
+            // Prometheus gives the label "namespace" to the scraped pod. The encoder escapes nothing.
+            let labels = vec![("pdb_namespace", (*namespace).into()), ("pdb", name.replace(['"', '\\', '\n'], "_"))];
+            self.closed_budgets.get_or_create(&labels).set(1);
+        }
+    }
+
     /// They say nothing once this replica has stopped leading, or its caches are stale.
     pub fn clear_leader_gauges(&self) {
+        self.set_closed_budgets(Vec::new());
         for gauge in [
             &self.linked_pods,
             &self.pending_pods,
@@ -127,4 +154,13 @@ fn added<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help:
 
 pub fn gauge_value(count: usize) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
+}
+
+#[test]
+fn a_tenant_with_many_closed_pdbs_hides_no_other_tenants() {
+    let (metrics, names) = (Metrics::new(), Vec::from_iter((0..500).map(|at| at.to_string())));
+    metrics.set_closed_budgets(names.iter().map(|name| ("a", name.as_str())).chain([("z", "only")]).collect());
+    let text = metrics.render();
+    assert!(text.contains("budgets_closed 501\n") && text.contains(r#"pdb="only""#));
+    assert_eq!(text.matches("closed_budget_info{").count(), MOST_NAMED_BUDGETS);
 }

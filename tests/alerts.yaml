@@ -12,7 +12,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: No replica is up, so DaemonSet budgets refuse evictions and no namespace finishes deleting.
+              summary: No replica is up, so DaemonSet budgets refuse evictions and guarded nodes do not drain.
   - name: nobody leads
     interval: 1m
     input_series:
@@ -122,3 +122,38 @@ tests:
       - {series: 'daemonset_scale_leader', values: '0x30'}
     alert_rule_test:
       - {alertname: DaemonSetScaleNoLeader, eval_time: 20m, exp_alerts: []}
+  - name: one PDB stays closed, and another only for a rollout
+    interval: 1m
+    input_series:
+      - {series: 'daemonset_scale_budgets_closed', values: '2x10 1x30'}
+      - {series: 'daemonset_scale_closed_budget_info{pdb_namespace="a", pdb="stuck"}', values: '1x41'}
+      - {series: 'daemonset_scale_closed_budget_info{pdb_namespace="a", pdb="rolling"}', values: '1x10 stale'}
+    alert_rule_test:
+      - {alertname: DaemonSetScaleBudgetsClosed, eval_time: 25m, exp_alerts: []}
+      - alertname: DaemonSetScaleBudgetsClosed
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, pdb_namespace: a, pdb: stuck}
+            exp_annotations:
+              summary: The PDB a/stuck has allowed no eviction for half an hour, which blocks node rotation.
+  - name: a drained node stays away, and another lacks its guard pod
+    interval: 1m
+    input_series:
+      - {series: 'daemonset_scale_oldest_reservation_timestamp_seconds{pod="a"}', values: '60x90'}
+      - {series: 'daemonset_scale_oldest_reservation_timestamp_seconds{pod="b"}', values: '0x90'}
+      - {series: 'daemonset_scale_unguarded_nodes', values: '1x5 0x5 1x80'}
+    alert_rule_test:
+      - {alertname: DaemonSetScaleReservationHeld, eval_time: 60m, exp_alerts: []}
+      - alertname: DaemonSetScaleReservationHeld
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A node was drained over an hour ago and is neither back nor deleted, so other drains may be waiting.
+      - {alertname: DaemonSetScaleNodesUnguarded, eval_time: 20m, exp_alerts: []}
+      - alertname: DaemonSetScaleNodesUnguarded
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A node has a guarded pod but no guard pod, so it can be removed without waiting for its PDB.

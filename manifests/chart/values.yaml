@@ -106,12 +106,16 @@ securityContext:
   capabilities:
     drop: [ALL]
 
+# Under one Prometheus for many clusters: the label that tells them apart. Alerts and the dashboard then keep it.
+clusterLabel: ""
 serviceMonitor:
   enabled: false
   interval: 30s
   labels: {}
 prometheusRule:
   enabled: false
+  # Where docs/runbook.md is published. Each alert then links to its section.
+  runbookUrl: ""
   labels: {}
 dashboard:
   # A ConfigMap for Grafana's sidecar.

@@ -45,6 +45,8 @@ pub struct Assessment {
     pub recheck: Option<Timestamp>,
     pub is_out_of_sync: bool,
     pub is_too_wide: bool,
+    /// It allows nothing, although its limit would with every pod healthy.
+    pub is_closed: bool,
 }
 
 /// `None` for a PDB that is none of our business.
@@ -55,6 +57,9 @@ pub fn assess(snapshot: Snapshot, pdb: &Pdb, now: Timestamp) -> Option<Assessmen
     };
     let is_failed = pdb.status.sync_failure().is_some();
     let mut assessment = Assessment::of(Need::Nothing);
+    let is_ours = |it: &&Coverage| it.has_linked_pods() || it.has_fallback() || it.is_guarded();
+    assessment.is_closed = coverage.as_ref().filter(is_ours).is_some_and(is_closed);
+
     match coverage {
         Some(coverage) if coverage.has_linked_pods() || coverage.has_fallback() => {
             assessment.inputs.replicas = coverage.daemonset_replicas().ok();
@@ -68,6 +73,7 @@ pub fn assess(snapshot: Snapshot, pdb: &Pdb, now: Timestamp) -> Option<Assessmen
         Some(coverage) if coverage.daemonsets.iter().any(|pods| pods.wants_links) => {
             assessment.is_out_of_sync = is_failed;
         }
+        _ if assessment.is_closed => {}
         _ => return None,
     }
     Some(assessment)
@@ -75,7 +81,14 @@ pub fn assess(snapshot: Snapshot, pdb: &Pdb, now: Timestamp) -> Option<Assessmen
 
 impl Assessment {
     pub fn of(need: Need) -> Self {
-        Self { need, inputs: Inputs::default(), recheck: None, is_out_of_sync: false, is_too_wide: false }
+        Self {
+            need,
+            inputs: Inputs::default(),
+            recheck: None,
+            is_out_of_sync: false,
+            is_too_wide: false,
+            is_closed: false,
+        }
     }
 
     fn compare(&mut self, coverage: &Coverage, now: Timestamp) {
@@ -113,6 +126,13 @@ impl Assessment {
             }
         }
     }
+}
+
+fn is_closed(coverage: &Coverage) -> bool {
+    let status = &coverage.pdb.status;
+    let expected = status.expected_pods.max(coverage.daemonset_replicas().unwrap_or(0));
+    status.disruptions_allowed == 0
+        && Numbers::compute(coverage.pdb.limit().as_ref(), expected, expected).disruptions_allowed > 0
 }
 
 /// Whether the PDB allows more than it would if the pods on tainted, dead or deleted nodes were counted.

@@ -195,6 +195,8 @@ impl Nudger {
         };
         METRICS.budgets_out_of_sync.set(count(|it| it.is_out_of_sync));
         METRICS.budgets_too_wide.set(count(|it| it.is_too_wide));
+        let closed = self.histories.iter().filter(|(_, history)| history.assessment.is_closed);
+        METRICS.set_closed_budgets(closed.map(|(key, _)| (key.namespace.as_str(), key.name.as_str())).collect());
     }
 
     fn reassess(&mut self, snapshot: Snapshot, key: PdbKey, now: Instant, wall: Timestamp) {

@@ -7,7 +7,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No replica is up, so DaemonSet budgets refuse evictions and no namespace finishes deleting.
+          summary: No replica is up, so DaemonSet budgets refuse evictions and guarded nodes do not drain.
       - alert: DaemonSetScaleNoLeader
         expr: max(daemonset_scale_leader) == 0 and max(daemonset_scale_candidate) == 1
         for: 5m
@@ -20,6 +20,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A DaemonSet's budget is SyncFailed or has an old count.
+      # The second part covers closed PDBs beyond those that the metric names.
+      - alert: DaemonSetScaleBudgetsClosed
+        expr: >-
+          max by (pdb_namespace, pdb) (daemonset_scale_closed_budget_info)
+          or (max(daemonset_scale_budgets_closed) > 0
+          unless max(daemonset_scale_budgets_closed) <= count(daemonset_scale_closed_budget_info))
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The PDB {{ $labels.pdb_namespace }}/{{ $labels.pdb }} has allowed no eviction for half an hour, which blocks node rotation.
       - alert: DaemonSetScaleBudgetsTooWide
         expr: max(daemonset_scale_budgets_too_wide) > 0
         for: 5m

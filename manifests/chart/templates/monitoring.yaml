@@ -1,3 +1,18 @@
+{{/* Makes every aggregation keep the cluster's label. Takes the root context and a file with queries. */}}
+{{- define "daemonset-scale.perCluster" -}}
+{{- $text := (first .).Files.Get (last .) }}
+{{- with (first .).Values.clusterLabel }}
+{{- $text = regexReplaceAll `\b(sum|max|min|count) by \(` $text (printf "${1} by (%s, " .) }}
+{{- $text = regexReplaceAll `\b(sum|max|min|count)\(` $text (printf "${1} by (%s) (" .) }}
+{{- $text = replace `"legendFormat": "` (printf `"legendFormat": "{{%s}} ` .) $text }}
+{{- /* absent() cannot name a cluster, so a cluster is down if it was there within a day. */}}
+{{- $info := "daemonset_scale_build_info" }}
+{{- $down := printf "(group by (%s) (last_over_time(%s[1d])) unless group by (%s) (%s)) or absent_over_time(%s[1d])" . $info . $info $info }}
+{{- $text = replace (printf "absent(%s)" $info) $down $text }}
+{{- end }}
+{{- $text }}
+{{- end }}
+
 {{- if .Values.serviceMonitor.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
@@ -23,7 +38,13 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   {{- include "daemonset-scale.metadataWith" (list . .Values.prometheusRule.labels dict) | nindent 2 }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+  {{- $alerts := include "daemonset-scale.perCluster" (list . "files/alerts.yaml") | fromYaml }}
+  {{- with $url := .Values.prometheusRule.runbookUrl }}
+  {{- range (first $alerts.groups).rules }}
+  {{- $_ := set .annotations "runbook_url" (printf "%s#%s" $url (lower .alert)) }}
+  {{- end }}
+  {{- end }}
+  {{- toYaml $alerts | nindent 2 }}
 {{- end }}
 {{- if .Values.dashboard.enabled }}
 ---
@@ -34,5 +55,5 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   {{- include "daemonset-scale.metadataWith" (list . .Values.dashboard.labels dict) | nindent 2 }}
 data:
-  daemonset-scale.json: {{ .Files.Get "files/dashboard.json" | quote }}
+  daemonset-scale.json: {{ include "daemonset-scale.perCluster" (list . "files/dashboard.json") | quote }}
 {{- end }}
