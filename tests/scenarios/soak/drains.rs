@@ -81,12 +81,14 @@ fn bring_back(scene: &Scene, model: &mut Model, name: &str) {
     });
 }
 
+/// `SOAK_INSTALL` names another kustomization with the guard.
 #[test]
 fn no_drain_goes_over_the_limit_and_all_end() {
     let (seed, rounds) = (setting("SOAK_SEED", 2), setting("SOAK_ROUNDS", 14));
     println!("seed {seed}, {rounds} rounds");
     let mut rng = Rng::with_seed(seed);
-    let scene = Scene::new(Lease::pooled(options(), GUARDED).for_good(), 7);
+    let install = std::env::var("SOAK_INSTALL").map_or(GUARDED, |folder| folder.leak());
+    let scene = Scene::new(Lease::pooled(options(), install).for_good(), 7);
     scene.guarded_agent(7, json!({"maxUnavailable": MAX_UNAVAILABLE}));
     let mut model = Model((0..7).map(|at| (format!("worker-{at}"), Node::default())).collect());
 

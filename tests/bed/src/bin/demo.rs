@@ -21,6 +21,9 @@ struct Arguments {
     /// Use the hands-off install, which changes no pod
     #[arg(long)]
     hands_off: bool,
+    /// Show four drains at once instead, without the drain guard and with it
+    #[arg(long, conflicts_with = "hands_off")]
+    drains: bool,
 }
 
 fn main() {
@@ -28,6 +31,48 @@ fn main() {
     std::panic::set_hook(Box::new(|failure| {
         eprintln!("\nerror: {}", failure.payload_as_str().unwrap_or("the demo failed"))
     }));
+    let scene = if arguments.drains { show_drains() } else { show_evictions(&arguments) };
+
+    if arguments.stay {
+        heading("The cluster stays up until Ctrl-C. In another terminal:");
+        println!("export KUBECONFIG={}", scene.kubeconfig);
+        println!("export PATH={}:$PATH", scene.shell(r#"dirname "$(command -v kubectl)""#).success().trim());
+        loop {
+            thread::park();
+        }
+    }
+}
+
+fn show_drains() -> Scene {
+    heading("A stock cluster with 4 worker nodes, a DaemonSet, and a PDB with maxUnavailable: 1");
+    let scene =
+        waiting("starting the control plane", || Scene::named(Lease::bare(Options::beside_this_program()), "demo", 4));
+    scene.daemonset("agent", 4, testbed::guard::tolerant());
+    scene.budget("agent", json!({"maxUnavailable": 1}));
+    let drain = |refusals: &dyn Fn() -> f64| {
+        let nodes = ["worker-0", "worker-1", "worker-2", "worker-3"];
+        let (waves, printed) =
+            waiting("running kubectl drain on all four at once", || scene.drain_together(&nodes, refusals));
+        printed
+            .lines()
+            .filter(|line| line.contains("must wait"))
+            .take(1)
+            .for_each(|line| println!("A waiting drain prints: {line}"));
+        waves.iter().for_each(|wave| println!("Drained together, and then uncordoned: {}", wave.join(" ")));
+        waves.len()
+    };
+    assert!(drain(&|| 0.0) == 1, "without the guard, no drain should have waited");
+
+    heading("Installing daemonset-scale with the drain guard");
+    println!("$ kubectl apply -k manifests/overlays/recommended");
+    waiting("starting its pods", || scene.install("manifests/overlays/recommended"));
+    kubectl(&scene, "annotate pdb agent -n demo daemonset-scale.io/guard-drains=true");
+    waiting("waiting for the guard pods", || scene.await_guard_pods(4));
+    assert!(drain(&|| scene.guard_refusals()) == 4, "with the guard, one node should have gone at a time");
+    scene
+}
+
+fn show_evictions(arguments: &Arguments) -> Scene {
     heading("A stock cluster with 5 worker nodes, a DaemonSet, and a budget with maxUnavailable: 1");
     let scene =
         waiting("starting the control plane", || Scene::named(Lease::bare(Options::beside_this_program()), "demo", 5));
@@ -75,15 +120,7 @@ fn main() {
     });
     println!("Pods that carry our owner reference: {} of 5", scene.linked("agent"));
     evict(&scene, &pods[1], 201);
-
-    if arguments.stay {
-        heading("The cluster stays up until Ctrl-C. In another terminal:");
-        println!("export KUBECONFIG={}", scene.kubeconfig);
-        println!("export PATH={}:$PATH", scene.shell(r#"dirname "$(command -v kubectl)""#).success().trim());
-        loop {
-            thread::park();
-        }
-    }
+    scene
 }
 
 fn heading(text: &str) {

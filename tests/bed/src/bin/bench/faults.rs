@@ -1,14 +1,14 @@
 //! What a cordon waits, and how long a fault of ours holds others up. Two replicas run, behind the taps.
 
 use std::{
-    thread::sleep,
+    thread::{self, sleep},
     time::{Duration, Instant},
 };
 
 use serde_json::json;
 use testbed::{
     Component, Lease, Options, Scene, eventually,
-    objects::{merged, workload},
+    objects::{is_linked, merged, workload},
     tap::Fault,
 };
 
@@ -23,13 +23,7 @@ const DAEMONSETS: usize = 10;
 
 pub fn measure() {
     progress("faults: starting a cluster");
-    let scene = Scene::named(Lease::pooled(Options::beside_this_program(), "manifests").for_good(), "bench", NODES);
-    for name in (0..DAEMONSETS).map(|at| format!("d{at}")) {
-        scene.budget(&name, json!({"maxUnavailable": 1}));
-        scene.daemonset(&name, NODES, real_size());
-    }
-    scene.create("deployments", &merged(workload("web"), json!({"spec": {"replicas": 5}})));
-    scene.budget("web", json!({"maxUnavailable": 1}));
+    let scene = scene_with("manifests");
     let seconds = |time: Duration| format!("{:.1}", time.as_secs_f64());
     let mut rows = vec![row("With two replicas", ["".into()])];
 
@@ -75,25 +69,74 @@ pub fn measure() {
     replica.tap().inject(Fault::None);
     rows.push(row("A scale read while kube-apiserver hangs, s", [seconds(read)]));
 
+    let mut stalls =
+        vec![row("A Deployment's PDB keeps old numbers, s", ["Replica frozen".into(), "Its packets vanish".into()])];
+    stalls.push(row("Default", stalls_of(&scene).map(seconds)));
+    drop(scene);
+    for (name, overlay) in
+        [("Hands-off", "manifests/overlays/hands-off"), ("Webhook-only", "manifests/overlays/webhook-only")]
+    {
+        progress(&format!("faults: {name}"));
+        stalls.push(row(name, stalls_of(&scene_with(overlay)).map(seconds)));
+    }
+
+    progress("faults: many cordons at once");
+    let (took, left) = many_cordons();
+    rows.push(row("100 cordons at once with 500 linked pods: the slowest, s", [seconds(took)]));
+    rows.push(row("Pods that a drain would then find linked", [left.to_string()]));
+    print_table(&rows);
+    print_table(&stalls);
+}
+
+fn scene_with(kustomization: &'static str) -> Scene {
+    let scene = Scene::named(Lease::pooled(Options::beside_this_program(), kustomization).for_good(), "bench", NODES);
+    for name in (0..DAEMONSETS).map(|at| format!("d{at}")) {
+        scene.budget(&name, json!({"maxUnavailable": 1}));
+        scene.daemonset(&name, NODES, real_size());
+    }
+    scene.create("deployments", &merged(workload("web"), json!({"spec": {"replicas": 5}})));
+    scene.budget("web", json!({"maxUnavailable": 1}));
+    scene.await_pods("web", 5);
+    scene
+}
+
+fn stalls_of(scene: &Scene) -> [Duration; 2] {
+    let replica = scene.follower();
+    let starts = replica.starts();
     scene.route_to(Some(&replica));
-    let process = replica.process_id();
-    let mut killed = Duration::ZERO;
-    let frozen = hold_up(
-        &scene,
-        || replica.signal("STOP"),
-        |since| {
-            if replica.process_id() == process {
-                killed = since;
-            }
-        },
-    );
-    rows.push(row("From a freeze until the kubelet has killed the process, s", [seconds(killed)]));
-    rows.push(row("A Deployment's PDB keeps old numbers, replica frozen, s", [seconds(frozen)]));
+    let frozen = hold_up(scene, || replica.signal("STOP"));
+    eventually("its restart", true, || replica.starts() > starts);
     scene.await_install();
     scene.route_to(Some(&replica));
-    let silent = hold_up(&scene, || scene.drop_packets_to(&replica), |_| {});
-    rows.push(row("The same when the replica's packets vanish, s", [seconds(silent)]));
-    print_table(&rows);
+    wake(scene);
+    [frozen, hold_up(scene, || scene.drop_packets_to(&replica))]
+}
+
+/// Each node's pods are listed as soon as its cordon returns, as a drain does it.
+fn many_cordons() -> (Duration, usize) {
+    let scene = Scene::named(Lease::pooled(Options::beside_this_program(), "manifests").for_good(), "bench", 100);
+    for name in (0..5).map(|at| format!("d{at}")) {
+        scene.budget(&name, json!({"maxUnavailable": 1}));
+        scene.daemonset(&name, 100, real_size());
+    }
+    await_linked(&scene.leader(), 500);
+    let cordon = |at| {
+        let node = format!("worker-{at}");
+        (timed(|| scene.set_cordoned(&node, true)), scene.pods_on(&node).iter().filter(|pod| is_linked(pod)).count())
+    };
+    let cordon = &cordon;
+    thread::scope(|scope| {
+        let cordons = Vec::from_iter((0..100).map(|at| scope.spawn(move || cordon(at))));
+        let outcomes = cordons.into_iter().map(|it| it.join().expect("a cordon"));
+        outcomes.fold((Duration::ZERO, 0), |(slowest, left), (took, linked)| (slowest.max(took), left + linked))
+    })
+}
+
+fn wake(scene: &Scene) {
+    scene.merge(
+        "poddisruptionbudgets/d0",
+        json!({"metadata": {"annotations": {"wake": fastrand::u64(..).to_string()}}}),
+    );
 }
 
 fn timed(work: impl FnOnce()) -> Duration {
@@ -102,22 +145,16 @@ fn timed(work: impl FnOnce()) -> Duration {
     started.elapsed()
 }
 
-/// How long an unrelated PDB stays wrong when the controller reads a scale right after the fault.
-fn hold_up(scene: &Scene, fault: impl FnOnce(), mut meanwhile: impl FnMut(Duration)) -> Duration {
+/// How long an unrelated PDB stays wrong when the controller syncs one of ours right after the fault.
+fn hold_up(scene: &Scene, fault: impl FnOnce()) -> Duration {
     let pod = scene.pods("web").remove(0);
     scene.set_ready(&pod, true);
     scene.await_numbers("web", [5, 5, 4, 1]);
     fault();
     let started = Instant::now();
-    scene.merge(
-        "poddisruptionbudgets/d0",
-        json!({"metadata": {"annotations": {"wake": fastrand::u64(..).to_string()}}}),
-    );
+    wake(scene);
     sleep(Duration::from_millis(200));
     scene.set_ready(&pod, false);
-    eventually("the Deployment's PDB", Some([5, 4, 4, 0]), || {
-        meanwhile(started.elapsed());
-        scene.numbers("web")
-    });
+    eventually("the Deployment's PDB", Some([5, 4, 4, 0]), || scene.numbers("web"));
     started.elapsed()
 }

@@ -43,7 +43,11 @@ fn proc(replica: &Replica, file: &str) -> String {
 
 /// `VmRSS` for now, or `VmHWM` for the peak since the process began.
 pub fn mebibytes(replica: &Replica, field: &str) -> f64 {
-    let status = proc(replica, "status");
+    mebibytes_of(replica.process_id().expect("a running replica"), field)
+}
+
+pub fn mebibytes_of(process: u32, field: &str) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).expect("/proc");
     let kibibytes =
         status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse::<f64>().ok());
     kibibytes.expect("a known field") / 1024.0

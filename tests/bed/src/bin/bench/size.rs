@@ -9,15 +9,13 @@ use std::{
 use serde_json::json;
 use testbed::{
     Json, OUR_ACCOUNT, RUNTIME, Replica, Scene, eventually,
-    objects::{self, failed_sync, merged, review, workload},
+    objects::{self, merged, workload},
 };
 use tokio::task::JoinHandle;
 
 use crate::{
     figures::{cpu_time, mebibytes, median_and_p99, millis, print_table, row, spread},
-    install,
-    load::Load,
-    progress,
+    install, progress,
     workloads::{
         self, await_count, await_idle_controller_manager, await_linked, create_all, idle_daemonset, real_size, restart,
         unrelated_pod,
@@ -116,11 +114,6 @@ pub fn measure_reaction(scene: &Scene, nodes: usize) {
         rows.push(row(what, [median_and_p99(&times, 0), (scene.metric("nudges_total") - before).to_string()]));
     }
     print_table(&rows);
-    let budget = scene.get("poddisruptionbudgets/agent");
-    let review = review("PodDisruptionBudget", &budget, &failed_sync(budget.clone()));
-    await_idle_controller_manager(scene);
-    let fallback = Load::new().webhook(scene.direct(&bench.replica, None), "/fallback", &review);
-    println!("\nThe fallback webhook, median / p99: {} ms", median_and_p99(&fallback, 2));
 }
 
 impl FieldWatch {

@@ -1,0 +1,67 @@
+//! The drain guard, with a guard pod on every node.
+
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use serde_json::json;
+use testbed::{Scene, eventually, guard::annotated, process::Process};
+
+use crate::{
+    figures::{mebibytes, mebibytes_of, median_and_p99, millis, print_table, row},
+    install, progress,
+    workloads::{await_count, await_idle_controller_manager},
+};
+
+const DECISIONS: usize = 200;
+
+pub fn measure(scene: &Scene, nodes: usize) {
+    progress("guard: making guard pods");
+    install(scene, "--set link=off,fallback=all,countMisscheduled=true,guardDrains=true");
+    let replica = scene.leader();
+    let started = Instant::now();
+    scene.merge("poddisruptionbudgets/agent", annotated());
+    await_count("guard pods", nodes, || replica.try_metric("guard_pods").map(|count| count as usize));
+    let creation = started.elapsed();
+    await_idle_controller_manager(scene);
+
+    let audited = scene.audit().len();
+    sleep(Duration::from_secs(20));
+    let writes = scene.audit()[audited..].iter().filter(|it| it.is_our_write() && it.resource != "leases").count();
+
+    progress("guard: deciding");
+    let caller = scene.direct(&replica, None);
+    let decide = |at: usize, is_allowed: bool| {
+        let request =
+            json!({"uid": "u", "namespace": "daemonset-scale", "name": format!("daemonset-scale-guard-worker-{at}")});
+        // The guard paces its own requests, and that wait is not the decision's.
+        sleep(Duration::from_millis(50));
+        let started = Instant::now();
+        let answer = caller.create("/guard", &json!({"request": request}));
+        assert_eq!(answer["response"]["allowed"], is_allowed, "{answer}");
+        millis(started.elapsed())
+    };
+    let admitted = DECISIONS.min(nodes / 2 - 2);
+    scene.merge("poddisruptionbudgets/agent", json!({"spec": {"maxUnavailable": admitted}}));
+    (2..2 + admitted).for_each(|at| scene.set_cordoned(&format!("worker-{at}"), true));
+    await_idle_controller_manager(scene);
+    let admissions = Vec::from_iter((2..2 + admitted).map(|at| decide(at, true)));
+    let refusals = Vec::from_iter((2 + admitted..2 + 2 * admitted).map(|at| decide(at, false)));
+
+    let mut pause = Process::spawn(scene.command(&scene.options.binary).arg("pause"), &scene.log_path("pause"));
+    sleep(Duration::from_secs(1));
+    let own_memory = mebibytes_of(pause.id(), "RssAnon");
+    pause.signal("TERM");
+    eventually("its exit", Some(0), || pause.exit_code());
+
+    print_table(&[
+        row(&format!("The drain guard on {nodes} nodes"), [String::new()]),
+        row("Admitting a drain, median / p99, ms", [median_and_p99(&admissions, 1)]),
+        row("Refusing one, median / p99, ms", [median_and_p99(&refusals, 1)]),
+        row("A replica's peak memory, MiB", [format!("{:.1}", mebibytes(&replica, "VmHWM"))]),
+        row("A guard pod's own memory, MiB", [format!("{own_memory:.1}")]),
+        row("Making all guard pods, s", [format!("{:.0}", creation.as_secs_f64())]),
+        row("Writes in 20 s at rest, but for the Lease", [writes.to_string()]),
+    ]);
+}
