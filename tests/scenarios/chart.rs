@@ -78,10 +78,7 @@ fn the_kustomize_files_are_what_the_chart_renders() {
         ("manifests/overlays/hands-off-count-misscheduled", "{link: off, fallback: all, countMisscheduled: true}"),
         ("manifests/overlays/guard-drains", "{countMisscheduled: true, guardDrains: true}"),
         ("manifests/overlays/webhook-only", "{link: off, fallback: all, apiService: {enabled: false}}"),
-        (
-            "manifests/overlays/recommended",
-            "{link: off, fallback: all, apiService: {enabled: false}, countMisscheduled: true, guardDrains: true}",
-        ),
+        ("manifests/overlays/recommended", include_str!("../../manifests/chart/values-recommended.yaml")),
         ("manifests/overlays/owner-references-permission", "ownerReferencesPermissionEnforcement: true"),
     ] {
         let mut kustomized = objects(&run(kubectl().args(["kustomize", folder])).success());

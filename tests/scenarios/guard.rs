@@ -10,23 +10,32 @@ use testbed::{
     objects::{budget, merged, template, workload},
 };
 
-use crate::{assert_has, check, codes, with_guard};
+use crate::{assert_has, check, codes, snippet, with_guard};
 
 pub const FOUR: [&str; 4] = ["worker-0", "worker-1", "worker-2", "worker-3"];
 
 /// Four real drains at once. Returns the nodes that were out together, each time.
 pub fn drain_all(scene: &Scene, most: usize) -> Vec<Vec<String>> {
-    let (uids, stored) = (scene.uids("agent"), scene.admin.record(CONFIG_MAPS));
+    let uids = || Vec::from_iter(scene.admin.list(&scene.path("pods")).iter().map(|pod| pod.uid().to_owned()));
+    let (before, stored) = (uids(), scene.admin.record(CONFIG_MAPS));
     let (waves, printed) = scene.drain_together(&FOUR, || scene.guard_refusals());
     assert_has(&printed, &format!("must wait for PodDisruptionBudget {}/", scene.namespace));
     assert_has(&printed, "Being drained: worker-");
     assert_eq!(stored.states().iter().map(|it| reserved_in(it).len()).max(), Some(most), "{waves:?}");
-    assert_eq!((waves.concat().len(), scene.uids("agent")), (4, uids));
+    assert_eq!((waves.concat().len(), before.len(), uids()), (4, 4, before));
     assert!(waves.iter().all(|wave| wave.len() <= most), "{waves:?}");
 
     scene.await_guard_pods(4);
     eventually("reservations", 0, || scene.reserved().len());
     waves
+}
+
+/// One of the manual's worked examples, on a DaemonSet of its name.
+fn follow_example(scene: &Scene, name: &str) {
+    scene.daemonset(name, 4, tolerant());
+    let in_the_namespace = format!("kubectl() {{ command kubectl -n {} \"$@\"; }}", scene.namespace);
+    scene.shell(&format!("{in_the_namespace}\n{}", snippet("docs/usage.md", name))).success();
+    scene.await_guard_pods(4);
 }
 
 fn explain_node(scene: &Scene, node: &str) -> Value {
@@ -36,7 +45,7 @@ fn explain_node(scene: &Scene, node: &str) -> Value {
 #[test]
 fn four_drains_go_as_each_kind_of_limit_allows_and_nothing_is_written_at_rest() {
     let scene = with_guard(4);
-    scene.guarded_agent(4, json!({"maxUnavailable": 1}));
+    follow_example(&scene, "storage");
     drain_all(&scene, 1);
     eventually("the Events", ["NodeReserved", "ReservationEnded"], || scene.node_events("worker-0"));
 
@@ -44,16 +53,16 @@ fn four_drains_go_as_each_kind_of_limit_allows_and_nothing_is_written_at_rest() 
         (json!({"maxUnavailable": "30%"}), [4, 4, 2, 2], 2),
         (json!({"maxUnavailable": null, "minAvailable": 3}), [4, 4, 3, 1], 1),
     ] {
-        scene.merge("poddisruptionbudgets/agent", json!({"spec": limit}));
-        scene.await_numbers("agent", numbers);
+        scene.merge("poddisruptionbudgets/storage", json!({"spec": limit}));
+        scene.await_numbers("storage", numbers);
         drain_all(&scene, most);
     }
 
     let writes = || {
         scene.audit().iter().filter(|it| it.is_our_write() && !["leases", "events"].contains(&&*it.resource)).count()
     };
-    eventually("linked pods", 0, || scene.linked("agent"));
-    eventually("our annotation", false, || crate::has_mark(&scene, "agent"));
+    eventually("linked pods", 0, || scene.linked("storage"));
+    eventually("our annotation", false, || crate::has_mark(&scene, "storage"));
     holds_for(8, "our writes", writes(), writes);
 }
 
@@ -210,8 +219,7 @@ fn terminate(scene: &Scene, node: &str) -> bool {
 #[test]
 fn karpenter_replaces_three_nodes_one_at_a_time_under_a_floor() {
     let scene = with_guard(4);
-    scene.guarded_agent(4, json!({"maxUnavailable": 1}));
-    scene.merge("daemonsets/agent", json!({"metadata": {"annotations": {"daemonset-scale.io/min-replicas": "4"}}}));
+    follow_example(&scene, "ingress");
     scene.hold_new_pods();
     let mut leaving = FOUR[..3].to_vec();
     thread::scope(|scope| {
