@@ -71,7 +71,7 @@ fn pods_that_are_missing_pending_or_terminating_are_named() {
         pool(&scene, "serverless", 2, json!({"spec": {"taints": taints}, "status": {"allocatable": {"pods": "0"}}}));
     enter(&mut scene, "serverless-nodes", "fg");
     eventually("the scheduler's words", true, || check(&scene, "").stdout.contains("Too many pods"));
-    let pending = await_findings(&scene, "PendingPods", [7, 5, 6, 0]).remove(0);
+    let pending = await_findings(&scene, "PendingPods PacesNothing", [7, 5, 6, 0]).remove(0);
     assert_eq!(
         pending["nodes"].items().iter().map(Json::text).collect::<BTreeSet<_>>(),
         serverless.iter().map(|it| &**it).collect()

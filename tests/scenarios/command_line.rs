@@ -37,7 +37,7 @@ fn a_mistake_gets_one_line_that_names_it() {
         ("serve --unlink-cordoned", "needs --fallback"),
         ("serve --exclude-namespaces a,B", "lower-case letters"),
         ("explain", "<NAME>"),
-        ("explain deploy/web", "give ds/NAME or node/NAME"),
+        ("explain deploy/web", "give ds/NAME, pdb/NAME or node/NAME"),
         ("check --kubeconfig dead --as-group g", "--as-group needs --as"),
         ("explain ../secrets", "lower-case letters"),
         ("check", "pass --kubeconfig"),

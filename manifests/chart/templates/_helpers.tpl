@@ -70,7 +70,7 @@ namespace: {{ .Release.Namespace | quote }}
 {{/* The included namespaces that exist, apart by spaces. helm template sees no cluster, and takes them all to exist. */}}
 {{- define "daemonset-scale.existingNamespaces" -}}
 {{- $isOffline := not (lookup "v1" "Namespace" "" "kube-system") }}
-{{- range (.Values.namespaces).include | uniq }}
+{{- range (.Values.namespaces).include | default list | uniq }}
 {{- if or $isOffline (eq . $.Release.Namespace) (lookup "v1" "Namespace" "" .) }}{{ . }} {{ end }}
 {{- end }}
 {{- end }}
