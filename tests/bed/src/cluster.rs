@@ -87,7 +87,7 @@ impl Cluster {
     /// The command finds the cluster, as its administrator, through `KUBECONFIG`.
     pub fn command(&self, program: impl Into<PathBuf>) -> Command {
         let mut command = self.sandbox.command(program.into());
-        command.env("KUBECONFIG", &self.kubeconfig);
+        command.env("KUBECONFIG", &self.kubeconfig).envs(self.go_settings());
         command
     }
 

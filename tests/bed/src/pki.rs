@@ -35,7 +35,7 @@ impl Authority {
     pub fn new(name: &str) -> Self {
         let mut parameters = parameters(name, &[], YEAR);
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Self(CertifiedIssuer::self_signed(parameters, KeyPair::generate().expect("a key")).expect("a CA"))
+        Self(CertifiedIssuer::self_signed(parameters, new_key()).expect("a CA"))
     }
 
     pub fn pem(&self) -> String {
@@ -57,7 +57,7 @@ impl Authority {
     }
 
     fn sign(&self, parameters: &CertificateParams) -> Credential {
-        let key = KeyPair::generate().expect("a key");
+        let key = new_key();
         Credential {
             certificate: parameters.signed_by(&key, &self.0).expect("a certificate").pem(),
             key: key.serialize_pem(),
@@ -97,4 +97,9 @@ pub fn client_config(ca: &str, credential: Option<&Credential>) -> ClientConfig 
 
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
+
+/// kube-apiserver verifies a client's certificate at each request, and rcgen's default curve makes that ten times slower.
+pub fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).expect("a key")
 }

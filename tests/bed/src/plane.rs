@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::{
     Options, audit,
     client::Client,
-    pki::{Authority, Credential},
+    pki::{Authority, Credential, new_key},
     process::{Process, Sandbox},
     tools::Tool,
     wait_for,
@@ -116,8 +116,7 @@ impl Plane {
         let tool = component.tool(&self.options.kubernetes);
         let mut command = self.sandbox.command(tool.path());
         command.current_dir(&self.sandbox.folder).args(self.flags(component).iter().map(|flag| format!("--{flag}")));
-        // Less garbage collection makes tests much cheaper. A benchmark keeps Go's default.
-        command.envs(self.options.is_observed.then_some(("GOGC", "500")));
+        command.envs(self.go_settings());
         command.envs(cfg!(target_arch = "aarch64").then_some(("ETCD_UNSUPPORTED_ARCH", "arm64")));
         let mut process = Process::spawn(&mut command, &self.log_path(tool.name));
         wait_for(tool.name, || {
@@ -133,6 +132,11 @@ impl Plane {
             }
         });
         self.running.lock().unwrap().insert(component, process);
+    }
+
+    /// Many clusters share the cores, so fewer threads and collections make tests much cheaper. A benchmark keeps both.
+    pub(crate) fn go_settings(&self) -> impl Iterator<Item = (&str, &str)> {
+        [("GOGC", "500"), ("GOMAXPROCS", "1")].into_iter().filter(|_| self.options.is_observed)
     }
 
     fn flags(&self, component: Component) -> Vec<String> {
@@ -199,7 +203,7 @@ impl Plane {
         for (name, content) in self.options.files {
             self.sandbox.write(name, content);
         }
-        let accounts = rcgen::KeyPair::generate().expect("a key");
+        let accounts = new_key();
         self.sandbox.write("accounts.key", accounts.serialize_pem() + &accounts.public_key_pem());
     }
 }

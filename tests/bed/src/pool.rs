@@ -4,7 +4,10 @@ use std::{ops::Deref, sync::Mutex};
 
 use crate::{Cluster, Options};
 
+/// The one that has waited longest comes first.
 static IDLE: Mutex<Vec<(&str, Cluster)>> = Mutex::new(Vec::new());
+/// An idle cluster costs as much in three minutes as a new one.
+const MOST_IDLE: usize = 6;
 
 /// A cluster that nobody else is using.
 pub struct Lease {
@@ -17,7 +20,7 @@ impl Lease {
     /// One with this kustomization installed.
     pub fn pooled(options: Options, kustomization: &'static str) -> Self {
         let mut pool = IDLE.lock().unwrap();
-        let idle = pool.iter().position(|(installed, _)| *installed == kustomization).map(|at| pool.remove(at).1);
+        let idle = pool.iter().rposition(|(installed, _)| *installed == kustomization).map(|at| pool.remove(at).1);
         drop(pool);
         let cluster = idle.inspect(Cluster::await_install).unwrap_or_else(|| {
             let cluster = Cluster::start(options);
@@ -50,7 +53,11 @@ impl Deref for Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            IDLE.lock().unwrap().extend(self.pool.and_then(|pool| Some((pool, self.cluster.take()?))));
+            let mut idle = IDLE.lock().unwrap();
+            idle.extend(self.pool.and_then(|pool| Some((pool, self.cluster.take()?))));
+            if idle.len() > MOST_IDLE {
+                idle.remove(0);
+            }
         }
     }
 }
