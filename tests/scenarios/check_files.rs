@@ -101,6 +101,7 @@ fn bad_input_is_refused_by_its_cause() {
         ("Error: chart not found".into(), "document 1: it is no Kubernetes object"),
         ("[".repeat(100_000), "not valid YAML or JSON"),
         (typed("Daemonset", workload("a")).to_string(), "spelled DaemonSet"),
+        (typed("ＤａｅｍｏｎＳｅｔ", workload("a")).to_string(), "a kind has only ASCII letters"),
         (typed("DaemonSet", workload("")).to_string(), "has no name"),
         (pdb(json!({"maxUnavailable": "1"})), "neither an unquoted count nor a percentage"),
         (pdb(json!({"maxUnavailable": 1, "minAvailable": 1})), "sets both"),

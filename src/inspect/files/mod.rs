@@ -160,5 +160,7 @@ fn ensure_spelling(OwnerReference { api_version, kind, name, .. }: &OwnerReferen
         );
         ensure!(!name.is_empty(), "it has no name in metadata.name");
     }
+    let is_possible = kind.chars().all(|it| it.is_ascii_alphanumeric() || it == '-');
+    ensure!(is_possible, "its kind is {kind:?}, but a kind has only ASCII letters, digits and '-'");
     Ok(())
 }
