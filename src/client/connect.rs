@@ -10,7 +10,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 
-use super::{ApiError, Client, kuberc, proxy};
+use super::{error::ApiError, kuberc, proxy, request::Client};
 
 const PROXY_ADVICE: &str = "If kubectl works, run kubectl proxy and use a kubeconfig whose server is its address";
 

@@ -7,7 +7,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::core::{Request, params::ListParams};
 use serde::Deserialize;
 
-use super::{ApiError, Client, parse, requests};
+use super::{
+    error::ApiError,
+    request::{Client, parse, requests},
+};
 use crate::model::{Kind, Resource};
 
 /// A filtered page can make kube-apiserver read a whole collection from etcd.

@@ -19,7 +19,10 @@ use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::{ApiError, Client, Query, parse, requests};
+use super::{
+    ApiError, Client, Query,
+    request::{parse, requests},
+};
 use crate::{
     metrics::METRICS,
     model::{Object, Partial, compare_versions},

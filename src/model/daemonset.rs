@@ -1,7 +1,12 @@
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, Meta, PodSpec, Selector, object};
+use super::{
+    labels::Labels,
+    meta::{Meta, object},
+    pod::PodSpec,
+    selector::Selector,
+};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]

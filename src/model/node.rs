@@ -2,7 +2,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use serde::Deserialize;
 
-use super::{Meta, object};
+use super::meta::{Meta, object};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]

@@ -6,7 +6,11 @@ use k8s_openapi::apimachinery::pkg::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, Meta, Selector, object};
+use super::{
+    labels::Labels,
+    meta::{Meta, object},
+    selector::Selector,
+};
 
 pub const DISRUPTION_ALLOWED: &str = "DisruptionAllowed";
 

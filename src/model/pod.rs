@@ -3,7 +3,12 @@
 use k8s_openapi::{api::core::v1::Toleration, jiff::Timestamp};
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Condition, Labels, Meta, Requirement, Selector, container_status::ContainerStatus, object};
+use super::{
+    container_status::ContainerStatus,
+    labels::Labels,
+    meta::{Condition, Meta, object},
+    selector::{Requirement, Selector},
+};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]

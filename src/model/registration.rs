@@ -3,7 +3,10 @@
 use k8s_openapi::ByteString;
 use serde::Deserialize;
 
-use super::{Condition, Kind, Meta, Resource, object};
+use super::{
+    meta::{Condition, Kind, Meta, object},
+    resource::Resource,
+};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
