@@ -171,24 +171,37 @@ impl Client {
 
     /// Keeps every state that the objects of a collection pass through from now on.
     pub fn record(&self, path: &str) -> Recording {
-        let (client, path, states) = (self.clone(), path.to_owned(), Arc::<Mutex<Vec<Value>>>::default());
-        let (mut version, kept) = (self.get(&path)["metadata"]["resourceVersion"].text().to_owned(), states.clone());
+        let (start, states) = (version_of(&self.get(path)), Arc::<Mutex<Vec<Value>>>::default());
+        let (client, watched, kept, mut version) = (self.clone(), path.to_owned(), states.clone(), start.to_string());
         let task = RUNTIME.spawn(async move {
-            while client.watch(&path, &mut version, |_, state| kept.lock().unwrap().push(state)).await.is_ok() {}
+            while client.watch(&watched, &mut version, |_, state| kept.lock().unwrap().push(state)).await.is_ok() {}
         });
-        Recording { states, task }
+        Recording { client: self.clone(), path: path.into(), start, states, task }
     }
 }
 
+fn version_of(object: &Value) -> u64 {
+    object["metadata"]["resourceVersion"].text().parse().expect("etcd's revision")
+}
+
 pub struct Recording {
+    client: Client,
+    path: String,
+    start: u64,
     states: Arc<Mutex<Vec<Value>>>,
     task: JoinHandle<()>,
 }
 
 impl Recording {
+    /// Up to now. A watch can trail a read, so this first waits for the newest state that a read shows.
     pub fn states(&self) -> Vec<Value> {
-        assert!(!self.task.is_finished(), "the recording broke off");
-        self.states.lock().unwrap().clone()
+        let newest = self.client.list(&self.path).iter().map(version_of).max().unwrap_or_default();
+        crate::wait_for(&format!("the recording to reach version {newest}"), || {
+            assert!(!self.task.is_finished(), "the recording broke off");
+            let states = self.states.lock().unwrap();
+            let reached = states.last().map_or(self.start, version_of);
+            if reached >= newest { Ok(states.clone()) } else { Err(reached) }
+        })
     }
 }
 
