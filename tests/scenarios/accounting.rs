@@ -43,15 +43,19 @@ fn pods_that_are_missing_pending_or_terminating_are_named() {
     assert!(outcome.code == 1 && !outcome.stdout.contains("Healthy"));
 
     enter(&mut scene, "quota", "quota");
-    // The quota counts for nothing until its controller has seen it, so the DaemonSet starts again after that.
-    eventually("the quota", json!("3"), || scene.get("resourcequotas/pods")["status"]["hard"]["pods"].take());
-    scene.delete("pods");
+    // A quota can let too many through while pods are being created, so it comes once they all run.
+    scene.await_agent(5);
+    scene.kubectl("create quota pods --hard=pods=3 -n quota").success();
+    eventually("the quota to be enforced", true, || {
+        scene.kubectl("run probe --image=x:1 --dry-run=server -n quota").stderr.contains("exceeded quota")
+    });
+    scene.pods("agent")[..2].iter().for_each(|pod| scene.admin.delete(&pod_path(pod)));
     eventually("the controller's words", true, || check(&scene, "").stdout.contains("exceeded quota"));
     let missing = await_findings(&scene, "MissingPods", [5, 3, 4, 0]).remove(0);
     assert_eq!(missing["nodes"], json!(nodes.iter().filter(|node| scene.pods_on(node).is_empty()).collect::<Vec<_>>()));
 
     enter(&mut scene, "no-limit", "nolimit");
-    scene.await_pods("agent", 5);
+    scene.await_numbers("agent", [0, 5, 0, 0]);
     assert_has(&check(&scene, "").stdout, "none of its 5 pods can be evicted");
 
     enter(&mut scene, "terminating", "term");

@@ -48,7 +48,8 @@ fn collecting_the_pods_of_deleted_nodes_does_not_widen_it() {
     }
     scene.delete("pods?gracePeriodSeconds=0&fieldSelector=spec.nodeName!=worker-0");
     scene.await_numbers("all", [10, 10, 9, 1]);
-    assert_eq!(states.states().iter().map(|state| numbers(state)[3]).max(), Some(1));
+    let history = Vec::from_iter(states.states().iter().map(numbers));
+    assert_eq!(history.iter().map(|numbers| numbers[3]).max(), Some(1), "{history:?}");
 }
 
 #[test]
