@@ -104,8 +104,10 @@ fn run_table(scene: &Scene, kinds: &[&'static str], linked: usize) {
         .enumerate()
         .flat_map(|(at, case)| kinds.iter().map(move |kind| (format!("{kind}-{at}"), *kind, case)))
         .collect();
+    // The fallback waits only a second for the list of a new PDB's pods, so the PDBs come while there are none.
+    runs.iter().for_each(|(name, _, case)| scene.budget(name, case.spec.clone()));
+    runs.iter().for_each(|(name, ..)| eventually("the PDB's first status", true, || scene.numbers(name).is_some()));
     for (name, kind, case) in &runs {
-        scene.budget(name, case.spec.clone());
         start(scene, kind, name);
         scene.await_pods(name, 5);
         scene.pods(name).iter().take(case.unready).for_each(|pod| scene.set_ready(pod, false));
