@@ -22,6 +22,7 @@ jobs:
       - uses: Swatinem/rust-cache@v2
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
+      - run: xargs scripts/test 1.34 <.ci/slow-scenarios
 
   artifacts:
     runs-on: ubuntu-24.04
