@@ -144,3 +144,34 @@ impl<T: Object> Cache<T> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::time::advance;
+
+    use super::*;
+    use crate::model::Pod;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_cache_is_trusted_for_15_seconds_after_it_was_known_to_be_current() {
+        let (mut pods, current_at) = (Store::<Pod>::default(), Instant::now());
+        advance(Duration::from_secs(14)).await;
+        pods.apply(Event::Confirmed(current_at));
+        assert!(pods.is_fresh());
+        advance(Duration::from_secs(1)).await;
+        assert!(!pods.is_fresh());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_broken_watch_or_a_new_list_ends_the_trust_at_once() {
+        for event in [Event::Interrupted, Event::Init] {
+            let mut pods = Store::<Pod>::default();
+            pods.apply(Event::Confirmed(Instant::now()));
+            assert!(pods.is_fresh());
+            pods.apply(event);
+            assert!(!pods.is_fresh());
+        }
+    }
+}
