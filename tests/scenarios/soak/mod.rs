@@ -189,9 +189,18 @@ impl Soak {
         held_against
     }
 
-    /// Waits until the cluster is as the model says, with nobody's help.
+    /// Waits until the cluster is as the model says, with no help for the server.
     fn settle(&mut self) {
         let Self { scene, model, protected, .. } = self;
+        // A node's deletion does not wake the DaemonSet controller. If it hears of the pod's deletion first, as it
+        // can after a restart of kube-apiserver, it keeps counting the node and makes another pod for it.
+        eventually("the DaemonSet's count", model.desired(), || {
+            let desired = scene.get("daemonsets/agent")["status"]["desiredNumberScheduled"].int();
+            if desired != model.desired() {
+                scene.resync("agent");
+            }
+            desired
+        });
         eventually("the health of the pods", vec![true; model.pods().try_into().unwrap()], || {
             scene.release_pods();
             scene.pods("agent").iter().map(is_healthy).collect::<Vec<_>>()
