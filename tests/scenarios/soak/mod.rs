@@ -110,9 +110,7 @@ impl Soak {
             (Change::Taint, _) if is_spare => {
                 scene.set_tainted(&name, !node.is_tainted, "agent");
                 model.nodes.insert(name, Node { is_tainted: !node.is_tainted, is_bare: false, ..node });
-                eventually("the DaemonSet's count", model.desired(), || {
-                    scene.resync("agent")["desiredNumberScheduled"].int()
-                });
+                self.await_count();
             }
             (Change::Cordon, _) => {
                 scene.set_cordoned(&name, !node.is_cordoned);
@@ -145,10 +143,7 @@ impl Soak {
                     vanished.push(name);
                 }
                 self.join("worker");
-                let desired = self.model.desired();
-                eventually("the DaemonSet's count", desired, || {
-                    self.scene.resync("agent")["desiredNumberScheduled"].int()
-                });
+                self.await_count();
             }
             (Change::WidenSelector, _) => {
                 let pool = format!("pool-{}", pools.len());
@@ -189,11 +184,11 @@ impl Soak {
         held_against
     }
 
-    /// Waits until the cluster is as the model says, with no help for the server.
-    fn settle(&mut self) {
-        let Self { scene, model, protected, .. } = self;
-        // A node's deletion does not wake the DaemonSet controller. If it hears of the pod's deletion first, as it
-        // can after a restart of kube-apiserver, it keeps counting the node and makes another pod for it.
+    /// Waits for the DaemonSet's own count, and wakes its controller while that is wrong, since a node's deletion does
+    /// not. A controller that hears of the pod's deletion first, as it can after a restart of kube-apiserver, keeps
+    /// counting the node and makes another pod for it.
+    fn await_count(&self) {
+        let Self { scene, model, .. } = self;
         eventually("the DaemonSet's count", model.desired(), || {
             let desired = scene.get("daemonsets/agent")["status"]["desiredNumberScheduled"].int();
             if desired != model.desired() {
@@ -201,6 +196,12 @@ impl Soak {
             }
             desired
         });
+    }
+
+    /// Waits until the cluster is as the model says, with no help for the server.
+    fn settle(&mut self) {
+        self.await_count();
+        let Self { scene, model, protected, .. } = self;
         eventually("the health of the pods", vec![true; model.pods().try_into().unwrap()], || {
             scene.release_pods();
             scene.pods("agent").iter().map(is_healthy).collect::<Vec<_>>()
