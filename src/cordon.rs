@@ -1,4 +1,4 @@
-//! How a cordon and the linker avoid each other, under `--unlink-cordoned`.
+//! How a cordon and the linker avoid each other.
 //!
 //! `kubectl drain` cordons a node, lists its pods at once, and would evict a linked one. So no pod on a node may be
 //! linked from the moment that its cordon is stored:

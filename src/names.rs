@@ -9,7 +9,7 @@ pub const KIND: &str = "DaemonSet";
 pub const RESOURCE: &str = "daemonsets";
 pub const SHORT_NAME: &str = "dsscale";
 pub const API_SERVICE: &str = "v1.daemonset-scale.io";
-pub const LINK_WEBHOOK: &str = "link.daemonset-scale.io";
+pub const EVICTION_WEBHOOK: &str = "eviction.daemonset-scale.io";
 pub const FALLBACK_WEBHOOK: &str = "fallback.daemonset-scale.io";
 pub const CORDON_WEBHOOK: &str = "cordon.daemonset-scale.io";
 pub const GUARD_WEBHOOK: &str = "guard.daemonset-scale.io";
@@ -21,3 +21,6 @@ pub const FLOOR_ANNOTATION: &str = "daemonset-scale.io/min-replicas";
 pub const TLS_SECRET: &str = "daemonset-scale-tls";
 pub const LINK_ANNOTATION: &str = "daemonset-scale.io/link";
 pub const NUDGE_ANNOTATION: &str = "daemonset-scale.io/nudged-at";
+pub const GUARDED_BY_ANNOTATION: &str = "daemonset-scale.io/guarded-by";
+/// `check` sets it in a dry run, to see whether the eviction check answers.
+pub const PROBE_ANNOTATION: &str = "daemonset-scale.io/probe";

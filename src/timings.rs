@@ -18,16 +18,13 @@ pub const WATCH_GRACE: Duration = seconds(5);
 /// kube-apiserver queues a bookmark 2 s before a watch's timeout, on a timer with a resolution of 1 s.
 pub const BOOKMARK_LEAD: Duration = seconds(3);
 
-/// How long the disruption controller may go on counting a pod that we have seen go.
-pub const CONTROLLER_LAG: Duration = seconds(5);
-
 pub const LEASE_DURATION: Duration = seconds(15);
 /// A leader that could not renew its Lease for this long stops.
 pub const LEASE_GIVE_UP: Duration = seconds(10);
 pub const LEASE_RENEW: Duration = seconds(4);
 
 /// How long each webhook may take. The manifests give kube-apiserver a longer timeout for it.
-pub const LINK_DEADLINE: Duration = Duration::from_millis(500);
+pub const EVICTION_DEADLINE: Duration = seconds(4);
 pub const FALLBACK_DEADLINE: Duration = Duration::from_millis(1500);
 pub const CORDON_DEADLINE: Duration = seconds(9);
 pub const OWNERS_DEADLINE: Duration = seconds(9);
@@ -65,7 +62,7 @@ fn each_webhook_answers_just_before_the_charts_timeout() {
     let chart =
         ["webhooks", "guard"].map(|file| std::fs::read_to_string(format!("{templates}/{file}.yaml")).unwrap()).concat();
     for (name, deadline) in [
-        ("link", LINK_DEADLINE),
+        ("eviction", EVICTION_DEADLINE),
         ("fallback", FALLBACK_DEADLINE),
         ("cordon", CORDON_DEADLINE),
         ("owners", OWNERS_DEADLINE),

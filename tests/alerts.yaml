@@ -16,7 +16,6 @@ tests:
   - name: nobody leads
     interval: 1m
     input_series:
-      - {series: 'daemonset_scale_candidate{pod="a"}', values: '1x30'}
       - {series: 'daemonset_scale_leader{pod="a"}', values: '1x10 0x20'}
     alert_rule_test:
       - {alertname: DaemonSetScaleNoLeader, eval_time: 14m, exp_alerts: []}
@@ -39,18 +38,6 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: A DaemonSet's budget is SyncFailed or has an old count.
-  - name: a budget stays too wide
-    interval: 1m
-    input_series:
-      - {series: 'daemonset_scale_budgets_too_wide', values: '1x2 0x3 1x30'}
-    alert_rule_test:
-      - {alertname: DaemonSetScaleBudgetsTooWide, eval_time: 10m, exp_alerts: []}
-      - alertname: DaemonSetScaleBudgetsTooWide
-        eval_time: 14m
-        exp_alerts:
-          - exp_labels: {severity: warning}
-            exp_annotations:
-              summary: A DaemonSet's budget allows more evictions than its limit, for want of --count-misscheduled.
   - name: the fallback keeps declining
     interval: 1m
     input_series:
@@ -115,13 +102,6 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: The serving certificate expires within a week.
-  - name: a read-only install needs no leader
-    interval: 1m
-    input_series:
-      - {series: 'daemonset_scale_candidate', values: '0x30'}
-      - {series: 'daemonset_scale_leader', values: '0x30'}
-    alert_rule_test:
-      - {alertname: DaemonSetScaleNoLeader, eval_time: 20m, exp_alerts: []}
   - name: one PDB stays closed, and another only for a rollout
     interval: 1m
     input_series:

@@ -3,8 +3,6 @@ image: {repository: registry.example.com/daemonset-scale, tag: test}
 imagePullSecrets: [{name: pull}]
 replicas: 3
 link: opt-in
-countMisscheduled: true
-guardDrains: true
 ownerReferencesPermissionEnforcement: true
 tls: {type: cert-manager}
 hostNetwork: true
@@ -27,5 +25,4 @@ networkPolicy: {enabled: true, apiFrom: [{ipBlock: {cidr: 10.0.0.0/8}}]}
 commonAnnotations: {owner: platform}
 serviceAccount: {annotations: {role: scaler}}
 extraEnv: [{name: NO_PROXY, value: .svc}]
-linkOnCreate: true
 namespaces: {include: [storage, ingress], exclude: [kube-system]}

@@ -94,7 +94,7 @@ jobs:
           sed -i "s|newName: .*|newName: $image|" manifests/base/kustomization.yaml
           sed -i "s|^  repository: .*|  repository: $image|" manifests/chart/values.yaml
           kubectl kustomize manifests >dist/install.yaml
-          for overlay in count-misscheduled recommended; do
+          for overlay in hands-off webhook-only; do
             kubectl kustomize "manifests/overlays/$overlay" >"dist/install-$overlay.yaml"
           done
           helm package manifests/chart --destination dist

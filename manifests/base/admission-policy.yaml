@@ -16,11 +16,11 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE, DELETE], scope: "*"}
       - {apiGroups: [""], apiVersions: [v1], resources: [secrets], operations: [CREATE], scope: "*"}
-      - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets], operations: [UPDATE], scope: "*"}
+      - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets, poddisruptionbudgets/status], operations: [UPDATE], scope: "*"}
       - {apiGroups: [apiregistration.k8s.io], apiVersions: [v1], resources: [apiservices], operations: [UPDATE], scope: "*"}
       - apiGroups: [admissionregistration.k8s.io]
         apiVersions: [v1]
-        resources: [mutatingwebhookconfigurations]
+        resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
         operations: [UPDATE]
         scope: "*"
   matchConditions:
@@ -39,11 +39,19 @@ spec:
     - {name: pair, expression: "variables.newOwners.filter(owner, owner.uid == variables.daemonSets[0].uid)"}
     # Each entry is an old map, its new form, and the keys in which they may differ.
     # A mutator may stamp a PDB with labels and annotations during our nudge.
+    # Through the status we may also unset observedGeneration, which closes a PDB until it is computed again.
     - name: comparisons
       expression: |-
         variables.updated == 'Pod' ? [
           [variables.old, variables.new, dyn(['metadata'])],
           [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'ownerReferences'])]
+        ] : request.?subResource.orValue('') == 'status' ? [
+          [variables.old, variables.new, dyn(['metadata', 'status'])],
+          [variables.old.status, variables.new.status,
+            dyn(variables.new.status.?observedGeneration.orValue(0) == 0 ? ['observedGeneration'] : [])],
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'annotations'])],
+          [variables.old.metadata.?annotations.orValue({}), variables.new.metadata.?annotations.orValue({}),
+            dyn(['daemonset-scale.io/nudged-at', 'daemonset-scale.io/guarded-by'])]
         ] : variables.updated == 'PodDisruptionBudget' ? [
           [variables.old, variables.new, dyn(['metadata'])],
           [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'annotations', 'labels'])]
@@ -94,77 +102,6 @@ spec:
           owner.?blockOwnerDeletion.orValue(false) == (owner.apiVersion == 'apps/v1' && !variables.oldOwners.exists(old,
             old.apiVersion == 'apps/v1' && old.uid == owner.uid && !old.?blockOwnerDeletion.orValue(false))))
 ---
-# The same, for our validating webhooks.
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: daemonset-scale-webhooks
-  labels:
-    app.kubernetes.io/name: daemonset-scale
-spec:
-  failurePolicy: Fail
-  matchConstraints:
-    # Defaults, spelled out so that a server-side apply sees no difference.
-    matchPolicy: Equivalent
-    namespaceSelector: {}
-    objectSelector: {}
-    resourceRules:
-      - apiGroups: [admissionregistration.k8s.io]
-        apiVersions: [v1]
-        resources: [validatingwebhookconfigurations]
-        operations: [UPDATE]
-        scope: "*"
-  matchConditions:
-    - name: only-our-account
-      expression: request.userInfo.username == 'system:serviceaccount:daemonset-scale:daemonset-scale'
-  validations:
-    # A provider's own admission may add a namespaceSelector during our write.
-    - message: daemonset-scale may only set the caBundle of its webhooks
-      reason: Forbidden
-      expression: |-
-        !request.kind.kind.endsWith('WebhookConfiguration') ||
-        [[dyn(oldObject).?webhooks.orValue([]), dyn(object).?webhooks.orValue([])]].all(lists,
-          lists[0].map(webhook, webhook.name) == lists[1].map(webhook, webhook.name) &&
-          ([[dyn(oldObject).metadata, dyn(object).metadata, dyn(['managedFields', 'generation'])]] +
-            lists[0].map(old, [old, lists[1].filter(new, new.name == old.name)[0], dyn(['clientConfig', 'namespaceSelector'])]) +
-            lists[0].map(old, [old.clientConfig, lists[1].filter(new, new.name == old.name)[0].clientConfig, dyn(['caBundle'])])
-          ).all(maps, [maps[0], maps[1]].all(side, side.all(key,
-            key in maps[2] || key in maps[0] && key in maps[1] && maps[0][key] == maps[1][key]))))
----
-# A nudge through the status subresource could also set disruptionsAllowed. This holds it to the annotation.
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: daemonset-scale-nudge
-  labels:
-    app.kubernetes.io/name: daemonset-scale
-spec:
-  failurePolicy: Fail
-  matchConstraints:
-    # Defaults, spelled out so that a server-side apply sees no difference.
-    matchPolicy: Equivalent
-    namespaceSelector: {}
-    objectSelector: {}
-    resourceRules:
-      - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets/status], operations: [UPDATE], scope: "*"}
-  matchConditions:
-    - name: only-our-account
-      expression: request.userInfo.username == 'system:serviceaccount:daemonset-scale:daemonset-scale'
-  variables:
-    - {name: new, expression: dyn(object)}
-    - {name: old, expression: dyn(oldObject)}
-  validations:
-    - message: daemonset-scale may only set its own annotation through the status of a budget
-      reason: Forbidden
-      expression: |-
-        [
-          [variables.old, variables.new, dyn(['metadata'])],
-          [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'annotations'])],
-          [variables.old.metadata.?annotations.orValue({}), variables.new.metadata.?annotations.orValue({}),
-            dyn(['daemonset-scale.io/nudged-at'])]
-        ].all(maps, [maps[0], maps[1]].all(side, side.all(key,
-          key in maps[2] || key in maps[0] && key in maps[1] && maps[0][key] == maps[1][key])))
----
 # A webhook on the status can also change metadata, and so get a PDB collected, keep it from being deleted, or opt it
 # out. The disruption controller itself never changes any of these.
 apiVersion: admissionregistration.k8s.io/v1
@@ -204,26 +141,6 @@ metadata:
     app.kubernetes.io/name: daemonset-scale
 spec:
   policyName: daemonset-scale
-  validationActions: [Deny]
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: daemonset-scale-webhooks
-  labels:
-    app.kubernetes.io/name: daemonset-scale
-spec:
-  policyName: daemonset-scale-webhooks
-  validationActions: [Deny]
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: daemonset-scale-nudge
-  labels:
-    app.kubernetes.io/name: daemonset-scale
-spec:
-  policyName: daemonset-scale-nudge
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1

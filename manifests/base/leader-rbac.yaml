@@ -11,7 +11,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, patch]
-  # To wake the disruption controller with an annotation, through the status if a policy refuses the PDB itself.
+  # To mark a PDB and wake the disruption controller with an annotation, also through the status.
   - apiGroups: [policy]
     resources: [poddisruptionbudgets, poddisruptionbudgets/status]
     verbs: [patch]
@@ -23,7 +23,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # To know cordoned and deleted nodes, and for --count-misscheduled.
+  # To count nodes, and to know which are cordoned.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]

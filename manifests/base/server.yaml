@@ -106,8 +106,8 @@ spec:
             - --shutdown-delay=5s
             - --log-format=text
             - --log-level=info
-            - --fallback=linked
-            - --unlink-cordoned
+            - --api-service=true
+            - --guard-drains=true
             - --cert-lifetime=8760h
           env:
             - name: POD_NAME

@@ -1,5 +1,4 @@
 # Generated from manifests/chart/templates/webhooks.yaml by scripts/generate.
-# These webhooks fail open. A configuration stays even without one, so that kubectl apply removes the earlier ones.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
@@ -7,7 +6,7 @@ metadata:
   labels:
     app.kubernetes.io/name: daemonset-scale
 webhooks:
-  # Completes the status that the disruption controller writes when it fails on a DaemonSet's scale.
+  # Puts the true count into the status that the disruption controller writes. It fails open.
   - name: fallback.daemonset-scale.io
     admissionReviewVersions: [v1]
     failurePolicy: Ignore
@@ -22,22 +21,18 @@ webhooks:
     rules:
       - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets/status], operations: [UPDATE], scope: Namespaced}
     matchConditions:
-      - name: sync-failed
-        expression: >-
-          has(object.status.conditions) &&
-          object.status.conditions.exists(it, it.type == 'DisruptionAllowed' && it.reason == 'SyncFailed')
-      # Other workloads' PDBs never wait for us. A failure that names nobody gets here once we have nudged its PDB.
+      # Other workloads' PDBs never wait for us. Ours have the mark, or a message that names a DaemonSet's scale or us.
       - name: known-to-be-ours
         expression: >-
-          object.status.?conditions.orValue([]).exists(it,
-          ['daemonsets.apps', 'daemonset-scale.io'].exists(name, it.?message.orValue('').contains(name))) ||
-          object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue()
-      - name: not-our-own-nudge
-        expression: request.userInfo.username != 'system:serviceaccount:daemonset-scale:daemonset-scale'
-      - name: needs-a-scale
+          object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue() ||
+          (object.status.?conditions.orValue([]) + oldObject.status.?conditions.orValue([])).exists(it,
+          ['daemonsets.apps', 'daemonset-scale.io'].exists(name, it.?message.orValue('').contains(name)))
+      - name: neither-an-eviction-nor-our-own-nudge
         expression: >-
-          has(oldObject.spec.maxUnavailable) ||
-          has(oldObject.spec.minAvailable) && type(oldObject.spec.minAvailable) == string
+          !(request.userInfo.username in
+          ['system:apiserver', 'system:serviceaccount:daemonset-scale:daemonset-scale'])
+      - name: needs-a-scale
+        expression: has(oldObject.spec.maxUnavailable) || has(oldObject.spec.minAvailable) && type(oldObject.spec.minAvailable) == string
       - name: will-not-conflict
         expression: object.metadata.resourceVersion == oldObject.metadata.resourceVersion
 ---
@@ -48,6 +43,30 @@ metadata:
   labels:
     app.kubernetes.io/name: daemonset-scale
 webhooks:
+  # Checks an eviction as the Eviction API takes its place in the status. It fails closed.
+  - name: eviction.daemonset-scale.io
+    admissionReviewVersions: [v1]
+    failurePolicy: Fail
+    timeoutSeconds: 5
+    clientConfig:
+      service:
+        name: daemonset-scale
+        namespace: "daemonset-scale"
+        port: 10250
+        path: /eviction
+    sideEffects: None
+    rules:
+      - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets/status], operations: [UPDATE], scope: Namespaced}
+    matchConditions:
+      # An unguarded PDB with an integer minAvailable never needs us, even while it still has the mark.
+      - name: an-eviction-under-our-mark-or-a-probe
+        expression: >-
+          request.userInfo.username == 'system:apiserver' &&
+          object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue() &&
+          (has(oldObject.spec.maxUnavailable) || has(oldObject.spec.minAvailable) && type(oldObject.spec.minAvailable) == string ||
+          object.metadata.?annotations[?'daemonset-scale.io/guard-drains'].orValue('') == 'true' ||
+          object.metadata.?annotations[?'daemonset-scale.io/guarded-by'].hasValue()) ||
+          request.?dryRun.orValue(false) && object.metadata.?annotations[?'daemonset-scale.io/probe'].hasValue()
   # Unlinks a node's pods before its cordon is stored, so that the drain skips them. It never refuses.
   - name: cordon.daemonset-scale.io
     admissionReviewVersions: [v1]
@@ -65,7 +84,7 @@ webhooks:
     matchConditions:
       - name: cordons-only
         expression: object.?spec.?unschedulable.orValue(false) && !oldObject.?spec.?unschedulable.orValue(false)
-  # Keeps the garbage collector from orphaning a linked pod whose DaemonSet is deleted.
+  # Keeps the garbage collector from orphaning a linked pod whose DaemonSet is deleted. It fails open.
   - name: owners.daemonset-scale.io
     admissionReviewVersions: [v1]
     failurePolicy: Ignore

@@ -4,4 +4,5 @@ description: Makes PodDisruptionBudgets with maxUnavailable or a percentage work
 type: application
 version: 0.1.0
 appVersion: 0.1.0
+kubeVersion: ">=1.30.0-0"
 keywords: [daemonset, pdb, karpenter]

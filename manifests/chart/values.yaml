@@ -8,30 +8,20 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# all, opt-in or "off". With "off" we have no permission to write a pod.
+# all, opt-in or "off": whose pods get the owner reference through which the disruption controller reads the scale.
+# "off" is the hands-off install. PDBs work all the same, and we have no permission to change a pod.
 link: all
-# linked, all or "off": which PDBs get their status completed when the disruption controller fails on a DaemonSet.
-# link: "off" with fallback: all is the hands-off install. link: "off" alone only serves the scale.
-fallback: linked
-# Turn this on. Without it a PDB does not pace Karpenter, and dead nodes do not use it up.
-countMisscheduled: false
 # Makes drains and node removal wait for the PDBs and DaemonSets annotated daemonset-scale.io/guard-drains: "true".
-guardDrains: false
-# Keeps pods on cordoned nodes unlinked, so that drains skip them. It has no effect without the fallback.
-unlinkCordoned: true
-# Keeps the garbage collector from orphaning a linked pod whose DaemonSet is deleted.
-guardOwnerReferences: true
-# Links a pod as it is created. Your admission policies then see the link on new pods, and can refuse those.
-linkOnCreate: false
+guardDrains: true
 namespaces:
-  # Empty means all. Outside these the server links, nudges, completes and guards nothing, and has no right to write.
+  # Empty means all. Outside these the server does nothing, and has no right to write.
   include: []
   exclude: []
 # Grants delete on pods, which this admission plugin (on in OpenShift) demands for any change of owners.
 ownerReferencesPermissionEnforcement: false
 
 apiService:
-  # false is the webhook-only install. It needs link: "off" and fallback: all.
+  # false is the webhook-only install. It serves no API, and links nothing.
   enabled: true
 
 hooks:
@@ -39,7 +29,7 @@ hooks:
   enabled: true
 
 fence:
-  # ValidatingAdmissionPolicies that narrow what our ServiceAccount and our webhook can write. They need Kubernetes 1.30.
+  # ValidatingAdmissionPolicies that narrow what our ServiceAccount and our webhook can write.
   enabled: true
 
 tls:

@@ -13,7 +13,8 @@ pub(super) fn node_of(review: Review<NodeSpec>) -> Option<String> {
 
 impl Admission {
     pub(super) async fn cordon(&self, node: &str, deadline: Instant) -> Response {
-        if self.state.read(|caches| caches.unlinks_cordoned()) {
+        // Unlinking is safe whatever the caches say, so this needs no fresh one.
+        if self.state.read(|caches| caches.settings().rules.links()) {
             let is_about_to_be_linked = |pod: &_| self.state.decide(|it| it.is_about_to_be_linked(pod)) == Some(true);
             self.unlinker.unlink_node(node, is_about_to_be_linked, deadline).await;
         }

@@ -1,4 +1,5 @@
-//! Completes the status that the disruption controller writes when it fails on a DaemonSet's scale.
+//! Puts the one count into the status that the disruption controller writes. That completes a write that failed on a
+//! DaemonSet's scale, and corrects one for which the scale left nodes out.
 //!
 //! The controller stays the only writer. Its write says which version of the PDB it is about, and everything else
 //! comes from our own caches.
@@ -6,27 +7,29 @@
 use std::cmp::Ordering;
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::ObjectMeta, jiff::Timestamp};
-use kube::core::NotUsed;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 use tracing::debug;
 
-use super::{Admission, Response, Review};
+use super::{Admission, Response};
 use crate::{
     client::scales,
     domain::{
-        completion::complete,
-        coverage::{Cluster, Uncounted, Workloads},
+        completion::{complete, failure},
+        count::{Count, Purpose},
+        coverage::{Cluster, Coverage, Uncounted, Workloads},
+        pdb_status::Numbers,
         sync_failure::{self, PROBE, PROBE_ANSWER, PROBE_STALE},
     },
     metrics::METRICS,
-    model::{DISRUPTION_ALLOWED, DaemonSet, OwnerReference, Partial, PdbStatus, compare_versions},
+    model::{DISRUPTION_ALLOWED, DaemonSet, Meta, OwnerReference, Partial, Pdb, PdbStatus, compare_versions},
     names,
     patches::{self, Operation},
     state::{Caches, Snapshot, Unknown},
 };
 
-/// Why a write stays a failure.
+/// Why a write does not get the count.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Declined {
     /// The PDB selects no DaemonSet pod, is opted out, or is out of scope.
@@ -44,6 +47,8 @@ enum Declined {
 
 #[derive(Debug)]
 enum Step {
+    /// The controller has got it right.
+    Agree,
     Complete {
         status: PdbStatus,
         reason: &'static str,
@@ -65,7 +70,22 @@ struct Write<'a> {
     namespace: &'a str,
     name: &'a str,
     version: &'a str,
-    failure: &'a str,
+    sent: &'a PdbStatus,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct StatusReview {
+    #[serde(default)]
+    dry_run: bool,
+    old_object: Pdb,
+    object: Sent,
+}
+
+#[derive(Deserialize)]
+struct Sent {
+    metadata: ObjectMeta,
+    status: PdbStatus,
 }
 
 impl Declined {
@@ -95,10 +115,11 @@ impl Declined {
 
 const UNLINKED_PODS: &str = "unlinked_pods";
 const SCALE_UNREACHABLE: &str = "scale_unreachable";
+const COUNT_DIFFERS: &str = "count_differs";
 
 /// A series that first appears at 1 shows no increase to Prometheus.
 pub(super) fn register_metrics() {
-    for reason in [UNLINKED_PODS, SCALE_UNREACHABLE] {
+    for reason in [UNLINKED_PODS, SCALE_UNREACHABLE, COUNT_DIFFERS] {
         METRICS.fallback_completed.get_or_create(&[("reason", reason)]).inc_by(0);
     }
     for reason in Declined::ALL {
@@ -107,42 +128,43 @@ pub(super) fn register_metrics() {
 }
 
 impl Admission {
-    pub(super) async fn complete(&self, review: Review<NotUsed, PdbStatus>) -> Response {
-        let (Some(namespace), Some(new)) = (&review.namespace, &review.object) else { return Response::Admit };
-        // The Eviction API writes the status too, and never with this reason.
-        let Some(sent) = new.status.as_ref().filter(|status| status.disruptions_allowed == 0) else {
-            return Response::Admit;
-        };
-        let (Some(failure), Some(version)) = (sent.sync_failure(), &new.metadata.resource_version) else {
-            return Response::Admit;
-        };
-        if review.dry_run && failure == PROBE {
+    pub(super) async fn complete(&self, review: StatusReview) -> Response {
+        let StatusReview { dry_run, old_object: stored, object: Sent { metadata, status: sent } } = &review;
+        if *dry_run && sent.sync_failure() == Some(PROBE) {
             return rewording(sent, if self.state.read(Caches::is_fresh) { PROBE_ANSWER } else { PROBE_STALE });
         }
-        // Our own nudge through the status subresource carries the old failure along.
-        if review.options.as_ref().is_some_and(|options| options.0.get("fieldManager") == Some(&json!(names::APP))) {
-            return Response::Admit;
-        }
 
-        let write = Write { namespace, name: &review.name, version, failure };
+        let Meta { namespace, name, .. } = &stored.metadata;
+        let version = metadata.resource_version.as_deref().unwrap_or_default();
         let arrived = Instant::now();
         let patience = self.patience.left(namespace, arrived);
-        let step = self.settle(&write, arrived + patience).await;
-        self.patience.spend(namespace, arrived.elapsed().min(patience), matches!(step, Step::Complete { .. }), arrived);
+        let step = self.settle(&Write { namespace, name, version, sent }, arrived + patience).await;
+        let is_completed = matches!(step, Step::Agree | Step::Complete { .. });
+        self.patience.spend(namespace, arrived.elapsed().min(patience), is_completed, arrived);
 
-        let (response, declined) = match step {
+        let declined = match &step {
+            Step::Agree => return Response::Patch(marking(metadata)),
             Step::Complete { status, reason } => {
                 METRICS.fallback_completed.get_or_create(&[("reason", reason)]).inc();
-                return Response::Patch(completion(&new.metadata, &status));
+                return Response::Patch([completion(metadata, status), marking(metadata)].concat());
             }
-            Step::Fail(message, declined) => (rewording(sent, &message), declined),
-            Step::ReadScales(_) => (Response::Admit, Declined::UnreadableScale),
-            Step::FindDaemonSet(_) | Step::List | Step::Wait => (Response::Admit, Declined::Behind),
-            Step::Decline(declined) => (Response::Admit, declined),
+            Step::Fail(_, declined) | Step::Decline(declined) => *declined,
+            Step::ReadScales(_) => Declined::UnreadableScale,
+            Step::FindDaemonSet(_) | Step::List | Step::Wait => Declined::Behind,
         };
-        debug!(namespace, name = write.name, reason = ?declined, "a PDB's status stays a failure");
+        debug!(namespace, name, reason = ?declined, "a PDB's status does not get the count");
         METRICS.fallback_declined.get_or_create(&declined.label()).inc();
-        response
+
+        let has_failed = sent.sync_failure().is_some();
+        match step {
+            Step::Fail(message, _) if has_failed => rewording(sent, &message),
+            _ if has_failed || [Declined::NotCovered, Declined::Superseded].contains(&declined) => Response::Admit,
+            // The eviction check would refuse too, so the status must not promise room.
+            _ => {
+                let message = "daemonset-scale.io cannot count this PDB's nodes now";
+                Response::Patch(completion(metadata, &failure(stored, message, Timestamp::now())))
+            }
+        }
     }
 
     /// Returns the step at which it ended, or ran out of time.
@@ -166,7 +188,7 @@ impl Admission {
                         workloads.extend(self.read_scales(write.namespace, controllers, deadline).await?);
                     }
                     Step::FindDaemonSet(owner) => self.await_daemonset(write.namespace, owner, deadline).await?,
-                    Step::Complete { .. } | Step::Fail(..) | Step::Decline(_) => return Ok(false),
+                    Step::Agree | Step::Complete { .. } | Step::Fail(..) | Step::Decline(_) => return Ok(false),
                 }
                 Ok(true)
             };
@@ -212,14 +234,16 @@ impl Admission {
 }
 
 fn next_step(snapshot: Snapshot, write: &Write, workloads: &Workloads, now: Timestamp) -> Step {
-    if !snapshot.rules().has_fallback() || !snapshot.rules().scope.contains(write.namespace) {
+    if !snapshot.rules().scope.contains(write.namespace) {
         return Step::Decline(Declined::NotCovered);
     }
 
     // Only a write that is known to be ours may wait. The nudge mends whatever that misses.
     let cached = snapshot.pdb(write.namespace, write.name).map(|pdb| (pdb, snapshot.coverage(pdb)));
-    let is_covered = matches!(&cached, Some((_, Ok(coverage))) if coverage.has_fallback());
-    if !is_covered && !sync_failure::names_us(write.failure) {
+    let is_covered = matches!(&cached, Some((_, Ok(coverage))) if coverage.is_served());
+    let is_unlisted =
+        matches!(&cached, Some((pdb, Err(Unknown::Unlisted))) if pdb.metadata.annotations.nudged_at.is_some());
+    if !is_covered && !is_unlisted && !write.sent.sync_failure().is_some_and(sync_failure::names_us) {
         return Step::Decline(Declined::NotCovered);
     }
 
@@ -239,17 +263,46 @@ fn next_step(snapshot: Snapshot, write: &Write, workloads: &Workloads, now: Time
         Ok(_) | Err(Unknown::Untracked) => return Step::Decline(Declined::NotCovered),
     };
 
-    match coverage.expected_pods(workloads) {
-        Ok(expected_pods) => {
-            let reason = if coverage.has_unlinked_pods() { UNLINKED_PODS } else { SCALE_UNREACHABLE };
-            Step::Complete { status: complete(&coverage, expected_pods, now).status, reason }
-        }
-        Err(Uncounted::UnknownDaemonSet(owner)) => Step::FindDaemonSet(owner),
-        Err(Uncounted::Unread(controllers)) => match sync_failure::too_many_owners(&controllers) {
-            Some(message) => Step::Fail(message, Declined::TooManyOwners),
-            None => Step::ReadScales(controllers),
-        },
-        Err(Uncounted::Failure(message)) => Step::Fail(message, Declined::OwnerWithoutScale),
+    let step = match write.sent.sync_failure() {
+        Some(_) => complete_failure(&coverage, workloads, now),
+        None => correct_success(&coverage, write.sent, now),
+    };
+    step.unwrap_or_else(|uncounted| match uncounted {
+        Uncounted::UnknownDaemonSet(owner) => Step::FindDaemonSet(owner),
+        Uncounted::Unread(controllers) => Step::ReadScales(controllers),
+        Uncounted::TooManyOwners(message) => Step::Fail(message, Declined::TooManyOwners),
+        Uncounted::Failure(message) => Step::Fail(message, Declined::OwnerWithoutScale),
+    })
+}
+
+fn complete_failure(coverage: &Coverage, workloads: &Workloads, now: Timestamp) -> Result<Step, Uncounted> {
+    let count = coverage.count(workloads, Purpose::Status, now)?;
+    let reason = if coverage.has_unlinked_pods() { UNLINKED_PODS } else { SCALE_UNREACHABLE };
+    Ok(Step::Complete { status: complete(coverage, &count, count.numbers(), now).status, reason })
+}
+
+/// The controller has read the other workloads' scales already, and may have seen a pod fail before we have.
+fn correct_success(coverage: &Coverage, sent: &PdbStatus, now: Timestamp) -> Result<Step, Uncounted> {
+    let other_replicas = (sent.expected_pods - coverage.sum_of_scales()).max(0);
+    let count = Count::of(coverage, coverage.cluster.reservations(), Purpose::Status, now)?;
+    let count = count.with_other_replicas(other_replicas);
+    let numbers = count.numbers().with_at_most_healthy(sent.current_healthy);
+
+    let status =
+        PdbStatus { disrupted_pods: sent.disrupted_pods.clone(), ..complete(coverage, &count, numbers, now).status };
+    if numbers == Numbers::of(sent) && status.message().is_empty() {
+        return Ok(Step::Agree);
+    }
+    Ok(Step::Complete { status, reason: COUNT_DIFFERS })
+}
+
+/// A PDB gets its mark in the very write that first opens it, so that no eviction passes unchecked.
+fn marking(sent: &ObjectMeta) -> Vec<Operation> {
+    let now = Timestamp::now().to_string();
+    match &sent.annotations {
+        Some(annotations) if annotations.contains_key(names::NUDGE_ANNOTATION) => Vec::new(),
+        Some(_) => vec![patches::add(&["metadata", "annotations", names::NUDGE_ANNOTATION], now)],
+        None => vec![patches::add(&["metadata", "annotations"], json!({names::NUDGE_ANNOTATION: now}))],
     }
 }
 
@@ -290,19 +343,19 @@ mod tests {
 
     use super::*;
     use crate::{
-        domain::{
-            coverage::Workload,
-            rules::{Fallback, Mode, Rules},
-            sync_failure::NoScale,
-        },
+        domain::{coverage::Workload, rules::Rules, sync_failure::NoScale},
         state::fixture::Fixture,
     };
 
+    fn failed(message: &str) -> PdbStatus {
+        failure(&Pdb::default(), message, Timestamp::now())
+    }
+
     fn step(cluster: &Fixture, version: &str) -> Step {
-        let failure = "daemonsets.apps does not implement the scale subresource";
+        let sent = &failed("daemonsets.apps does not implement the scale subresource");
         next_step(
             cluster.snapshot(),
-            &Write { namespace: "n", name: "a", version, failure },
+            &Write { namespace: "n", name: "a", version, sent },
             &Workloads::new(),
             Timestamp::now(),
         )
@@ -313,28 +366,40 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn it_completes_only_what_the_flags_cover() {
-        for (link, fallback, expected) in [
-            (Mode::All, Fallback::Off, None),
-            (Mode::All, Fallback::Linked, Some(1)),
-            (Mode::OptIn, Fallback::Linked, None),
-            (Mode::Off, Fallback::Linked, None),
-            (Mode::Off, Fallback::All, Some(1)),
-        ] {
-            let mut cluster = Fixture::new(Rules { link, fallback, ..Rules::default() });
-            cluster.add("a", 3, 0);
-            assert_eq!(allowed(&cluster), expected, "{link} {fallback}");
-        }
+    async fn a_success_is_corrected_only_where_the_scale_leaves_a_node_out() {
+        let mut cluster = Fixture::new(Rules::default());
+        cluster.add("a", 3, 3);
+        let corrected = |cluster: &Fixture, expected_pods, current_healthy| {
+            let desired_healthy = expected_pods - 1;
+            let disruptions_allowed = current_healthy - desired_healthy;
+            let sent = PdbStatus {
+                expected_pods,
+                current_healthy,
+                desired_healthy,
+                disruptions_allowed,
+                ..PdbStatus::default()
+            };
+            let write = Write { namespace: "n", name: "a", version: "5", sent: &sent };
+            match next_step(cluster.snapshot(), &write, &Workloads::new(), Timestamp::now()) {
+                Step::Complete { status, .. } => Some((status.expected_pods, status.disruptions_allowed)),
+                Step::Agree => None,
+                other => panic!("{other:?}"),
+            }
+        };
+        assert_eq!([corrected(&cluster, 3, 3), corrected(&cluster, 3, 2)], [None, None]);
+        cluster.put_node("node-0", json!({"taints": [{"key": "busy", "effect": "NoSchedule"}]}));
+        cluster.put_daemonset("a", json!({}), 2);
+        assert_eq!([corrected(&cluster, 2, 3), corrected(&cluster, 2, 2)], [Some((3, 1)), Some((3, 0))]);
     }
 
     #[tokio::test]
     async fn it_reads_other_owners_and_asks_about_a_daemonset_that_it_lacks() {
-        let mut cluster = Fixture::new(Rules { fallback: Fallback::All, ..Rules::default() });
+        let mut cluster = Fixture::new(Rules::default());
         cluster.add("a", 3, 0);
         cluster.put_other_pod("a", "StatefulSet", "web");
         let Step::ReadScales(controllers) = step(&cluster, "5") else { panic!("no read") };
 
-        let write = Write { namespace: "n", name: "a", version: "5", failure: "" };
+        let write = Write { namespace: "n", name: "a", version: "5", sent: &failed("") };
         let with = |replicas| {
             let workloads = [("web".into(), Workload { reference: controllers[0].clone(), replicas })].into();
             next_step(cluster.snapshot(), &write, &workloads, Timestamp::now())
@@ -348,11 +413,11 @@ mod tests {
 
     #[tokio::test]
     async fn only_a_write_that_is_known_to_be_ours_waits() {
-        let mut cluster = Fixture::new(Rules { fallback: Fallback::All, ..Rules::default() });
+        let mut cluster = Fixture::new(Rules::default());
         cluster.add("a", 3, 0);
         cluster.add("foreign", 0, 0);
         let waits = |name, failure| {
-            let write = Write { namespace: "n", name, version: "6", failure };
+            let write = Write { namespace: "n", name, version: "6", sent: &failed(failure) };
             matches!(next_step(cluster.snapshot(), &write, &Workloads::new(), Timestamp::now()), Step::Wait)
         };
         let unnamed = "Internal error occurred: the spec replicas field does not exist";
@@ -362,7 +427,7 @@ mod tests {
 
     #[tokio::test]
     async fn it_needs_the_very_version_and_counts_an_eviction_that_is_no_longer_listed() {
-        let mut cluster = Fixture::new(Rules { fallback: Fallback::Linked, ..Rules::default() });
+        let mut cluster = Fixture::new(Rules::default());
         cluster.add("a", 3, 0);
         assert!(matches!(step(&cluster, "10"), Step::Wait));
         assert!(matches!(step(&cluster, "4"), Step::Decline(Declined::Superseded)));

@@ -15,6 +15,7 @@ use crate::{
         guard::{self, Decision},
         owner_references,
         reservations::{self, MOST_RESERVATIONS, Reservations},
+        rules::asks_for_guard,
     },
     metrics::METRICS,
     model::{ConfigMap, Node, Pod},
@@ -105,7 +106,7 @@ impl Admission {
         // Waiting drains ask again and again. Refusing is safe on old news, so it costs no request.
         let foreseen = self.state.decide(|snapshot| {
             snapshot.guard_pods().on(node)?;
-            let reservations = reservations::read(snapshot.reservations()?).ok()?;
+            let reservations = reservations::read(snapshot.guard_config_map()?).ok()?;
             Some(guard::decide(&snapshot.guarded(), node, &reservations, &Workloads::new(), Timestamp::now()))
         });
         if let Some(Some(Decision::Wait(message))) = foreseen {
@@ -202,14 +203,14 @@ fn is_behind(snapshot: Snapshot, node: &Node, pods: &[Pod]) -> bool {
         let namespace = &pod.metadata.namespace;
         let owner = owner_references::daemonset(&pod.metadata.owner_references);
         let Some(owner) = owner.filter(|_| snapshot.rules().guards(namespace)) else { return false };
-        let is_asked_for = snapshot.daemonset(namespace, owner).is_some_and(|it| guard::is_annotated(&it.metadata));
+        let is_asked_for = snapshot.daemonset(namespace, owner).is_some_and(|it| asks_for_guard(&it.metadata));
         let cached = snapshot.pods().group_of(namespace, pod.name()).and_then(|group| group.pods().get(pod.name()));
 
         let mut selecting = snapshot.pdbs().within(namespace).filter(|pdb| pdb.selects(&pod.metadata.labels));
         selecting.any(|pdb| match snapshot.coverage(pdb) {
             Ok(_) if cached.is_some_and(|it| it.is_healthy()) => false,
             Ok(coverage) if coverage.is_guarded() => true,
-            _ => is_asked_for || guard::is_annotated(&pdb.metadata),
+            _ => is_asked_for || asks_for_guard(&pdb.metadata),
         })
     };
     let is_cached = snapshot.nodes().is_some_and(|nodes| nodes.contains_key(&node.metadata.name));

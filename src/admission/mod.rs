@@ -4,9 +4,9 @@
 //! is, unless its file says otherwise.
 
 mod cordon;
+mod eviction;
 mod fallback;
 mod guard;
-mod link;
 mod owners;
 mod patience;
 
@@ -38,7 +38,7 @@ type Review<Spec, Status = kube::core::NotUsed> = AdmissionRequest<Object<Spec, 
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Webhook {
-    Link,
+    Eviction,
     Fallback,
     Cordon,
     Owners,
@@ -62,6 +62,7 @@ pub struct Admission {
     bodies: limits::BodyReader,
     unlinker: Unlinker,
     /// Of the requests to kube-apiserver that each webhook causes.
+    eviction_pace: Pace,
     fallback_pace: Pace,
     guard_pace: Pace,
     patience: patience::Patience,
@@ -82,7 +83,7 @@ struct Identity {
 impl Webhook {
     pub fn at(path: &str) -> Option<Self> {
         match path {
-            "/link" => Some(Self::Link),
+            "/eviction" => Some(Self::Eviction),
             "/fallback" => Some(Self::Fallback),
             "/cordon" => Some(Self::Cordon),
             "/owners" => Some(Self::Owners),
@@ -94,7 +95,7 @@ impl Webhook {
     /// For metrics.
     pub fn route(self) -> &'static str {
         match self {
-            Self::Link => "webhook",
+            Self::Eviction => "eviction",
             Self::Fallback => "fallback",
             Self::Cordon => "cordon",
             Self::Owners => "owners",
@@ -104,7 +105,7 @@ impl Webhook {
 
     fn time_limit(self) -> Duration {
         match self {
-            Self::Link => timings::LINK_DEADLINE,
+            Self::Eviction => timings::EVICTION_DEADLINE,
             Self::Fallback => timings::FALLBACK_DEADLINE,
             Self::Cordon => timings::CORDON_DEADLINE,
             Self::Owners => timings::OWNERS_DEADLINE,
@@ -115,6 +116,7 @@ impl Webhook {
 
 impl Admission {
     pub fn new(client: Client, state: State) -> Self {
+        eviction::register_metrics();
         fallback::register_metrics();
         guard::register_metrics();
         Self {
@@ -123,6 +125,7 @@ impl Admission {
             state,
             slots: Semaphore::new(limits::REQUESTS),
             bodies: limits::BodyReader::default(),
+            eviction_pace: Pace::after_burst_of(200),
             fallback_pace: Pace::after_burst_of(200),
             patience: patience::Patience::default(),
             guard_pace: Pace::after_burst_of(500),
@@ -145,7 +148,7 @@ impl Admission {
     async fn review(&self, webhook: Webhook, body: limits::Body<'_>) -> Option<Response> {
         let deadline = Instant::now() + webhook.time_limit();
         match webhook {
-            Webhook::Link => timeout_at(deadline, self.link(decode(&body.bytes)?)).await.ok(),
+            Webhook::Eviction => Some(self.check_eviction(decode(&body.bytes), deadline).await),
             Webhook::Fallback => timeout_at(deadline, self.complete(decode(&body.bytes)?)).await.ok(),
             Webhook::Owners => Some(self.guard_owners(decode(&body.bytes)?, deadline).await),
             Webhook::Guard => Some(self.guard(decode(&body.bytes), deadline).await),
@@ -174,6 +177,7 @@ fn decode<Request: DeserializeOwned>(body: &[u8]) -> Option<Request> {
 fn encode(uid: &str, response: Response) -> Value {
     let response = match response {
         Response::Admit => json!({"uid": uid, "allowed": true}),
+        Response::Patch(operations) if operations.is_empty() => json!({"uid": uid, "allowed": true}),
         Response::Patch(operations) => {
             let patch = ByteString(json!(operations).to_string().into());
             json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": patch})

@@ -48,11 +48,7 @@ impl Api {
         let form = accept::choose(request.accept(), accept::OBJECT)?;
         let found = self.state.daemonset(&self.client, namespace, name).await;
         let daemonset = found.map_err(unreadable)?.ok_or_else(|| StatusError::not_found(name))?;
-        let Some(replicas) = self.state.read(|caches| caches.replicas(&daemonset)) else {
-            let cause = "cannot count this DaemonSet's nodes while the watch of pods or nodes is broken";
-            return Err(StatusError::new(StatusCode::SERVICE_UNAVAILABLE, cause));
-        };
-        let scale = scale::scale(&daemonset, replicas);
+        let scale = scale::scale(&daemonset);
         Ok(match form {
             Form::Table(version) => json_reply(&Table::new(version, request)?.of_scale(&scale)),
             Form::Metadata(version) => json_reply(&view::partial(version, &scale.metadata)),

@@ -11,13 +11,18 @@ use crate::model::Resource;
 pub struct Permission<'a> {
     verbs: &'static [&'static str],
     resource: Resource,
+    subresource: Option<&'static str>,
     namespace: Option<&'a str>,
     name: Option<&'a str>,
 }
 
 impl<'a> Permission<'a> {
     pub fn to(verbs: &'static [&'static str], resource: Resource) -> Self {
-        Self { verbs, resource, namespace: None, name: None }
+        Self { verbs, resource, subresource: None, namespace: None, name: None }
+    }
+
+    pub fn subresource(self, subresource: &'static str) -> Self {
+        Self { subresource: Some(subresource), ..self }
     }
 
     pub fn within(self, namespace: &'a str) -> Self {
@@ -33,6 +38,7 @@ impl<'a> Permission<'a> {
             verb: Some(verb.into()),
             group: Some(self.resource.group().into()),
             resource: Some(self.resource.plural.into()),
+            subresource: self.subresource.map(Into::into),
             namespace: self.namespace.map(Into::into),
             name: self.name.map(Into::into),
             ..Default::default()
@@ -48,7 +54,7 @@ impl<'a> Permission<'a> {
 impl fmt::Display for Permission<'_> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{}", self.resource.plural)?;
-        if let Some(name) = self.name {
+        if let Some(name) = self.name.or(self.subresource) {
             write!(out, "/{name}")?;
         }
         if let Some(namespace) = self.namespace {

@@ -60,11 +60,7 @@ pub async fn read(client: &Client, namespace: &str, controllers: Vec<OwnerRefere
     let mut reader = Reader { client, namespace, discovered: HashMap::new(), listed: None };
     let kinds = Vec::from_iter(controllers.iter().filter_map(built_in));
     if kinds.len() > FEW {
-        match list(client, namespace, &kinds).await {
-            // The manifests of earlier releases grant no such list.
-            Err(error) if error.is(StatusCode::FORBIDDEN) => {}
-            listed => reader.listed = Some(listed?),
-        }
+        reader.listed = Some(list(client, namespace, &kinds).await?);
     }
 
     let unknown = controllers.iter().filter(|controller| built_in(controller).is_none());

@@ -1,12 +1,13 @@
-//! The only two writes that we make to other people's objects: a pod's owner references, and a PDB's annotation.
+//! The only two writes that we make to other people's objects: a pod's owner references, and a PDB's mark.
 
 use http::StatusCode;
+use k8s_openapi::jiff::Timestamp;
 use kube::core::params::Patch;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{ApiError, Client, with_retries};
 use crate::{
-    domain::owner_references,
+    domain::{mark::Mark, owner_references},
     model::{Meta, ObjectRef, OwnerReference, Partial, Pdb, Pod, Resource},
     names, patches,
 };
@@ -84,12 +85,29 @@ async fn read(client: &Client, pod: &ObjectRef) -> Result<Option<Meta>, ApiError
     Ok(client.get::<Partial<Pod>>(Some(&pod.namespace), &pod.name).await?.map(|pod| pod.metadata))
 }
 
-/// Sets or removes our annotation on a PDB. A PDB that is gone needs neither.
+fn annotations(mark: Option<&Mark>) -> Value {
+    json!({
+        names::NUDGE_ANNOTATION: mark.map(|_| Timestamp::now().to_string()),
+        names::GUARDED_BY_ANNOTATION: mark.and_then(|mark| mark.guarded_by.as_ref()),
+    })
+}
+
+/// A nudge that makes the disruption controller write even if its own sums have not changed, so that the fallback can
+/// correct them. Until then the Eviction API refuses, as for any PDB whose generation is not observed.
+pub async fn demand_status(client: &Client, pdb: &ObjectRef, mark: &Mark) -> Result<(), ApiError> {
+    let patch = json!({"metadata": {"annotations": annotations(Some(mark))}, "status": {"observedGeneration": null}});
+    match client.patch_status::<Partial<Pdb>>(&pdb.namespace, &pdb.name, &patch).await {
+        Ok(_) => Ok(()),
+        Err(_) => annotate(client, pdb, Some(mark)).await,
+    }
+}
+
+/// Sets or removes our mark on a PDB. A PDB that is gone needs neither.
 ///
 /// A policy on PDBs seldom covers their status subresource, which stores annotations too. If both routes are refused,
 /// the error is the first one's.
-pub async fn annotate(client: &Client, pdb: &ObjectRef, value: Option<String>) -> Result<(), ApiError> {
-    let patch = json!({"metadata": {"annotations": {names::NUDGE_ANNOTATION: value}}});
+pub async fn annotate(client: &Client, pdb: &ObjectRef, mark: Option<&Mark>) -> Result<(), ApiError> {
+    let patch = json!({"metadata": {"annotations": annotations(mark)}});
     match client.patch::<Partial<Pdb>>(Some(&pdb.namespace), &pdb.name, &Patch::Merge(patch.clone())).await {
         Err(error) if error.is_from_admission() => {
             client.patch_status::<Partial<Pdb>>(&pdb.namespace, &pdb.name, &patch).await.map(drop).or(Err(error))

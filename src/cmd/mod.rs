@@ -10,7 +10,7 @@ use clap::{CommandFactory, Parser, error::ErrorKind};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
-    cli::{COULD_NOT_RUN, Global, output},
+    cli::{COULD_NOT_RUN, Global, flags::Flags, output},
     inspect, names, text,
 };
 
@@ -34,7 +34,7 @@ enum Command {
     Check(inspect::check::Options),
     /// Say where a DaemonSet's count comes from, what uses up a PDB, or whether a node can go now
     Explain(inspect::explain::Options),
-    /// Restore the owner references of every linked pod, and remove our annotation from PDBs
+    /// Restore the owner references of every linked pod, and remove our annotations from PDBs
     Unlink(unlink::Options),
     /// Do nothing until SIGTERM; this is what a guard pod runs
     Pause,
@@ -42,6 +42,15 @@ enum Command {
     Version,
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+}
+
+/// The flags of a container that runs `serve`.
+pub fn flags_of(arguments: &[String]) -> Result<Option<Flags>, String> {
+    let words = [names::APP].into_iter().chain(arguments.iter().map(String::as_str));
+    match CommandLine::try_parse_from(words).map_err(|mistake| one_line(&mistake))?.command {
+        Command::Serve(options) => Ok(Some(options.flags)),
+        _ => Ok(None),
+    }
 }
 
 pub async fn run() -> ExitCode {
@@ -92,4 +101,14 @@ fn one_line(mistake: &clap::Error) -> String {
     let lines = rendered.trim_start_matches("error: ").lines().map(str::trim).filter(|line| !line.is_empty());
     let kept: Vec<_> = lines.take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more")).collect();
     format!("{} (see --help)", kept.join(" "))
+}
+
+#[test]
+fn the_binarys_defaults_are_the_charts() {
+    let server = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/manifests/base/server.yaml")).unwrap();
+    let items = server.lines().filter_map(|line| line.trim().strip_prefix("- "));
+    let arguments = Vec::from_iter(items.filter(|item| *item == "serve" || item.starts_with("--")).map(String::from));
+    let stated = flags_of(&arguments).unwrap().unwrap();
+    assert!(stated.link.is_some() && stated.guard_drains.is_some() && stated.api_service.is_some());
+    assert_eq!(stated.rules(), Flags::default().rules());
 }

@@ -1,6 +1,4 @@
 //! One Event on a PDB when a DaemonSet's pods are linked for it, and one when they are unlinked.
-//!
-//! It looks at the outcome, so it does not matter whether a webhook or the linker did the work.
 
 use std::collections::{HashMap, HashSet};
 
@@ -34,13 +32,13 @@ impl Announcer {
         let mut current = HashSet::new();
         for pdb in snapshot.pdbs().all() {
             let Ok(coverage) = snapshot.coverage(pdb) else { continue };
-            for pods in coverage.daemonsets.iter().filter(|pods| pods.linked > 0) {
+            for pods in coverage.daemonsets.iter().filter(|pods| pods.linked() > 0) {
                 let pair = (ObjectRef::from(&pdb.metadata), pods.owner.uid.clone());
                 let is_settled = !unsettled.contains(pods.owner.uid.as_str());
-                if (is_settled || !self.has_baseline && pods.unlinked == 0) && !self.linked.contains_key(&pair) {
+                if (is_settled || !self.has_baseline && !pods.has_unlinked()) && !self.linked.contains_key(&pair) {
                     self.linked.insert(pair.clone(), pods.owner.clone());
                     if self.has_baseline {
-                        let linked = counted(pods.linked, "pod");
+                        let linked = counted(pods.linked(), "pod");
                         let name = &pods.owner.name;
                         let message =
                             format!("Linked {linked} of DaemonSet {name}, so that this PDB can read its scale");

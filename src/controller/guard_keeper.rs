@@ -80,7 +80,7 @@ impl Planner for GuardKeeper {
         let Some(nodes) = snapshot.nodes() else { return round };
         let guarded = snapshot.guarded();
         let to_guard = guard::nodes_to_guard(&guarded);
-        let stored = snapshot.reservations();
+        let stored = snapshot.guard_config_map();
         let reservations = stored.and_then(|stored| reservations::read(stored).ok());
         report(snapshot, nodes, &to_guard, reservations.as_ref().unwrap_or(&Reservations::new()));
 
@@ -206,7 +206,7 @@ impl GuardKeeper {
         }
 
         // Deleting the guard pod is the way past the guard, so a node that is out of service gets no new one.
-        if let Some(stored) = snapshot.reservations().filter(|_| node.is_in_service())
+        if let Some(stored) = snapshot.guard_config_map().filter(|_| node.is_in_service())
             && self.scheduler.has_come(snapshot.guard_pods().preempted_until(name).unwrap_or(now), now)
             && self.start(name, round, now)
         {

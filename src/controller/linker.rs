@@ -22,6 +22,7 @@ use crate::{
     cordon,
     domain::{
         coverage::Cluster,
+        mark::Mark,
         owner_references,
         pod_group::{Member, PodGroup},
     },
@@ -57,8 +58,6 @@ enum Direction {
 type Key = (String, Direction);
 
 pub struct Linker {
-    /// Without it the linker only counts, so that links left from an earlier install show in the metrics.
-    may_patch: bool,
     pods: Scheduler<Key>,
     /// Of the DaemonSets for which one pod at a time tries.
     probes: Scheduler<Key>,
@@ -118,9 +117,6 @@ impl Planner for Linker {
             self.find_pending(snapshot, namespace, group, &mut pending);
         }
         METRICS.pending_pods.set(gauge_value(pending.len()));
-        if !self.may_patch {
-            return Round::default();
-        }
 
         let unsettled: HashSet<&str> = pending.iter().filter_map(|it| Some(&*it.group.daemonset()?.uid)).collect();
         self.refusals.retain(|(uid, _), _| unsettled.contains(uid.as_str()));
@@ -184,9 +180,8 @@ impl Planner for Linker {
 }
 
 impl Linker {
-    pub fn new(may_patch: bool) -> Self {
+    pub fn new() -> Self {
         Self {
-            may_patch,
             pods: Scheduler::new(POLICY),
             probes: Scheduler::new(Policy { first_wait: 2 * POLICY.first_wait, ..POLICY }),
             refusals: HashMap::new(),
@@ -204,7 +199,7 @@ impl Linker {
     ) {
         let Some(wants_link) = snapshot.wants_link(namespace, group) else { return };
         let is_whole = owner_references::has_both(&group.shape.owners);
-        let has_cordons = snapshot.rules().unlinks_cordoned() && snapshot.cordons().any();
+        let has_cordons = snapshot.cordons().any();
         let is_settled = if wants_link { is_whole && !has_cordons } else { !group.is_linked() };
         if is_settled {
             return;
@@ -213,10 +208,13 @@ impl Linker {
             self.announcer.note_unlinking(&owner.uid);
         }
 
+        // A link lets the controller open a PDB by itself, so the mark must be there first.
+        let pdbs = group.pdbs.iter().filter_map(|name| snapshot.pdb(namespace, name));
+        let are_marked = pdbs.filter(|pdb| pdb.needs_scale()).all(|pdb| Mark::on(&pdb.metadata).is_some());
         for (name, pod) in group.pods() {
             let should_link = wants_link && !snapshot.is_kept_unlinked(pod.node.as_deref());
             let direction = if should_link { Direction::Link } else { Direction::Unlink };
-            let needs_patch = if should_link { !is_whole } else { group.is_linked() };
+            let needs_patch = if should_link { !is_whole && are_marked } else { group.is_linked() };
             if needs_patch {
                 pending.push(Pending { namespace, group, name, pod, direction });
             } else if !should_link {
@@ -295,7 +293,7 @@ impl Linker {
         let link = cordon::Link { node: pod.node.as_deref().map(Into::into), pod_version: pod.version.to_string() };
         Some(Job {
             patch: OwnerPatch { pod: object(name, &pod.uid), old, new, version: None },
-            link: (direction == Direction::Link && snapshot.rules().unlinks_cordoned()).then_some(link),
+            link: (direction == Direction::Link).then_some(link),
             direction,
             daemonset: group.daemonset().map(|owner| object(&owner.name, &owner.uid)),
             is_probe: probe.is_some(),
@@ -329,7 +327,7 @@ mod tests {
     async fn a_refused_daemonset_is_reported_once_and_probed_by_one_pod() {
         let mut cluster = Fixture::new(Rules::default());
         cluster.add("a", 500, 0);
-        let mut linker = Linker::new(true);
+        let mut linker = Linker::new();
         let (patches, events) = refuse_for(600, &mut linker, &cluster);
         assert_eq!((patches, events.len(), events[0].about.name.as_str()), (BATCH + 9, 1, "a"));
         assert!(events[0].message.ends_with("no limits"));
@@ -345,7 +343,7 @@ mod tests {
         for (pods, linked) in [(1, 0), (2, 1), (9, 4)] {
             let mut cluster = Fixture::new(Rules::default());
             cluster.add("a", pods, linked);
-            let mut linker = Linker::new(true);
+            let mut linker = Linker::new();
             refuse_for(100, &mut linker, &cluster);
             cluster.put_pod("a", 50, false, true);
             let round = linker.plan(cluster.snapshot(), Instant::now() + Duration::from_secs(100));
@@ -354,19 +352,28 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn no_pod_is_linked_before_its_pdb_is_marked() {
+        let mut cluster = Fixture::new(Rules::default());
+        cluster.add("a", 2, 1);
+        assert_eq!(names(&Linker::new().plan(cluster.snapshot(), Instant::now())), [("a-1", Direction::Link)]);
+        cluster.unmark("a");
+        assert_eq!(names(&Linker::new().plan(cluster.snapshot(), Instant::now())), []);
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn patches_that_hang_take_one_batch_and_no_more() {
         let mut cluster = Fixture::new(Rules::default());
         cluster.add("a", 50, 20);
-        let mut linker = Linker::new(true);
+        let mut linker = Linker::new();
         assert_eq!([(); 2].map(|()| linker.plan(cluster.snapshot(), Instant::now()).jobs.len()), [BATCH, 0]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_cordon_unlinks_and_a_pod_unlinked_for_one_is_left_alone_until_it_shows() {
-        let mut cluster = Fixture::new(Rules { unlink_cordoned: true, ..Rules::default() });
+        let mut cluster = Fixture::new(Rules::default());
         cluster.add("a", 3, 3);
         cluster.start_watching();
-        let plan = |cluster: &Fixture, wait| Linker::new(true).plan(cluster.snapshot(), Instant::now() + wait);
+        let plan = |cluster: &Fixture, wait| Linker::new().plan(cluster.snapshot(), Instant::now() + wait);
         cluster.cordon("node-0", true);
         assert_eq!(names(&plan(&cluster, Duration::ZERO)), [("a-0", Direction::Unlink)]);
 

@@ -23,16 +23,9 @@ use crate::{
 };
 
 /// Does the leader's work whenever this replica holds the Lease, until `stop`.
-pub async fn run(
-    client: &Client,
-    state: &State,
-    namespace: &str,
-    may_patch_pods: bool,
-    stop: impl Future<Output = ()>,
-) {
+pub async fn run(client: &Client, state: &State, namespace: &str, stop: impl Future<Output = ()>) {
     let mut lease = lease::Candidate::new(client, namespace);
-    let keeps_guard = state.read(|caches| caches.settings().watches_guard);
-    METRICS.candidate.set(1);
+    let keeps_guard = state.read(|caches| caches.settings().rules.guard_drains);
     let terms = async {
         loop {
             lease.acquire().await;
@@ -40,7 +33,7 @@ pub async fn run(
             tokio::select! {
                 biased;
                 () = lease.hold() => {}
-                _ = drive(Linker::new(may_patch_pods), client, state) => {}
+                _ = drive(Linker::new(), client, state) => {}
                 _ = drive(Nudger::new(), client, state) => {}
                 _ = drive(GuardKeeper::new(namespace), client, state), if keeps_guard => {}
                 _ = drive(FloorReporter::default(), client, state) => {}

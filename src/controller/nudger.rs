@@ -18,8 +18,8 @@ use super::{
     scheduler::{Outcome, Policy, Scheduler},
 };
 use crate::{
-    client::{ApiError, Client, writes::annotate},
-    domain::coverage::Cluster,
+    client::{ApiError, Client, writes},
+    domain::{coverage::Cluster, mark::Mark},
     metrics::{METRICS, gauge_value},
     model::{ObjectRef, Resource},
     state::{ChangedPdbs, PdbKey, Revisions, Snapshot},
@@ -70,9 +70,16 @@ struct History {
 #[derive(Debug)]
 pub struct Write {
     pdb: ObjectRef,
-    /// Otherwise it removes the annotation.
-    is_nudge: bool,
+    action: Action,
     sent: Instant,
+}
+
+#[derive(Debug, PartialEq)]
+enum Action {
+    Nudge(Mark),
+    /// For a controller that has answered a nudge with no write.
+    DemandStatus(Mark),
+    Unmark,
 }
 
 impl Planner for Nudger {
@@ -96,15 +103,20 @@ impl Planner for Nudger {
     }
 
     async fn send(client: &Client, write: &Write) -> Result<(), ApiError> {
-        annotate(client, &write.pdb, write.is_nudge.then(|| Timestamp::now().to_string())).await
+        match &write.action {
+            Action::Nudge(mark) => writes::annotate(client, &write.pdb, Some(mark)).await,
+            Action::DemandStatus(mark) => writes::demand_status(client, &write.pdb, mark).await,
+            Action::Unmark => writes::annotate(client, &write.pdb, None).await,
+        }
     }
 
     fn record(&mut self, write: Write, result: Result<(), ApiError>, now: Instant) -> Option<Event> {
         let key = key_of(&write.pdb);
+        let is_nudge = write.action != Action::Unmark;
         if let Err(error) = result {
             warn!(namespace = key.namespace, name = key.name, %error, "cannot write to a PDB");
             let attempts = self.scheduler.finish(&key, Outcome::Failure, error.retry_after, now);
-            if !write.is_nudge || !error.is_from_admission() {
+            if !is_nudge || !error.is_from_admission() {
                 return None;
             }
             METRICS.nudges_refused.inc();
@@ -115,7 +127,7 @@ impl Planner for Nudger {
             return is_news.then(|| Event::warning(Resource::PDBS, write.pdb, "NudgeRefused", message));
         }
 
-        METRICS.nudges.inc_by(write.is_nudge.into());
+        METRICS.nudges.inc_by(is_nudge.into());
         self.scheduler.finish(&key, Outcome::Success, None, now);
         let history = self.histories.get_mut(&key)?;
         history.is_refused = false;
@@ -183,7 +195,15 @@ impl Nudger {
             {
                 self.next_repeat.extend(is_repeat.then(|| (pdb.namespace.clone(), now + REPEAT_GAP)));
                 self.scheduler.start(key_of(pdb), &pdb.namespace);
-                writes.push(Write { pdb: pdb.clone(), is_nudge: assessment.need != Need::RemoveAnnotation, sent: now });
+                let was_nudged = attempts.is_some_and(|attempts| attempts.successes > 0);
+                let action = match assessment.need {
+                    Need::Unmark => Action::Unmark,
+                    Need::Nudge(_) if was_nudged && assessment.may_stay_silent => {
+                        Action::DemandStatus(assessment.mark.clone())
+                    }
+                    _ => Action::Nudge(assessment.mark.clone()),
+                };
+                writes.push(Write { pdb: pdb.clone(), action, sent: now });
             }
         }
         writes
@@ -194,7 +214,6 @@ impl Nudger {
             gauge_value(self.histories.values().filter(|it| holds(&it.assessment)).count())
         };
         METRICS.budgets_out_of_sync.set(count(|it| it.is_out_of_sync));
-        METRICS.budgets_too_wide.set(count(|it| it.is_too_wide));
         let closed = self.histories.iter().filter(|(_, history)| history.assessment.is_closed);
         METRICS.set_closed_budgets(closed.map(|(key, _)| (key.namespace.as_str(), key.name.as_str())).collect());
     }
@@ -249,7 +268,7 @@ impl History {
             (Need::Nothing, _) => None,
             (Need::Nudge(patience), _) => Some(self.needed_since + patience),
             (Need::NudgeAfterChange, Some(last)) => (last < all_replicas_know).then_some(all_replicas_know),
-            (Need::NudgeAfterChange, None) | (Need::RemoveAnnotation, _) => Some(self.needed_since),
+            (Need::NudgeAfterChange, None) | (Need::Unmark, _) => Some(self.needed_since),
         }
     }
 }
@@ -261,8 +280,8 @@ mod tests {
 
     use super::*;
     use crate::{
-        controller::assessment::UNLINKED_PATIENCE,
-        domain::rules::{Fallback, Mode, Rules},
+        controller::assessment::PATIENCE,
+        domain::rules::{Mode, Rules},
         state::fixture::Fixture,
     };
 
@@ -286,7 +305,7 @@ mod tests {
     }
 
     fn hands_off(status: Value) -> Fixture {
-        let mut cluster = Fixture::new(Rules { link: Mode::Off, fallback: Fallback::All, ..Rules::default() });
+        let mut cluster = Fixture::new(Rules { link: Mode::Off, ..Rules::default() });
         cluster.add("a", 3, 0);
         cluster.set_status("a", status);
         cluster
@@ -329,14 +348,30 @@ mod tests {
         let mut cluster = hands_off(status(3, 3, 1));
         assert!(writes(&cluster).is_empty());
         cluster.put_pod("a", 0, false, false);
-        assert_eq!(writes(&cluster)[0], UNLINKED_PATIENCE);
+        assert_eq!(writes(&cluster)[0], PATIENCE);
     }
 
     #[tokio::test(start_paused = true)]
     async fn an_entry_of_disrupted_pods_is_nudged_as_it_expires() {
         let mut status = status(3, 2, 0);
         status["disruptedPods"] = json!({"a-0": Time(START)});
-        assert_eq!(writes(&hands_off(status))[0], Duration::from_secs(120) + UNLINKED_PATIENCE);
+        assert_eq!(writes(&hands_off(status))[0], Duration::from_secs(120) + PATIENCE);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_controller_that_finds_nothing_to_write_is_made_to() {
+        let mut cluster = Fixture::new(Rules::default());
+        cluster.add("a", 3, 3);
+        cluster.set_status("a", status(3, 3, 1));
+        cluster.cordon("node-3", false);
+        let mut nudger = Nudger::new();
+        let actions = [Duration::ZERO, TIME_TO_SYNC].map(|wait| {
+            let write = nudger.plan(cluster.snapshot(), Instant::now() + wait).jobs.remove(0);
+            let demands = matches!(write.action, Action::DemandStatus(_));
+            nudger.record(write, Ok(()), Instant::now());
+            demands
+        });
+        assert_eq!(actions, [false, true]);
     }
 
     #[tokio::test(start_paused = true)]

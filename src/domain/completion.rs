@@ -1,4 +1,4 @@
-//! The whole status that the disruption controller would have written, had it found every scale.
+//! The status that a PDB should have, by the one count.
 
 use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{Condition, Time},
@@ -6,13 +6,14 @@ use k8s_openapi::{
 };
 
 use super::{
+    count::Count,
     coverage::Coverage,
     pdb_status::{DELETION_TIMEOUT, Numbers},
 };
-use crate::{
-    model::{DISRUPTION_ALLOWED, Pdb, PdbStatus},
-    timings::CONTROLLER_LAG,
-};
+use crate::model::{DISRUPTION_ALLOWED, Pdb, PdbStatus};
+
+/// It names us, so the next write of the disruption controller comes to us even if our annotation is gone by then.
+const CORRECTED: &str = "daemonset-scale.io counts nodes that the DaemonSet's scale leaves out";
 
 pub struct Completion {
     pub status: PdbStatus,
@@ -20,21 +21,14 @@ pub struct Completion {
     pub recheck: Option<Timestamp>,
 }
 
-pub fn complete(coverage: &Coverage, expected_pods: i64, now: Timestamp) -> Completion {
+pub fn complete(coverage: &Coverage, count: &Count, numbers: Numbers, now: Timestamp) -> Completion {
     let pdb = coverage.pdb;
-    let health = coverage.health(now);
-    let mut expiries = Vec::from_iter(health.evicted.values().filter_map(|at| at.checked_add(DELETION_TIMEOUT).ok()));
-
-    // With a linked pod, the disruption controller can succeed by itself. If an entry of `disruptedPods` went before
-    // its own watch showed the pod gone, it would allow one eviction too many. So entries linger, at no cost.
     let mut disrupted_pods = pdb.status.disrupted_pods.clone();
-    disrupted_pods.retain(|name, Time(at)| {
-        let lingers_until = at.checked_add(CONTROLLER_LAG).ok().filter(|end| *end > now && coverage.has_linked_pods());
-        expiries.extend(lingers_until);
-        lingers_until.is_some() || health.evicted.get(name.as_str()) == Some(at)
-    });
+    disrupted_pods.retain(|name, Time(at)| count.evicted.get(name.as_str()) == Some(at));
 
-    let numbers = Numbers::compute(pdb.limit().as_ref(), expected_pods, health.healthy);
+    let is_allowed = numbers.disruptions_allowed > 0;
+    let reason = if is_allowed { "SufficientPods" } else { "InsufficientPods" };
+    let is_corrected = coverage.has_linked_pods() && count.daemonset_nodes() > coverage.sum_of_scales();
     let status = PdbStatus {
         observed_generation: pdb.metadata.generation,
         expected_pods: numbers.expected_pods,
@@ -42,18 +36,25 @@ pub fn complete(coverage: &Coverage, expected_pods: i64, now: Timestamp) -> Comp
         desired_healthy: numbers.desired_healthy,
         disruptions_allowed: numbers.disruptions_allowed,
         disrupted_pods,
-        conditions: conditions(pdb, numbers.disruptions_allowed > 0, now),
+        conditions: conditions(pdb, reason, if is_corrected { CORRECTED } else { "" }, now),
     };
-    Completion { status, recheck: expiries.into_iter().min() }
+    let recheck = count.evicted.values().filter_map(|at| at.checked_add(DELETION_TIMEOUT).ok()).min();
+    Completion { status, recheck }
+}
+
+/// The stored status, as a failed sync leaves it.
+pub fn failure(pdb: &Pdb, message: &str, now: Timestamp) -> PdbStatus {
+    let conditions = conditions(pdb, "SyncFailed", message, now);
+    PdbStatus { disruptions_allowed: 0, conditions, ..pdb.status.clone() }
 }
 
 /// An unchanged answer must keep its time, or each write would cause another sync.
-fn conditions(pdb: &Pdb, is_allowed: bool, now: Timestamp) -> Vec<Condition> {
+fn conditions(pdb: &Pdb, reason: &str, message: &str, now: Timestamp) -> Vec<Condition> {
     let mut new = Condition {
         type_: DISRUPTION_ALLOWED.into(),
-        status: if is_allowed { "True" } else { "False" }.into(),
-        reason: if is_allowed { "SufficientPods" } else { "InsufficientPods" }.into(),
-        message: String::new(),
+        status: if reason == "SufficientPods" { "True" } else { "False" }.into(),
+        reason: reason.into(),
+        message: message.into(),
         observed_generation: Some(pdb.metadata.generation),
         last_transition_time: Time(now),
     };
@@ -75,7 +76,10 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::{domain::rules::Rules, state::fixture::Fixture};
+    use crate::{
+        domain::{count::Purpose, coverage::Workloads, rules::Rules},
+        state::fixture::Fixture,
+    };
 
     fn at(second: i64) -> Timestamp {
         Timestamp::from_second(1_000_000_000 + second).unwrap()
@@ -83,7 +87,9 @@ mod tests {
 
     fn completed(cluster: &Fixture, second: i64) -> Completion {
         let snapshot = cluster.snapshot();
-        complete(&snapshot.coverage(snapshot.pdbs().get("n", "a").unwrap()).unwrap(), 3, at(second))
+        let coverage = snapshot.coverage(snapshot.pdbs().get("n", "a").unwrap()).unwrap();
+        let count = coverage.count(&Workloads::new(), Purpose::Status, at(second)).unwrap();
+        complete(&coverage, &count, count.numbers(), at(second))
     }
 
     fn cluster(linked: usize, status: Value) -> Fixture {
@@ -101,7 +107,6 @@ mod tests {
             (status.current_healthy, status.disrupted_pods.into_keys().collect::<Vec<_>>().join(" "), recheck)
         };
         assert_eq!(outcome(0, 1), (2, "a-0".into(), Some(at(120))));
-        assert_eq!(outcome(3, 1), (2, "a-0 gone".into(), Some(at(5))));
         assert_eq!(outcome(3, 119), (2, "a-0".into(), Some(at(120))));
         assert_eq!(outcome(0, 120), (3, String::new(), None));
     }

@@ -1,15 +1,20 @@
-//! What a PDB covers, whether it is served, and its numbers. The server and the command line both ask here.
+//! What a PDB covers, and whether it is served or guarded. The server and the command line both ask here.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+};
 
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
     owner_references,
-    pdb_status::{DELETION_TIMEOUT, Numbers},
-    pod_group::PodGroup,
-    rules::{Choice, Rules},
-    sync_failure::NoScale,
+    pdb_status::DELETION_TIMEOUT,
+    pod_group::{Member, PodGroup},
+    reservations::Reservations,
+    rules::{Choice, Rules, asks_for_guard},
+    scale,
+    sync_failure::{self, NoScale},
 };
 use crate::model::{DaemonSet, Nodes, OwnerReference, Pdb};
 
@@ -25,11 +30,8 @@ pub trait Cluster {
     /// `None` if they cannot be read.
     fn nodes(&self) -> Option<&Nodes>;
 
-    /// Under whichever PDB.
-    fn pods_of(&self, daemonset: &DaemonSet) -> Vec<&PodGroup>;
-
-    /// Its Scale's `spec.replicas`.
-    fn replicas(&self, daemonset: &DaemonSet) -> i32;
+    /// Empty if they cannot be read.
+    fn reservations(&self) -> &Reservations;
 
     /// The pods that an earlier status of any PDB listed as evicted, and when.
     fn evictions(&self, _namespace: &str) -> Option<&HashMap<String, Timestamp>> {
@@ -72,10 +74,17 @@ pub struct DaemonSetPods<'a> {
     pub owner: &'a OwnerReference,
     /// `None` if it is brand new, or gone.
     pub daemonset: Option<&'a DaemonSet>,
-    pub linked: usize,
-    pub unlinked: usize,
-    /// Whether all of them get the link on a node that is not cordoned.
-    pub wants_links: bool,
+    pub groups: Vec<&'a PodGroup>,
+}
+
+impl DaemonSetPods<'_> {
+    pub fn linked(&self) -> usize {
+        self.groups.iter().filter(|group| group.is_linked()).map(|group| group.pods().len()).sum()
+    }
+
+    pub fn has_unlinked(&self) -> bool {
+        self.groups.iter().any(|group| !group.is_linked())
+    }
 }
 
 /// Why the expected pods cannot be added up.
@@ -86,55 +95,77 @@ pub enum Uncounted {
     Unread(Vec<OwnerReference>),
     /// The sync fails with this message, whatever is read.
     Failure(String),
+    /// It selects more other controllers than we read. This message says so.
+    TooManyOwners(String),
 }
 
-/// The selected pods' health, as the disruption controller judges it.
-pub struct Health<'a> {
-    pub healthy: i64,
-    /// The pods that were evicted, and have not begun to terminate, each with the time of its eviction.
-    pub evicted: BTreeMap<&'a str, Timestamp>,
+impl fmt::Display for Uncounted {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::UnknownDaemonSet(owner) => write!(out, "DaemonSet {} is not known", owner.name),
+            Self::Unread(_) => out.write_str("the scale of another workload could not be read"),
+            Self::Failure(message) | Self::TooManyOwners(message) => out.write_str(message),
+        }
+    }
 }
 
 impl<'a> Coverage<'a> {
     pub fn of(cluster: &'a dyn Cluster, pdb: &'a Pdb, groups: Vec<&'a PodGroup>) -> Self {
-        let namespace = &pdb.metadata.namespace;
         let mut daemonsets = BTreeMap::new();
         for group in &groups {
             let Some(owner) = group.daemonset() else { continue };
-            let daemonset = cluster.daemonset(namespace, owner);
-            let new = DaemonSetPods { owner, daemonset, linked: 0, unlinked: 0, wants_links: true };
-            let pods = daemonsets.entry(&owner.uid).or_insert(new);
-            let count = if group.is_linked() { &mut pods.linked } else { &mut pods.unlinked };
-            *count += group.pods().len();
-            pods.wants_links &= cluster.wants_link(namespace, group) != Some(false);
+            let daemonset = cluster.daemonset(&pdb.metadata.namespace, owner);
+            let pods = daemonsets.entry(&owner.uid).or_insert(DaemonSetPods { owner, daemonset, groups: Vec::new() });
+            pods.groups.push(*group);
         }
         Self { cluster, pdb, groups, daemonsets: daemonsets.into_values().collect() }
     }
 
     pub fn has_linked_pods(&self) -> bool {
-        self.daemonsets.iter().any(|pods| pods.linked > 0)
+        self.daemonsets.iter().any(|pods| pods.linked() > 0)
     }
 
     pub fn has_unlinked_pods(&self) -> bool {
-        self.daemonsets.iter().any(|pods| pods.unlinked > 0)
+        self.daemonsets.iter().any(DaemonSetPods::has_unlinked)
     }
 
-    fn wants_links(&self) -> bool {
-        self.daemonsets.iter().all(|pods| pods.wants_links)
-    }
-
-    pub fn has_fallback(&self) -> bool {
-        !self.daemonsets.is_empty() && self.cluster.rules().completes(self.pdb, self.wants_links())
-    }
-
+    /// Whether its status depends on us.
     pub fn is_served(&self) -> bool {
-        self.cluster.rules().serves(self.pdb, self.wants_links())
+        !self.daemonsets.is_empty() && self.cluster.rules().serves(self.pdb)
+    }
+
+    pub fn is_guarded(&self) -> bool {
+        let is_asked_for = asks_for_guard(&self.pdb.metadata) || self.guarding_daemonset().is_some();
+        is_asked_for && !self.daemonsets.is_empty() && self.cluster.rules().guards(&self.pdb.metadata.namespace)
+    }
+
+    /// Whether its evictions pass the eviction check.
+    pub fn is_checked(&self) -> bool {
+        self.is_served() || self.is_guarded()
+    }
+
+    /// One that asks for the drain guard on the PDB's behalf.
+    pub fn guarding_daemonset(&self) -> Option<&'a DaemonSet> {
+        self.known_daemonsets().find(|daemonset| asks_for_guard(&daemonset.metadata))
+    }
+
+    pub fn known_daemonsets(&self) -> impl Iterator<Item = &'a DaemonSet> {
+        self.daemonsets.iter().filter_map(|pods| pods.daemonset)
+    }
+
+    pub fn pod(&self, name: &str) -> Option<&'a Member> {
+        self.groups.iter().find_map(|group| group.pods().get(name))
+    }
+
+    /// Those of no DaemonSet.
+    pub fn other_groups(&self) -> Vec<&'a PodGroup> {
+        self.groups.iter().copied().filter(|group| group.daemonset().is_none()).collect()
     }
 
     /// The controllers that are no DaemonSets, each with its first pod by name. The order never varies.
     pub fn other_controllers(&self) -> Vec<(&'a OwnerReference, &'a str)> {
         let mut controllers = BTreeMap::new();
-        for group in self.groups.iter().filter(|group| group.daemonset().is_none()) {
+        for group in self.other_groups() {
             if let Some((owner, pod)) = owner_references::controller(&group.shape.owners).zip(group.pods().keys().min())
             {
                 let (_, first) = controllers.entry(&owner.uid).or_insert((owner, &**pod));
@@ -144,22 +175,16 @@ impl<'a> Coverage<'a> {
         controllers.into_values().collect()
     }
 
-    /// The sum of the DaemonSets' scales.
-    pub fn daemonset_replicas(&self) -> Result<i64, Uncounted> {
-        self.sum_over_daemonsets(|cluster, daemonset| cluster.replicas(daemonset))
+    /// What the disruption controller reads for the DaemonSets.
+    pub fn sum_of_scales(&self) -> i64 {
+        self.known_daemonsets().map(|daemonset| i64::from(scale::replicas(daemonset))).sum()
     }
 
-    pub fn sum_over_daemonsets(&self, replicas: impl Fn(&dyn Cluster, &DaemonSet) -> i32) -> Result<i64, Uncounted> {
-        let mut sum = 0;
-        for pods in &self.daemonsets {
-            let daemonset = pods.daemonset.ok_or_else(|| Uncounted::UnknownDaemonSet(pods.owner.clone()))?;
-            sum += i64::from(replicas(self.cluster, daemonset));
-        }
-        Ok(sum)
-    }
-
-    /// The sum of the other workloads' scales.
+    /// The sum of the other workloads' scales. An integer `minAvailable` counts their pods instead.
     pub fn other_replicas(&self, workloads: &Workloads) -> Result<i64, Uncounted> {
+        if !self.pdb.needs_scale() {
+            return Ok(count(self.other_groups().iter().map(|group| group.pods().len()).sum()));
+        }
         let mut scales = HashMap::new();
         let mut unread = Vec::new();
         for (controller, pod) in self.other_controllers() {
@@ -173,37 +198,28 @@ impl<'a> Coverage<'a> {
                 None => unread.push(controller.clone()),
             }
         }
+        if let Some(message) = sync_failure::too_many_owners(&unread) {
+            return Err(Uncounted::TooManyOwners(message));
+        }
         if unread.is_empty() { Ok(scales.values().sum()) } else { Err(Uncounted::Unread(unread)) }
     }
 
-    pub fn expected_pods(&self, workloads: &Workloads) -> Result<i64, Uncounted> {
-        if !self.pdb.needs_scale() {
-            return Ok(count(self.groups.iter().map(|group| group.pods().len()).sum()));
-        }
-        Ok(self.daemonset_replicas()? + self.other_replicas(workloads)?)
-    }
-
-    /// Its cost follows the evictions, and not the number of pods.
-    pub fn health(&self, now: Timestamp) -> Health<'a> {
-        let listed = self.pdb.status.disrupted_pods.iter().map(|(name, at)| (name, at.0, true));
-        let remembered = self.cluster.evictions(&self.pdb.metadata.namespace).into_iter().flatten();
-        let recent = listed.chain(remembered.map(|(name, at)| (name, *at, false)));
-
-        let mut health =
-            Health { healthy: count(self.groups.iter().map(|it| it.healthy()).sum()), evicted: BTreeMap::new() };
-        for (name, at, is_listed) in recent.filter(|(_, at, _)| now.duration_since(*at) < DELETION_TIMEOUT) {
-            let Some(pod) = self.groups.iter().find_map(|group| group.pods().get(name.as_str())) else { continue };
+    /// The pods that were evicted, and have not begun to terminate, each with the time of its eviction.
+    pub fn evicted(&self, now: Timestamp) -> BTreeMap<&'a str, Timestamp> {
+        let mut evicted = BTreeMap::new();
+        let is_recent = |at: Timestamp| now.duration_since(at) < DELETION_TIMEOUT;
+        for (name, at) in self.cluster.evictions(&self.pdb.metadata.namespace).into_iter().flatten() {
             // A remembered eviction says nothing about a later pod of the same name.
-            if !pod.is_terminating && (is_listed || pod.created <= at) && !health.evicted.contains_key(name.as_str()) {
-                health.evicted.insert(name, at);
-                health.healthy -= i64::from(pod.is_ready);
+            if is_recent(*at) && self.pod(name).is_some_and(|pod| !pod.is_terminating && pod.created <= *at) {
+                evicted.insert(name.as_str(), *at);
             }
         }
-        health
-    }
-
-    pub fn numbers(&self, expected_pods: i64, now: Timestamp) -> Numbers {
-        Numbers::compute(self.pdb.limit().as_ref(), expected_pods, self.health(now).healthy)
+        for (name, at) in &self.pdb.status.disrupted_pods {
+            if is_recent(at.0) && self.pod(name).is_some_and(|pod| !pod.is_terminating) {
+                evicted.insert(name.as_str(), at.0);
+            }
+        }
+        evicted
     }
 }
 

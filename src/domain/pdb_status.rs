@@ -28,6 +28,12 @@ impl Numbers {
         }
     }
 
+    pub fn with_at_most_healthy(self, pods: i64) -> Self {
+        let current_healthy = self.current_healthy.min(pods);
+        let disruptions_allowed = (self.disruptions_allowed - (self.current_healthy - current_healthy)).max(0);
+        Self { current_healthy, disruptions_allowed, ..self }
+    }
+
     pub fn compute(limit: Option<&Limit>, expected_pods: i64, current_healthy: i64) -> Self {
         let expected_pods = if limit.is_some() { expected_pods } else { 0 };
         let desired_healthy = match limit {

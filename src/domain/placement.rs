@@ -17,9 +17,9 @@ pub fn is_wanted(pod: &PodSpec, node: &Node) -> bool {
     is_selected(pod, node) && untolerated(pod, node).next().is_none()
 }
 
-/// Whether it would be wanted if the node were not tainted for removal.
+/// Whether it would be wanted if the node were neither down nor tainted for removal.
 pub fn is_wanted_in_service(pod: &PodSpec, node: &Node) -> bool {
-    is_selected(pod, node) && untolerated(pod, node).all(Taint::marks_removal)
+    is_selected(pod, node) && untolerated(pod, node).all(|taint| taint.marks_removal() || taint.marks_dead_node())
 }
 
 fn is_selected(pod: &PodSpec, node: &Node) -> bool {

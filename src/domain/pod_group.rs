@@ -33,7 +33,6 @@ pub struct PodGroup {
     /// The names of the PDBs that select it.
     pub pdbs: Vec<Name>,
     pods: HashMap<Name, Member>,
-    healthy: usize,
 }
 
 pub struct Member {
@@ -70,7 +69,7 @@ impl Member {
 
 impl PodGroup {
     pub fn new(shape: Arc<Shape>, pdbs: Vec<Name>) -> Self {
-        Self { shape, pdbs, pods: HashMap::new(), healthy: 0 }
+        Self { shape, pdbs, pods: HashMap::new() }
     }
 
     pub fn daemonset(&self) -> Option<&OwnerReference> {
@@ -86,17 +85,11 @@ impl PodGroup {
         &self.pods
     }
 
-    pub fn healthy(&self) -> usize {
-        self.healthy
-    }
-
     pub fn insert(&mut self, name: Name, pod: Member) {
-        self.healthy += usize::from(pod.is_healthy());
-        let old = self.pods.insert(name, pod);
-        self.healthy -= usize::from(old.is_some_and(|old| old.is_healthy()));
+        self.pods.insert(name, pod);
     }
 
     pub fn remove(&mut self, name: &str) {
-        self.healthy -= usize::from(self.pods.remove(name).is_some_and(|old| old.is_healthy()));
+        self.pods.remove(name);
     }
 }

@@ -1,9 +1,8 @@
-//! Which pods are linked, and which PDBs the fallback completes. The webhooks, the leader and `check` all ask here.
+//! Which pods are linked, and which PDBs are served or guarded. The webhooks, the leader and `check` all ask here.
 
 use std::fmt;
 
 use clap::ValueEnum;
-use k8s_openapi::apimachinery::pkg::version::Info;
 use serde::Serialize;
 
 use crate::model::{Meta, Pdb};
@@ -45,62 +44,47 @@ impl Choice {
     }
 }
 
-/// Which PDBs get their failed status writes completed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, ValueEnum)]
-#[serde(rename_all = "kebab-case")]
-pub enum Fallback {
-    /// Complete none
-    #[default]
-    Off,
-    /// Complete those whose pods get the link on a node that is not cordoned
-    Linked,
-    /// Complete every one that selects DaemonSet pods, opted out or not
-    All,
+pub fn asks_for_guard(object: &Meta) -> bool {
+    object.annotations.guard_drains.as_deref() == Some("true")
 }
 
-impl fmt::Display for Fallback {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        self.to_possible_value().map_or(Ok(()), |value| out.write_str(value.get_name()))
-    }
-}
-
-/// The namespaces in which we link, nudge and complete.
+/// The namespaces in which we act.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scope {
-    /// Empty for all.
-    pub include: Vec<String>,
+    /// `None` for all.
+    pub include: Option<Vec<String>>,
     pub exclude: Vec<String>,
 }
 
 impl Scope {
     pub fn contains(&self, namespace: &str) -> bool {
         let is_in = |names: &[String]| names.iter().any(|name| name == namespace);
-        (self.include.is_empty() || is_in(&self.include)) && !is_in(&self.exclude)
+        self.include.as_deref().is_none_or(is_in) && !is_in(&self.exclude)
     }
 }
 
 /// What the server's flags ask for.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rules {
     pub link: Mode,
-    pub fallback: Fallback,
-    pub unlink_cordoned: bool,
-    pub count_misscheduled: bool,
     pub guard_drains: bool,
-    /// There is no APIService, and no API is served.
-    pub is_webhook_only: bool,
+    /// Without it no API is served, and nothing is linked. That is the webhook-only install.
+    pub has_api_service: bool,
     pub scope: Scope,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self { link: Mode::All, guard_drains: true, has_api_service: true, scope: Scope::default() }
+    }
 }
 
 /// In force while we are not registered with kube-apiserver.
 pub static DO_NOTHING: Rules = Rules {
     link: Mode::Off,
-    fallback: Fallback::Off,
-    unlink_cordoned: false,
-    count_misscheduled: false,
     guard_drains: false,
-    is_webhook_only: false,
-    scope: Scope { include: Vec::new(), exclude: Vec::new() },
+    has_api_service: false,
+    scope: Scope { include: Some(Vec::new()), exclude: Vec::new() },
 };
 
 impl Rules {
@@ -108,7 +92,7 @@ impl Rules {
     pub fn wants_link<'a>(&self, daemonset: Choice, selecting: impl IntoIterator<Item = &'a Pdb>) -> bool {
         let mut is_needed = false;
         let mut is_asked_for = daemonset == Choice::In;
-        for pdb in selecting.into_iter().filter(|pdb| self.concerns(pdb)) {
+        for pdb in selecting.into_iter().filter(|pdb| self.serves(pdb)) {
             is_needed = true;
             match Choice::of(&pdb.metadata) {
                 Choice::Out => return false,
@@ -124,8 +108,8 @@ impl Rules {
         is_needed && is_permitted && daemonset != Choice::Out
     }
 
-    /// Whether this PDB needs us if it selects a DaemonSet's pod.
-    pub fn concerns(&self, pdb: &Pdb) -> bool {
+    /// Whether we serve this PDB if it selects a DaemonSet's pod.
+    pub fn serves(&self, pdb: &Pdb) -> bool {
         pdb.needs_scale() && self.scope.contains(&pdb.metadata.namespace)
     }
 
@@ -134,42 +118,9 @@ impl Rules {
         self.guard_drains && self.scope.contains(namespace)
     }
 
-    /// Whether the fallback completes this PDB. `wants_links` is [`Self::wants_link`] for all its DaemonSet pods.
-    pub fn completes(&self, pdb: &Pdb, wants_links: bool) -> bool {
-        self.concerns(pdb) && (self.fallback == Fallback::All || self.fallback == Fallback::Linked && wants_links)
+    pub fn links(&self) -> bool {
+        self.link != Mode::Off
     }
-
-    /// Whether this PDB can be computed: by itself, through links, or by the fallback.
-    pub fn serves(&self, pdb: &Pdb, wants_links: bool) -> bool {
-        !pdb.needs_scale() || wants_links || self.completes(pdb, wants_links)
-    }
-
-    /// Whether any PDB can be made to work. Otherwise this is the read-only install.
-    pub fn is_active(&self) -> bool {
-        self.link != Mode::Off || self.fallback == Fallback::All
-    }
-
-    pub fn has_fallback(&self) -> bool {
-        self.is_active() && self.fallback != Fallback::Off
-    }
-
-    pub fn unlinks_cordoned(&self) -> bool {
-        self.unlink_cordoned && self.link != Mode::Off
-    }
-}
-
-/// Why pods must not be linked on this cluster, if so.
-pub fn version_obstacle(version: &Info) -> Option<String> {
-    // Managed clusters report minors such as "30+".
-    let number = |text: &str| text.trim_end_matches(|last: char| !last.is_ascii_digit()).parse::<u32>().ok();
-    let supported = number(&version.major).zip(number(&version.minor)).is_some_and(|found| found >= (1, 30));
-    (!supported).then(|| {
-        format!(
-            "linking needs Kubernetes 1.30 or later and this cluster runs {}, \
-             where server-side apply can fail on a linked pod",
-            version.git_version
-        )
-    })
 }
 
 #[cfg(test)]
@@ -193,9 +144,9 @@ mod tests {
         let mut pdb = budget(json!({"maxUnavailable": 1, "selector": {}}), Some("true"));
         pdb.metadata.namespace = "a".into();
         for (include, exclude, is_in) in [("", "", true), ("a b", "b", true), ("b", "", false), ("a", "a", false)] {
-            let scope = Scope { include: names(include), exclude: names(exclude) };
-            let rules = Rules { scope, fallback: Fallback::All, ..Rules::default() };
-            assert_eq!([rules.wants_link(Choice::In, [&pdb]), rules.completes(&pdb, true)], [is_in; 2], "{rules:?}");
+            let scope = Scope { include: (!include.is_empty()).then(|| names(include)), exclude: names(exclude) };
+            let rules = Rules { scope, ..Rules::default() };
+            assert_eq!([rules.wants_link(Choice::In, [&pdb]), rules.serves(&pdb)], [is_in; 2], "{rules:?}");
         }
     }
 
@@ -235,14 +186,6 @@ mod tests {
             let spec = json!({"maxUnavailable": 1, "selector": {}});
             let budgets: Vec<_> = links.iter().map(|link| budget(spec.clone(), *link)).collect();
             assert_eq!(wants_link(mode, daemonset, &budgets), linked, "{mode:?} {daemonset:?} {links:?}");
-        }
-    }
-
-    #[test]
-    fn old_and_unknown_versions_do_not_link() {
-        for (minor, links) in [("29", false), ("30", true), ("30+", true), ("9", false), ("", false)] {
-            let version = Info { major: "1".into(), minor: minor.into(), ..Default::default() };
-            assert_eq!(version_obstacle(&version).is_none(), links, "1.{minor}");
         }
     }
 }

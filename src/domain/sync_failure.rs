@@ -13,7 +13,7 @@ const MOST_OWNERS: usize = 500;
 const MOST_CUSTOM_OWNERS: usize = 32;
 const TOO_MANY: &str = "daemonset-scale reads the scales of at most";
 
-/// `check` sends this failure in a dry run, and the fallback answers with one of the other two.
+/// `check` sends this failure in a dry run. A webhook that is probed answers with one of the other two.
 pub const PROBE: &str = "daemonsets.apps: is the fallback of daemonset-scale there?";
 pub const PROBE_ANSWER: &str = "it is there";
 pub const PROBE_STALE: &str = "its cache is stale";

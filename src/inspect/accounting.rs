@@ -1,25 +1,24 @@
 //! Accounts for every pod by which a PDB allows fewer or more evictions than its limit.
 //!
-//! The limit holds when each expected replica has one healthy pod. So a replica without a pod and a pod that is not
-//! healthy each take one eviction away, and a pod that is no replica's adds one.
+//! The limit holds when each expected replica is up. So each gap in the one count takes an eviction away, and a healthy
+//! pod that is no replica adds one. This file only finds the words for them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
-use super::{
-    analysis::PdbAnalysis,
-    inventory::{Inventory, daemonset_of},
-};
+use super::{analysis::PdbAnalysis, inventory::Inventory};
 use crate::{
     domain::{
+        count::{self, Count, Gap, Purpose},
         coverage::count,
         owner_references,
         pdb_status::{DELETION_TIMEOUT, Numbers},
         placement, scale,
     },
-    model::{DaemonSet, Node, Pdb, Pod},
+    model::{Node, Pdb, Pod},
     names::FLOOR_ANNOTATION,
+    text::counted,
 };
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
@@ -35,9 +34,8 @@ pub enum Cause {
     /// Not healthy, and its node is deleted.
     NodeGone,
     Unready,
-    /// On a node that is tainted, dead or no longer wanted, and so not in the scale.
-    Misscheduled,
-    DeletedNode,
+    /// Its drain was admitted.
+    Reserved,
     Surge,
     Unmanaged,
     /// The DaemonSet has fewer nodes than its `min-replicas` annotation.
@@ -67,6 +65,13 @@ pub struct Entry {
     pub nodes: Vec<String>,
 }
 
+impl Entry {
+    fn add_node(&mut self, node: &str) {
+        let at = self.nodes.partition_point(|name| name.as_str() < node);
+        self.nodes.insert(at, node.into());
+    }
+}
+
 /// Collects entries with the same cause, owner and detail into one.
 #[derive(Default)]
 struct Ledger(BTreeMap<(Cause, Option<String>, Option<String>), Entry>);
@@ -89,8 +94,9 @@ impl Ledger {
 
     fn add_pod(&mut self, cause: Cause, effect: i64, pod: &Pod, detail: Option<String>) {
         let entry = self.add(cause, effect, None, detail);
-        entry.pods.push(pod.name().into());
-        entry.nodes.push(pod.spec.node().unwrap_or("<none>").into());
+        let at = entry.pods.partition_point(|name| name.as_str() < pod.name());
+        entry.pods.insert(at, pod.name().into());
+        entry.nodes.insert(at, pod.spec.node().unwrap_or("<none>").into());
     }
 
     /// For a workload whose replicas cannot be told apart.
@@ -106,34 +112,103 @@ impl Ledger {
 impl Accounting {
     /// `None` if the PDB has no limit, or cannot be computed.
     pub fn of(analysis: &PdbAnalysis) -> Option<Self> {
-        let PdbAnalysis { inventory, pdb, pods, .. } = analysis;
-        let limit = analysis.with_scale.and(pdb.limit())?;
-        let mut ledger = Ledger::default();
-        for pod in pods.iter().filter(|pod| !is_given_up(pod, analysis)) {
-            if let Some((cause, detail)) = why_unhealthy(pod, pdb, inventory) {
-                ledger.add_pod(cause, -1, pod, detail);
+        let inventory = analysis.inventory;
+        let limit = analysis.with_scale.and(analysis.pdb.limit())?;
+        analysis.ask(&inventory.rules, |coverage| {
+            let count = coverage.count(&inventory.workloads, Purpose::Status, inventory.now).ok()?;
+            let mut ledger = Ledger::default();
+            let pods = HashMap::from_iter(analysis.pods.iter().map(|pod| (pod.name(), *pod)));
+            for gap in &count.gaps {
+                ledger.add_gap(gap, &pods, analysis);
+            }
+            let mut replicas = count.expected + ledger.add_surplus(&count, &pods, analysis);
+            if analysis.pods.is_empty() {
+                ledger.add_daemonsets_without_pods(analysis);
+                replicas = ledger.0.values().map(|entry| -entry.effect).sum();
+            }
+            let limit_allows = Numbers::compute(Some(&limit), replicas, replicas).disruptions_allowed;
+            Some(Self { limit_allows, causes: ledger.0.into_values().collect() })
+        })
+    }
+}
+
+impl Ledger {
+    fn add_gap(&mut self, gap: &Gap, pods: &HashMap<&str, &Pod>, analysis: &PdbAnalysis) {
+        let inventory = analysis.inventory;
+        let owner = gap.daemonset.map(|daemonset| format!("DaemonSet {}", daemonset.metadata.name));
+        let owner = owner.as_deref();
+        let refusal =
+            gap.daemonset.and_then(|daemonset| inventory.failed_creates.get(&daemonset.metadata.uid)).cloned();
+        match gap.cause {
+            count::Cause::Unhealthy(replica) => {
+                let Some(pod) = pods.get(replica.name) else { return };
+                let (cause, detail) = why_unhealthy(pod, analysis.pdb, inventory).unwrap_or((Cause::Unready, None));
+                self.add_pod(cause, -1, pod, detail);
+            }
+            count::Cause::Reserved(node) => self.add(Cause::Reserved, -1, None, None).add_node(node),
+            count::Cause::NoPod(node) => {
+                let mut own_pods = gap.daemonset.into_iter().flat_map(|daemonset| inventory.pods_of(daemonset));
+                let entry = if own_pods.any(|pod| pod.spec.node() == Some(node)) {
+                    self.add(Cause::Unselected, -1, owner, None)
+                } else {
+                    self.add(Cause::Missing, -1, owner, refusal)
+                };
+                entry.add_node(node);
+            }
+            count::Cause::BelowFloor(nodes) => {
+                let floor = gap.daemonset.and_then(scale::floor);
+                self.add(Cause::Floor, -nodes, owner, floor.map(|floor| format!("{FLOOR_ANNOTATION}={floor}")));
+            }
+            count::Cause::Unseen(nodes) if inventory.nodes.is_none() => {
+                self.add(Cause::Missing, -nodes, owner, refusal);
+            }
+            count::Cause::Unseen(nodes) => {
+                let detail = format!("its status counts {} that it no longer wants", counted(nodes, "node"));
+                self.add(Cause::CountDiffers, -nodes, owner, Some(detail));
             }
         }
-        let mut replicas = 0;
-        for daemonset in &analysis.daemonsets {
-            replicas += account_for_daemonset(daemonset, analysis, &mut ledger);
+    }
+
+    /// The pods beyond the count, and those that other workloads lack. Returns how many it takes for replicas.
+    fn add_surplus(&mut self, counted: &Count, pods: &HashMap<&str, &Pod>, analysis: &PdbAnalysis) -> i64 {
+        if !analysis.pdb.needs_scale() {
+            for pod in counted.second_pods.iter().filter_map(|replica| pods.get(replica.name)) {
+                self.add_pod(Cause::Surge, 1, pod, None);
+            }
+            return counted.left_behind;
         }
-        if pdb.needs_scale() {
-            for other in analysis.others.values() {
-                let scale = i64::from(*other.replicas?.as_ref().ok()?);
+        for other in analysis.others.values() {
+            if let Some(Ok(scale)) = other.replicas {
                 let owner = format!("{} {}", other.workload.kind, other.workload.name);
-                ledger.add_difference(&owner, count(other.pods.len()) - scale, None);
-                replicas += scale;
+                self.add_difference(&owner, count(other.pods.len()) - i64::from(*scale), None);
             }
-            for pod in pods.iter().filter(|pod| owner_references::controller(&pod.metadata.owner_references).is_none())
-            {
-                ledger.add_pod(Cause::Unmanaged, 1, pod, None);
-            }
-        } else {
-            replicas += count(pods.iter().filter(|pod| inventory.daemonset(pod).is_none()).count());
         }
-        let limit_allows = Numbers::compute(Some(&limit), replicas, replicas).disruptions_allowed;
-        Some(Self { limit_allows, causes: ledger.0.into_values().collect() })
+        for pod in &analysis.pods {
+            if owner_references::controller(&pod.metadata.owner_references).is_none() {
+                self.add_pod(Cause::Unmanaged, 1, pod, None);
+            }
+        }
+        0
+    }
+
+    /// A PDB finds a DaemonSet only through a pod, so the count knows nothing of these.
+    fn add_daemonsets_without_pods(&mut self, analysis: &PdbAnalysis) {
+        for daemonset in &analysis.daemonsets {
+            let mut causes = Vec::new();
+            match &analysis.inventory.nodes {
+                Some(nodes) => {
+                    let wanted = nodes.iter().filter(|(_, node)| placement::is_wanted(daemonset.pod_spec(), node));
+                    causes.extend(wanted.map(|(name, _)| count::Cause::NoPod(name)));
+                }
+                None if scale::desired(daemonset) > 0 => {
+                    causes.push(count::Cause::Unseen(scale::desired(daemonset).into()))
+                }
+                None => {}
+            }
+            for cause in causes {
+                self.add_gap(&Gap { daemonset: Some(daemonset), cause }, &HashMap::new(), analysis);
+            }
+        }
     }
 }
 
@@ -160,90 +235,10 @@ pub fn why_unhealthy(pod: &Pod, pdb: &Pdb, inventory: &Inventory) -> Option<(Cau
     }
 }
 
-/// A pod that was never scheduled, and whose node is no longer wanted, is neither healthy nor in the scale.
-fn is_given_up(pod: &Pod, analysis: &PdbAnalysis) -> bool {
-    let inventory = analysis.inventory;
-    let is_unwanted =
-        |daemonset: &DaemonSet| !inventory.node(pod).is_some_and(|it| placement::is_wanted(daemonset.pod_spec(), it));
-    let is_waiting =
-        pod.spec.node_name.is_none() && !pod.is_ready() && analysis.pdb.needs_scale() && inventory.nodes.is_some();
-    is_waiting && inventory.daemonset(pod).is_some_and(is_unwanted)
-}
-
-/// Returns the replicas that it accounted for.
-fn account_for_daemonset(daemonset: &DaemonSet, analysis: &PdbAnalysis, ledger: &mut Ledger) -> i64 {
-    let PdbAnalysis { inventory, pdb, .. } = analysis;
-    let owner = format!("DaemonSet {}", daemonset.metadata.name);
-    let refusal = inventory.failed_creates.get(&daemonset.metadata.uid);
-    let is_own = |pod: &&Pod| daemonset_of(pod).is_some_and(|it| it.uid == daemonset.metadata.uid);
-    let mut pods: Vec<&Pod> = analysis.pods.iter().copied().filter(is_own).collect();
-    let floor = scale::floor(daemonset).filter(|_| pdb.needs_scale());
-    let floor_text = || floor.map(|floor| format!("{FLOOR_ANNOTATION}={floor}"));
-    // The controller finds a scale only through a pod, so beside other pods this DaemonSet counts for nothing.
-    let weight = i64::from(!pods.is_empty() || analysis.pods.is_empty() || !pdb.needs_scale());
-    // An integer minAvailable counts every pod, wherever it is.
-    let counts_every_node = !pdb.needs_scale() || inventory.counts_misscheduled(daemonset);
-    let by_status =
-        i64::from(daemonset.status.desired_number_scheduled) + i64::from(daemonset.status.number_misscheduled);
-    let scale = pdb.needs_scale().then(|| i64::from(inventory.replicas(daemonset)));
-
-    let Some(nodes) = &inventory.nodes else {
-        let scale = scale.unwrap_or(by_status.max(count(pods.len())));
-        let misscheduled = (by_status - scale).clamp(0, count(pods.len()));
-        if misscheduled > 0 {
-            ledger.add(Cause::Misscheduled, misscheduled, Some(&owner), None);
-        }
-        let lacking = floor.map_or(0, |floor| (i64::from(floor).min(scale) - by_status).max(0));
-        if lacking > 0 {
-            ledger.add(Cause::Floor, -lacking * weight, Some(&owner), floor_text());
-        }
-        ledger.add_difference(&owner, (count(pods.len()) - misscheduled + lacking - scale) * weight, refusal.cloned());
-        return scale * weight;
-    };
-    pods.retain(|pod| !is_given_up(pod, analysis));
-    let placed = inventory.pods_of(daemonset).filter(|pod| !is_given_up(pod, analysis));
-    let occupied: BTreeSet<&str> = placed.filter_map(|pod| pod.spec.node()).collect();
-    let wanted = nodes.values().filter(|node| placement::is_wanted(daemonset.pod_spec(), node));
-    let mut counted_nodes: BTreeSet<&str> = wanted.map(|node| node.metadata.name.as_str()).collect();
-    counted_nodes
-        .extend(occupied.iter().filter(|node| counts_every_node || floor.is_some() && !nodes.contains_key(**node)));
-    let mut free = counted_nodes.clone();
-    // Of two pods on one node, the one that stays is the replica.
-    pods.sort_by_key(|pod| (pod.is_terminating(), std::cmp::Reverse(&pod.metadata.creation_timestamp)));
-    for pod in pods {
-        match pod.spec.node() {
-            Some(node) if free.remove(node) => {}
-            Some(node) if !counted_nodes.contains(node) && nodes.contains_key(node) => {
-                ledger.add_pod(Cause::Misscheduled, 1, pod, None)
-            }
-            Some(node) if !counted_nodes.contains(node) => ledger.add_pod(Cause::DeletedNode, 1, pod, None),
-            _ => ledger.add_pod(Cause::Surge, 1, pod, None),
-        }
-    }
-    for node in free {
-        let entry = if occupied.contains(node) {
-            ledger.add(Cause::Unselected, -weight, Some(&owner), None)
-        } else {
-            ledger.add(Cause::Missing, -weight, Some(&owner), refusal.cloned())
-        };
-        entry.nodes.push(node.into());
-    }
-    let existing = count(counted_nodes.iter().filter(|node| nodes.contains_key(**node)).count());
-    let lacking = floor.map_or(0, |floor| (i64::from(floor) - existing).max(0));
-    if lacking > 0 {
-        ledger.add(Cause::Floor, -lacking * weight, Some(&owner), floor_text());
-    }
-    let counted_nodes = count(counted_nodes.len()) + lacking;
-    let scale = scale.unwrap_or(counted_nodes);
-    if scale != counted_nodes {
-        let detail = format!("its scale is {scale}, and {counted_nodes} nodes count for it");
-        ledger.add(Cause::CountDiffers, (counted_nodes - scale) * weight, Some(&owner), Some(detail));
-    }
-    scale * weight
-}
-
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use fastrand::Rng;
     use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
     use serde_json::{from_value, json};
@@ -255,8 +250,7 @@ mod tests {
     };
 
     fn scene(rng: &mut Rng) -> Inventory {
-        let supposed = Flags { count_misscheduled: Some(rng.bool()), ..Flags::default() };
-        let mut inventory = Inventory::new(Source::Preview(Install::default(), supposed));
+        let mut inventory = Inventory::new(Source::Preview(Install::default(), Flags::default()));
         let taint = |key| json!([{"key": key, "effect": "NoSchedule"}]);
         let taints = [json!([]), json!([]), json!([]), taint("busy"), taint("node.kubernetes.io/unreachable")];
         let node = |at| json!({"metadata": {"name": format!("node-{at}")}, "spec": {"taints": rng.choice(&taints)}});
@@ -318,6 +312,6 @@ mod tests {
                 seen.insert(entry.cause);
             }
         }
-        assert_eq!(seen.len(), 14, "{seen:?}");
+        assert_eq!(seen.len(), 12, "{seen:?}");
     }
 }

@@ -11,10 +11,11 @@ use super::{
 };
 use crate::{
     domain::{
-        coverage::Coverage,
+        count::Purpose,
+        coverage::{Coverage, count},
         owner_references,
         pdb_status::{Numbers, scaled},
-        rules::{Choice, Rules},
+        rules::Rules,
         sync_failure::NoScale,
     },
     model::{DaemonSet, Limit, OwnerReference, Pdb, Pod},
@@ -80,10 +81,9 @@ impl<'a> PdbAnalysis<'a> {
             analysis.is_served_under(&inventory.rules)
         };
         let is_computable = analysis.is_served && inventory.pods.is_some() && !inventory.source.is_files();
-        let numbers = |coverage: Coverage| {
-            Some(coverage.numbers(coverage.expected_pods(&inventory.workloads).ok()?, inventory.now))
-        };
-        analysis.with_scale = analysis.ask(&inventory.rules, numbers).filter(|_| is_computable);
+        if is_computable {
+            analysis.with_scale = analysis.ask(&inventory.rules, |coverage| due_status(&coverage, inventory));
+        }
         analysis
     }
 
@@ -108,20 +108,12 @@ impl<'a> PdbAnalysis<'a> {
     }
 
     pub fn is_served_under(&self, rules: &Rules) -> bool {
-        if self.daemonset_pods().next().is_some() {
-            return self.ask(rules, |coverage| coverage.is_served());
-        }
-        // With no pod yet, it is judged by the pods to come.
-        rules.serves(self.pdb, self.daemonsets.iter().all(|it| rules.wants_link(Choice::of(&it.metadata), [self.pdb])))
+        !self.pdb.needs_scale() || rules.serves(self.pdb)
     }
 
-    /// By an annotation or by the server's flags.
+    /// By the server's scope.
     pub fn is_left_out(&self) -> bool {
-        let mut objects = self.daemonsets.iter().map(|it| &it.metadata).chain([&self.pdb.metadata]);
-        let is_opted_out = objects.any(|object| Choice::of(object) == Choice::Out);
-        !self.is_served
-            && self.inventory.install().obstacle.is_none()
-            && (is_opted_out || !self.inventory.source.are_flags_unknown())
+        !self.is_served && !self.inventory.source.are_flags_unknown()
     }
 
     /// The disruption controller cannot have reached the scale of a pod that is not linked.
@@ -130,14 +122,14 @@ impl<'a> PdbAnalysis<'a> {
         let has_unlinked_pods = self.daemonset_pods().any(|pod| !is_linked(pod));
         // A caller who may not read webhooks cannot see a webhook-only install.
         let install = self.inventory.install();
-        (install.is_present() || install.webhook() == Health::Unknown)
+        (install.is_present() || install.fallback_webhook == Health::Unknown)
             && self.pdb.needs_scale()
             && is_computed
             && has_unlinked_pods
     }
 
     pub fn state(&self) -> State {
-        let is_comparable = self.pdb.needs_scale() && !self.inventory.source.supposes_another_count();
+        let is_comparable = self.pdb.needs_scale();
         let is_off = self.with_scale.is_some_and(|due| due.expected_pods != self.pdb.status.expected_pods);
         match self.pdb.status.sync_failure() {
             Some(_) => State::SyncFailed,
@@ -163,6 +155,17 @@ impl<'a> PdbAnalysis<'a> {
         let allowed = counted(numbers.disruptions_allowed, "disruption");
         format!("It expects {}; {rule}. With {healthy} healthy, it allows {allowed}.", counted(expected, "pod"))
     }
+}
+
+fn due_status(coverage: &Coverage, inventory: &Inventory) -> Option<Numbers> {
+    if coverage.pdb.needs_scale() {
+        return Some(coverage.count(&inventory.workloads, Purpose::Status, inventory.now).ok()?.numbers());
+    }
+    // The disruption controller computes this one alone, and counts pods.
+    let evicted = coverage.evicted(inventory.now);
+    let pods = || coverage.groups.iter().flat_map(|group| group.pods());
+    let healthy = pods().filter(|(name, pod)| pod.is_healthy() && !evicted.contains_key(&***name)).count();
+    Some(Numbers::compute(coverage.pdb.limit().as_ref(), count(pods().count()), count(healthy)))
 }
 
 fn others<'a>(pods: &[&'a Pod], inventory: &'a Inventory) -> BTreeMap<&'a str, Other<'a>> {

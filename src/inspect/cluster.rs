@@ -9,7 +9,6 @@ use k8s_openapi::{
         autoscaling::v1::Scale,
         core::v1::{Event, Namespace},
     },
-    apimachinery::pkg::version::Info,
     jiff::Timestamp,
 };
 
@@ -29,7 +28,7 @@ use crate::{
         scales,
         writes::OwnerPatch,
     },
-    domain::{guard, owner_references, reservations, rules::version_obstacle},
+    domain::{guard, owner_references, reservations},
     model::{ConfigMap, DaemonSet, Kind, Meta, Node, ObjectRef, OwnerReference, Pdb, Pod, Resource},
     names,
 };
@@ -52,9 +51,9 @@ pub async fn ensure_namespace_exists(client: &Client, namespace: Option<&str>) -
 }
 
 /// Reads the objects of each namespace, where `None` stands for all. [`read_details`] follows.
-pub async fn read(client: &Client, version: &Info, namespaces: &[Option<&str>], supposed: Flags) -> Inventory {
+pub async fn read(client: &Client, namespaces: &[Option<&str>], supposed: Flags) -> Inventory {
     let mut unseen = Unseen::default();
-    let install = Install { obstacle: version_obstacle(version), ..Install::read(client, &mut unseen).await };
+    let install = Install::read(client, &mut unseen).await;
     let mut inventory = Inventory::new(Source::of_cluster(install, supposed));
     inventory.unseen = unseen;
 
@@ -147,11 +146,12 @@ pub async fn read_details(client: &Client, inventory: &mut Inventory, is_chosen:
     }
 }
 
+/// Only a real read shows that the API works.
 pub async fn read_served_scale(client: &Client, inventory: &mut Inventory, daemonset: &ObjectRef) {
     if inventory.install().api_service != Health::Healthy {
         return;
     }
-    let ObjectRef { namespace, name, uid } = daemonset;
+    let ObjectRef { namespace, name, .. } = daemonset;
     let path = Resource::path(names::API_VERSION, Some(namespace), &[names::RESOURCE, name, "scale"]);
     match client.read::<Scale>(&path).await {
         Err(error) if error.code.is_none_or(|code| code.is_server_error()) => {
@@ -159,8 +159,7 @@ pub async fn read_served_scale(client: &Client, inventory: &mut Inventory, daemo
         }
         Err(error) if error.is(StatusCode::NOT_FOUND) => {}
         outcome => {
-            let scale = inventory.unseen.optional(&format!("the Scale of {namespace}/{name}"), outcome);
-            inventory.served.extend(scale.and_then(|scale| Some((uid.clone(), scale.spec?.replicas?))));
+            inventory.unseen.optional(&format!("the Scale of {namespace}/{name}"), outcome);
         }
     }
 }

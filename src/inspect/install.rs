@@ -29,12 +29,13 @@ pub struct Install {
     /// Why the APIService is broken.
     pub cause: Option<String>,
     pub namespace: Option<String>,
-    pub link_webhook: Health,
+    pub eviction_webhook: Health,
     pub fallback_webhook: Health,
     pub cordon_webhook: Health,
     pub guard_webhook: Health,
-    /// Why a dry run found the fallback, or the guard, broken.
+    /// Why a dry run found the fallback, the eviction check or the guard broken.
     pub webhook_cause: Option<String>,
+    pub eviction_cause: Option<String>,
     pub guard_cause: Option<String>,
     /// Our Deployment has no ready replica.
     pub is_down: bool,
@@ -42,8 +43,6 @@ pub struct Install {
     pub expiry: Option<Timestamp>,
     /// `None` if we are not installed, or the caller may not read our Deployment.
     pub flags: Option<Flags>,
-    /// Why this cluster's pods cannot be linked.
-    pub obstacle: Option<String>,
 }
 
 impl Kind for Deployment {
@@ -74,11 +73,11 @@ impl Install {
             if install.api_service == Health::Absent {
                 install.is_webhook_only = install.learn_from_fallback(found.as_ref());
             }
-            install.link_webhook = health_of(found.as_ref(), names::LINK_WEBHOOK);
             install.fallback_webhook = health_of(found.as_ref(), names::FALLBACK_WEBHOOK);
             if let Some(found) =
                 unseen.optional("our webhooks", client.get::<ValidatingWebhooks>(None, names::APP).await)
             {
+                install.eviction_webhook = health_of(found.as_ref(), names::EVICTION_WEBHOOK);
                 install.cordon_webhook = health_of(found.as_ref(), names::CORDON_WEBHOOK);
             }
         }
@@ -88,10 +87,10 @@ impl Install {
             install.is_down = deployment
                 .as_ref()
                 .is_some_and(|it| it.status.as_ref().and_then(|it| it.ready_replicas).unwrap_or(0) == 0);
-            install.flags = deployment.and_then(flags_of);
+            install.flags = deployment.and_then(|deployment| flags_of(deployment, unseen));
         }
         // Otherwise only the APIService of another install is missing, and that server has stopped all its work.
-        if install.is_webhook_only && install.flags.take_if(|flags| !flags.rules().is_webhook_only).is_some() {
+        if install.is_webhook_only && install.flags.take_if(|flags| flags.rules().has_api_service).is_some() {
             install.is_webhook_only = false;
         }
         if install.flags.as_ref().is_some_and(|flags| flags.rules().guard_drains)
@@ -110,11 +109,6 @@ impl Install {
 
     pub fn is_present(&self) -> bool {
         matches!(self.api_service, Health::Healthy | Health::Broken) || self.is_webhook_only
-    }
-
-    /// Of the webhooks that keep a PDB right at a new pod.
-    pub fn webhook(&self) -> Health {
-        if self.fallback_webhook == Health::Absent { self.link_webhook } else { self.fallback_webhook }
     }
 
     fn learn_from(&mut self, found: &ApiService) {
@@ -146,7 +140,11 @@ fn health_of<const IS_MUTATING: bool>(configuration: Option<&WebhookConfiguratio
     }
 }
 
-fn flags_of(deployment: Deployment) -> Option<Flags> {
-    let mut arguments = deployment.spec.template.spec?.containers.into_iter().filter_map(|container| container.args);
-    arguments.find(|arguments| arguments.iter().any(|it| it == "serve")).map(|it| Flags::from_arguments(&it))
+fn flags_of(deployment: Deployment, unseen: &mut Unseen) -> Option<Flags> {
+    let mut containers = deployment.spec.template.spec?.containers.into_iter().filter_map(|container| container.args);
+    let arguments = containers.find(|arguments| arguments.iter().any(|argument| argument == "serve"))?;
+    crate::cmd::flags_of(&arguments).unwrap_or_else(|mistake| {
+        unseen.notes.push(format!("our Deployment's flags, which may be another release's: {mistake}"));
+        None
+    })
 }

@@ -10,12 +10,13 @@ use k8s_openapi::jiff::Timestamp;
 use super::{install::Install, source::Source, unseen::Unseen};
 use crate::{
     domain::{
+        count::Purpose,
         coverage::{Cluster, Coverage, Workloads},
+        eviction::{self, Answer},
         owner_references,
         pod_group::{PodGroup, Shape},
         reservations::Reservations,
         rules::Rules,
-        scale::Census,
     },
     model::{DaemonSet, Node, Nodes, OwnerReference, Pdb, Pod},
 };
@@ -36,9 +37,7 @@ pub struct Inventory {
     /// Only read where the drain guard is installed.
     pub guard: Option<GuardObjects>,
     pub workloads: Workloads,
-    /// The replicas in the served Scale. This and the next three are by DaemonSet uid.
-    pub served: HashMap<String, i32>,
-    /// The DaemonSet controller's last `FailedCreate` message.
+    /// The DaemonSet controller's last `FailedCreate` message. This and the next two are by DaemonSet uid.
     pub failed_creates: HashMap<String, String>,
     /// What admission said to a dry run of the link, and of the unlink.
     pub link_refusals: HashMap<String, String>,
@@ -84,13 +83,9 @@ impl Cluster for Under<'_> {
         self.0.nodes.as_ref()
     }
 
-    fn pods_of(&self, daemonset: &DaemonSet) -> Vec<&PodGroup> {
-        let is_own = |group: &&PodGroup| group.daemonset().is_some_and(|owner| owner.uid == daemonset.metadata.uid);
-        self.0.groups_in(&daemonset.metadata.namespace).filter(is_own).collect()
-    }
-
-    fn replicas(&self, daemonset: &DaemonSet) -> i32 {
-        self.0.replicas(daemonset)
+    fn reservations(&self) -> &Reservations {
+        static NONE: Reservations = Reservations::new();
+        self.0.guard.as_ref().and_then(|guard| guard.reservations.as_ref().ok()).unwrap_or(&NONE)
     }
 }
 
@@ -114,7 +109,6 @@ impl Inventory {
             nodes: None,
             guard: None,
             workloads: Workloads::new(),
-            served: HashMap::new(),
             failed_creates: HashMap::new(),
             link_refusals: HashMap::new(),
             unlink_refusals: HashMap::new(),
@@ -150,25 +144,26 @@ impl Inventory {
         self.groups.get(namespace).into_iter().flatten()
     }
 
-    pub fn counts_misscheduled(&self, daemonset: &DaemonSet) -> bool {
-        match self.served_replicas(daemonset).filter(|_| self.install().flags.is_none()) {
-            Some(served) => served > self.count(daemonset, false),
-            None => self.rules.count_misscheduled,
-        }
-    }
-
-    /// The served count, unless there is none or the caller supposes another way to count.
-    pub fn replicas(&self, daemonset: &DaemonSet) -> i32 {
-        self.served_replicas(daemonset).unwrap_or_else(|| self.count(daemonset, self.rules.count_misscheduled))
-    }
-
-    fn count(&self, daemonset: &DaemonSet, count_misscheduled: bool) -> i32 {
+    /// What an eviction of each pod would get now.
+    pub fn eviction_answers(&self, pods: &[&Pod]) -> Vec<Answer> {
         let under = Under(self, &self.rules);
-        Census::of(&under.pods_of(daemonset)).replicas(daemonset, count_misscheduled, self.nodes.as_ref())
-    }
-
-    fn served_replicas(&self, daemonset: &DaemonSet) -> Option<i32> {
-        self.served.get(&daemonset.metadata.uid).copied().filter(|_| !self.source.supposes_another_count())
+        let mut counts = HashMap::new();
+        let mut answers = Vec::new();
+        for pod in pods {
+            let pdbs = self.pdbs_of(pod);
+            let counted = pdbs.first().map(|pdb| {
+                &*counts.entry(&pdb.metadata.uid).or_insert_with(|| {
+                    let coverage = under.coverage(pdb);
+                    (coverage.count(&self.workloads, Purpose::Decision, self.now), coverage)
+                })
+            });
+            let refusal = match counted {
+                Some((Ok(count), coverage)) if coverage.is_checked() => eviction::refusal(coverage, count, pod.name()),
+                _ => None,
+            };
+            answers.push(eviction::answer(pod, &pdbs, refusal));
+        }
+        answers
     }
 
     pub fn all_pods(&self) -> impl Iterator<Item = &Pod> {
@@ -212,6 +207,6 @@ impl Inventory {
 
     pub fn should_be_linked(&self, rules: &Rules, pod: &Pod) -> bool {
         let is_cordoned = self.node(pod).is_some_and(|node| node.spec.unschedulable);
-        self.wants_link(rules, pod) && !(is_cordoned && rules.unlinks_cordoned())
+        self.wants_link(rules, pod) && !is_cordoned
     }
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{analysis::PdbAnalysis, install::Health, inventory::Inventory};
 use crate::{
     client::Client,
-    domain::sync_failure::{PROBE, PROBE_STALE},
+    domain::sync_failure::{PROBE, PROBE_ANSWER, PROBE_STALE},
     model::{DISRUPTION_ALLOWED, Pdb, Resource},
     names,
 };
@@ -29,9 +29,13 @@ pub async fn webhooks(client: &Client, inventory: &mut Inventory) {
         |seen: Seen| if seen.0 == Health::Unknown && install.is_down { broken("no replica is ready") } else { seen };
     let is_registered = |health| health == Health::Healthy;
 
-    let link = is_registered(install.link_webhook).then(|| unless_down(UNKNOWN));
     let fallback = if is_registered(install.fallback_webhook) {
         Some(unless_down(fallback(&client, inventory).await))
+    } else {
+        None
+    };
+    let eviction = if is_registered(install.eviction_webhook) {
+        Some(unless_down(eviction(&client, inventory).await))
     } else {
         None
     };
@@ -41,8 +45,8 @@ pub async fn webhooks(client: &Client, inventory: &mut Inventory) {
     };
 
     let Some(install) = inventory.source.install_mut() else { return };
-    if let Some(seen) = link {
-        (install.link_webhook, install.webhook_cause) = seen;
+    if let Some(seen) = eviction {
+        (install.eviction_webhook, install.eviction_cause) = seen;
     }
     if let Some(seen) = fallback {
         (install.fallback_webhook, install.webhook_cause) = seen;
@@ -52,15 +56,34 @@ pub async fn webhooks(client: &Client, inventory: &mut Inventory) {
     }
 }
 
-/// Sends a failed status for a PDB that it serves, or else for our own.
-async fn fallback(client: &Client, inventory: &Inventory) -> Seen {
-    let Some(rules) = inventory.source.installed_rules() else { return UNKNOWN };
+/// The namespace and name of a PDB that is served, or else of our own.
+fn target(inventory: &Inventory) -> Option<(&str, &str)> {
+    let rules = inventory.source.installed_rules()?;
     let mut analyses = PdbAnalysis::all(inventory, |_| true);
-    let served = analyses.find(|it| it.ask(&rules, |coverage| coverage.has_fallback())).map(|it| &it.pdb.metadata);
-    let own = inventory.install().namespace.as_deref().filter(|namespace| rules.scope.contains(namespace));
-    let target = served.map(|pdb| (pdb.namespace.as_str(), pdb.name.as_str())).or(own.zip(Some(names::APP)));
-    let Some((namespace, name)) = target else { return UNKNOWN };
+    if let Some(served) = analyses.find(|analysis| analysis.ask(&rules, |coverage| coverage.is_served())) {
+        return Some((&served.pdb.metadata.namespace, &served.pdb.metadata.name));
+    }
+    let own = inventory.install().namespace.as_deref()?;
+    rules.scope.contains(own).then_some((own, names::APP))
+}
 
+async fn eviction(client: &Client, inventory: &Inventory) -> Seen {
+    let Some((namespace, name)) = target(inventory) else { return UNKNOWN };
+    let patch = json!({"metadata": {"annotations": {names::PROBE_ANNOTATION: "true"}}});
+    let Err(error) = client.patch_status::<Pdb>(namespace, name, &patch).await else {
+        return broken("kube-apiserver did not call it in a dry run");
+    };
+    match error.to_string() {
+        answer if !answer.contains(names::EVICTION_WEBHOOK) => UNKNOWN,
+        answer if answer.ends_with(PROBE_ANSWER) => (Health::Healthy, None),
+        answer if answer.ends_with(PROBE_STALE) => broken("the server's cache is stale"),
+        answer => broken(&answer),
+    }
+}
+
+/// Sends a failed status.
+async fn fallback(client: &Client, inventory: &Inventory) -> Seen {
+    let Some((namespace, name)) = target(inventory) else { return UNKNOWN };
     let condition = json!({
         "type": DISRUPTION_ALLOWED, "status": "False", "reason": "SyncFailed", "message": PROBE,
         "lastTransitionTime": Time(Timestamp::now()),
@@ -74,8 +97,7 @@ async fn fallback(client: &Client, inventory: &Inventory) -> Seen {
             _ => return (Health::Healthy, None),
         }
     }
-    // An earlier release answers only for a PDB that it serves.
-    if served.is_none() { UNKNOWN } else { broken("kube-apiserver got no answer from it in a dry run") }
+    broken("kube-apiserver got no answer from it in a dry run")
 }
 
 /// The guard admits the eviction of a guard pod that does not exist, and kube-apiserver then finds no such pod.

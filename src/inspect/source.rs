@@ -3,10 +3,7 @@
 use std::sync::LazyLock;
 
 use super::install::Install;
-use crate::{
-    cli::flags::Flags,
-    domain::rules::{Mode, Rules},
-};
+use crate::{cli::flags::Flags, domain::rules::Rules};
 
 pub enum Source {
     /// A cluster as it is, with daemonset-scale installed.
@@ -54,26 +51,16 @@ impl Source {
     }
 
     pub fn rules(&self) -> Rules {
-        self.rules_of(&self.supposed().or(self.install().flags.clone().unwrap_or_else(Flags::of_default_install)))
+        self.supposed().or(self.install().flags.clone().unwrap_or_default()).rules()
     }
 
     /// `None` if daemonset-scale is not installed, or its flags cannot be read.
     pub fn installed_rules(&self) -> Option<Rules> {
-        self.install().flags.as_ref().map(|flags| self.rules_of(flags))
-    }
-
-    fn rules_of(&self, flags: &Flags) -> Rules {
-        let rules = flags.rules();
-        if self.install().obstacle.is_some() { Rules { link: Mode::Off, ..rules } } else { rules }
+        self.install().flags.as_ref().map(Flags::rules)
     }
 
     /// Whether a server runs whose flags the caller cannot read.
     pub fn are_flags_unknown(&self) -> bool {
         matches!(self, Self::Live(Install { flags: None, .. }))
-    }
-
-    pub fn supposes_another_count(&self) -> bool {
-        let installed = self.installed_rules().map(|rules| rules.count_misscheduled);
-        self.supposed().count_misscheduled.is_some_and(|supposed| Some(supposed) != installed)
     }
 }

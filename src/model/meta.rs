@@ -3,7 +3,10 @@
 use std::{cmp::Ordering, collections::BTreeMap, marker::PhantomData};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 
 use super::{labels::Labels, resource::Resource};
 
@@ -66,6 +69,10 @@ pub struct Annotations {
     pub link: Option<String>,
     #[serde(rename = "daemonset-scale.io/nudged-at")]
     pub nudged_at: Option<String>,
+    #[serde(rename = "daemonset-scale.io/guarded-by")]
+    pub guarded_by: Option<Box<str>>,
+    #[serde(rename = "daemonset-scale.io/probe")]
+    pub probe: Option<IgnoredAny>,
     #[serde(rename = "daemonset-scale.io/guard-drains")]
     pub guard_drains: Option<Box<str>>,
     #[serde(rename = "daemonset-scale.io/min-replicas")]

@@ -81,8 +81,16 @@ impl Pdb {
 impl PdbStatus {
     /// The disruption controller's error, while the PDB is `SyncFailed`.
     pub fn sync_failure(&self) -> Option<&str> {
-        let condition = self.conditions.iter().find(|condition| condition.type_ == DISRUPTION_ALLOWED)?;
+        let condition = self.condition()?;
         (condition.reason == "SyncFailed").then_some(&condition.message)
+    }
+
+    pub fn message(&self) -> &str {
+        self.condition().map_or("", |condition| &condition.message)
+    }
+
+    fn condition(&self) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == DISRUPTION_ALLOWED)
     }
 }
 

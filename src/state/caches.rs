@@ -4,8 +4,6 @@ use tokio::time::Instant;
 
 use super::{
     changes::{Changes, Revisions},
-    counts::Counts,
-    departures::Departures,
     evictions::Evictions,
     guard_pods::GuardPods,
     pods::PodIndex,
@@ -13,17 +11,13 @@ use super::{
 };
 use crate::{
     cordon::Cordons,
-    domain::rules::Rules,
+    domain::{reservations::Reservations, rules::Rules},
     model::{ApiService, ConfigMap, DaemonSet, MutatingWebhooks, Node, Partial, Pdb},
 };
 
 #[derive(Clone, Default)]
 pub struct Settings {
     pub rules: Rules,
-    pub watches_pods: bool,
-    pub watches_nodes: bool,
-    /// Also with the guard off, if its rights remain. Its pods and reservations are then removed.
-    pub watches_guard: bool,
     /// Our own.
     pub namespace: String,
 }
@@ -40,10 +34,10 @@ pub struct Caches {
     pub(super) pods: PodIndex,
     pub(super) guard_pods: GuardPods,
     pub(super) reservations: Store<ConfigMap>,
-    pub(super) counts: Counts,
+    /// What that ConfigMap holds, if it can be read.
+    pub(super) reserved: Reservations,
     pub(super) cordons: Cordons,
     pub(super) evictions: Evictions,
-    pub(super) departures: Departures,
     pub(super) changes: Changes,
     pub(super) is_listing_pdbs: bool,
     /// A list misses the evictions that came and went before it, so only a newer view of the pods is safe.
@@ -57,21 +51,11 @@ impl Caches {
 
     pub fn is_fresh(&self) -> bool {
         let are_pods_newer = self.pdbs_listed_at.is_none_or(|listed| self.pods.freshness.was_current_at(listed));
-        self.can_serve_scales() && self.are_pods_and_nodes_fresh() && (are_pods_newer || !self.settings.watches_pods)
+        self.can_serve_scales() && self.pods.freshness.holds() && self.nodes.is_fresh() && are_pods_newer
     }
 
     pub fn can_serve_scales(&self) -> bool {
         (self.api_service.is_fresh() || self.webhooks.is_fresh()) && self.daemonsets.is_fresh() && self.pdbs.is_fresh()
-    }
-
-    pub(super) fn are_pods_and_nodes_fresh(&self) -> bool {
-        (self.pods.freshness.holds() || !self.settings.watches_pods)
-            && (self.nodes.is_fresh() || !self.settings.watches_nodes)
-    }
-
-    /// Unlinking is safe whatever the caches say, so this needs no fresh one.
-    pub fn unlinks_cordoned(&self) -> bool {
-        self.settings.rules.unlinks_cordoned()
     }
 
     pub fn settings(&self) -> &Settings {

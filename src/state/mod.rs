@@ -2,8 +2,6 @@
 
 mod caches;
 mod changes;
-mod counts;
-mod departures;
 mod evictions;
 #[cfg(test)]
 pub mod fixture;
@@ -56,31 +54,28 @@ impl Wakeups {
 impl State {
     pub fn start(client: &Client, settings: Settings, tasks: &mut Tasks) -> Self {
         let state = Self(watch::Sender::new(Caches::new(settings.clone())));
-        if settings.rules.is_webhook_only {
-            tasks.spawn("webhook watch", state.watch(client, Query::named(None, names::APP), Caches::apply_webhooks));
-        } else {
+        if settings.rules.has_api_service {
             let query = Query::named(None, names::API_SERVICE);
             tasks.spawn("APIService watch", state.watch(client, query, Caches::apply_api_service));
+        } else {
+            tasks.spawn("webhook watch", state.watch(client, Query::named(None, names::APP), Caches::apply_webhooks));
         }
         tasks.spawn("DaemonSet watch", state.watch(client, Query::default(), Caches::apply_daemonset));
         tasks.spawn("PDB watch", state.watch(client, Query::default(), Caches::apply_pdb));
-        if settings.watches_nodes {
-            tasks.spawn("node watch", state.watch(client, Query::default(), Caches::apply_node));
-        }
-        if settings.watches_guard {
+        tasks.spawn("node watch", state.watch(client, Query::default(), Caches::apply_node));
+        if settings.rules.guard_drains {
             let query = Query::named(Some(&settings.namespace), names::GUARD);
             tasks.spawn("watch of reservations", state.watch(client, query, Caches::apply_reservations));
         }
-        if settings.watches_pods {
-            let watch = state.watch(client, Query::default(), Caches::apply_pod);
-            let waiting = state.clone();
-            tasks.spawn("pod watch", async move {
-                // Its first list then covers the PDBs that exist now.
-                waiting.until(|caches| caches.pdbs().is_some()).await;
-                watch.await
-            });
-            tasks.spawn("listing of new PDBs' pods", state.clone().list_for_new_pdbs(client.clone()));
-        }
+
+        let watch = state.watch(client, Query::default(), Caches::apply_pod);
+        let waiting = state.clone();
+        tasks.spawn("pod watch", async move {
+            // Its first list then covers the PDBs that exist now.
+            waiting.until(|caches| caches.pdbs().is_some()).await;
+            watch.await
+        });
+        tasks.spawn("listing of new PDBs' pods", state.clone().list_for_new_pdbs(client.clone()));
         state
     }
 
@@ -169,12 +164,7 @@ impl State {
     fn edit<T: Default>(&self, edit: impl FnOnce(&mut Caches) -> T) -> T {
         let mut outcome = T::default();
         self.0.send_if_modified(|caches| {
-            let links = caches.changes.revisions.links;
             outcome = edit(caches);
-            // That revision also grows whenever a DaemonSet's pod comes, goes or is bound.
-            if caches.changes.revisions.links != links || !caches.are_pods_and_nodes_fresh() {
-                caches.counts.clear();
-            }
             std::mem::take(&mut caches.changes.has_news)
         });
         outcome

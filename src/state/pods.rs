@@ -72,6 +72,10 @@ impl PodIndex {
         self.namespaces.iter().flat_map(|(name, within)| within.groups.values().map(move |group| (&**name, group)))
     }
 
+    pub fn groups_in(&self, namespace: &str) -> impl Iterator<Item = &PodGroup> {
+        self.namespaces.get(namespace).into_iter().flat_map(|namespace| namespace.groups.values())
+    }
+
     pub fn group_of(&self, namespace: &str, pod: &str) -> Option<&PodGroup> {
         self.namespaces.get(namespace)?.group_of(pod)
     }

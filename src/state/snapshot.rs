@@ -14,10 +14,8 @@ use crate::{
     cordon::Cordons,
     domain::{
         coverage::{Cluster, Coverage},
-        guard,
-        pod_group::PodGroup,
-        rules::{DO_NOTHING, Rules},
-        scale::{self, Census},
+        reservations::Reservations,
+        rules::{DO_NOTHING, Rules, asks_for_guard},
     },
     model::{ApiService, ConfigMap, DaemonSet, Meta, Nodes, OwnerReference, Pdb},
 };
@@ -29,13 +27,6 @@ impl Caches {
     /// `None` while any cache may be stale.
     pub fn snapshot(&self) -> Option<Snapshot<'_>> {
         self.is_fresh().then_some(Snapshot(self))
-    }
-
-    /// The Scale's `spec.replicas`. `None` if it depends on a cache that may be stale.
-    pub fn replicas(&self, daemonset: &DaemonSet) -> Option<i32> {
-        let is_known =
-            self.are_pods_and_nodes_fresh() || !scale::needs_census(daemonset, self.settings.rules.count_misscheduled);
-        is_known.then(|| Snapshot(self).replicas(daemonset))
     }
 }
 
@@ -54,25 +45,11 @@ impl Cluster for Snapshot<'_> {
     }
 
     fn nodes(&self) -> Option<&Nodes> {
-        self.0.settings.watches_nodes.then(|| self.0.nodes.by_name())
+        Some(self.0.nodes.by_name())
     }
 
-    fn pods_of(&self, daemonset: &DaemonSet) -> Vec<&PodGroup> {
-        self.pods().owned_by(&daemonset.metadata.namespace, &daemonset.metadata.uid)
-    }
-
-    fn replicas(&self, daemonset: &DaemonSet) -> i32 {
-        let count_misscheduled = self.0.settings.rules.count_misscheduled;
-        if !scale::needs_census(daemonset, count_misscheduled) {
-            return scale::desired(daemonset);
-        }
-        let just_left =
-            Vec::from_iter(self.0.departures.of(&daemonset.metadata.uid, Timestamp::now()).map(|(node, _)| node));
-        self.0.counts.get_or_count(&daemonset.metadata, just_left.len(), || {
-            let mut census = Census::of(&self.pods_of(daemonset));
-            census.occupied.extend(&just_left);
-            census.replicas(daemonset, count_misscheduled, self.nodes())
-        })
+    fn reservations(&self) -> &Reservations {
+        &self.0.reserved
     }
 
     fn evictions(&self, namespace: &str) -> Option<&HashMap<String, Timestamp>> {
@@ -106,13 +83,13 @@ impl<'a> Snapshot<'a> {
     }
 
     /// It can be old, so only a write on its version may act on it.
-    pub fn reservations(self) -> Option<&'a ConfigMap> {
+    pub fn guard_config_map(self) -> Option<&'a ConfigMap> {
         self.0.reservations.all().next()
     }
 
     pub fn has_guard_annotations(self) -> bool {
         let objects = self.pdbs().all().map(|it| &it.metadata).chain(self.daemonsets().all().map(|it| &it.metadata));
-        objects.filter(|it| guard::is_annotated(it)).any(|it| self.rules().guards(&it.namespace))
+        objects.filter(|it| asks_for_guard(it)).any(|it| self.rules().guards(&it.namespace))
     }
 
     /// The PDBs that the drain guard protects.
@@ -128,15 +105,9 @@ impl<'a> Snapshot<'a> {
         Ok(Coverage::of(self, pdb, self.pods().selected_by(&pdb.metadata.namespace, &pdb.metadata.name)?))
     }
 
-    /// When the sum of a PDB's scales may next fall with no event.
-    pub fn next_recount(self, coverage: &Coverage, now: Timestamp) -> Option<Timestamp> {
-        let departures = coverage.daemonsets.iter().flat_map(|pods| self.0.departures.of(&pods.owner.uid, now));
-        departures.map(|(_, until)| until).min()
-    }
-
     /// Whether pods on this node go without a link, because it is cordoned.
     pub fn is_kept_unlinked(self, node: Option<&str>) -> bool {
-        self.rules().unlinks_cordoned() && node.is_some_and(|node| self.cordons().is_cordoned(node))
+        self.rules().links() && node.is_some_and(|node| self.cordons().is_cordoned(node))
     }
 
     /// Whether the linker could link this pod before a cordon that arrives now is stored.

@@ -6,8 +6,8 @@ use tokio::time::Instant;
 use super::{caches::Caches, snapshot::Snapshot};
 use crate::{
     client::watcher::Event,
-    domain::{coverage::Cluster, pod_group::PodGroup, scale},
-    model::{ApiService, ConfigMap, DaemonSet, Labels, MutatingWebhooks, Node, ObjectRef, Partial, Pdb, Pod},
+    domain::{coverage::Cluster, pod_group::PodGroup, reservations, scale},
+    model::{ApiService, ConfigMap, DaemonSet, MutatingWebhooks, Node, ObjectRef, Partial, Pdb, Pod},
 };
 
 impl Caches {
@@ -35,7 +35,6 @@ impl Caches {
 
     pub(super) fn apply_daemonset(&mut self, event: Event<DaemonSet>) {
         let change = self.daemonsets.apply(event);
-        change.old.iter().for_each(|old| self.counts.remove(&old.metadata.uid));
         if change.alters(|it| &it.metadata.annotations.min_replicas) {
             self.changes.floors();
         }
@@ -44,12 +43,7 @@ impl Caches {
         }
         let alters_links = change.alters(|it| (&it.metadata.uid, &it.metadata.annotations.link));
         let alters_scale = change.alters(|it| {
-            (
-                it.metadata.generation,
-                scale::floor(it),
-                it.status.desired_number_scheduled,
-                it.status.number_misscheduled,
-            )
+            (it.metadata.generation, scale::floor(it), scale::desired(it), &it.metadata.annotations.guard_drains)
         });
         if !alters_links && !alters_scale {
             return;
@@ -75,9 +69,6 @@ impl Caches {
         let change = self.pdbs.apply(event);
         let Some(meta) = change.object().map(|pdb| &pdb.metadata) else { return };
         self.changes.pdb(&meta.namespace, &meta.name);
-        if !self.settings.watches_pods {
-            return;
-        }
         if let Some(new) = &change.new {
             self.evictions.note(change.old.as_deref(), new, Timestamp::now());
         }
@@ -85,10 +76,12 @@ impl Caches {
             self.changes.guard();
         }
         let rules = &self.settings.rules;
-        let tracked = change.new.as_deref().filter(|pdb| rules.concerns(pdb) || rules.guards(&meta.namespace));
+        let tracked = change.new.as_deref().filter(|pdb| rules.serves(pdb) || rules.guards(&meta.namespace));
         let selector = tracked.and_then(|pdb| pdb.spec.selector.as_ref());
         self.pods.track(&meta.namespace, &meta.name, selector, &mut self.changes);
-        if selector.is_some() && change.alters(|pdb| &pdb.metadata.annotations.link) {
+        if selector.is_some()
+            && change.alters(|pdb| (&pdb.metadata.annotations.link, pdb.metadata.annotations.nudged_at.is_some()))
+        {
             self.changes.links();
         }
     }
@@ -104,44 +97,39 @@ impl Caches {
     }
 
     pub(super) fn apply_reservations(&mut self, event: Event<ConfigMap>) {
-        if self.reservations.apply(event).object().is_some() {
+        let change = self.reservations.apply(event);
+        if change.object().is_some() {
+            self.reserved = change.new.and_then(|stored| reservations::read(&stored).ok()).unwrap_or_default();
             self.changes.guard();
+            self.changes.all_pdbs();
         }
     }
 
-    pub(super) fn apply_node(&mut self, mut event: Event<Node>) {
-        let needs_labels = self.settings.rules.count_misscheduled || self.settings.rules.guard_drains;
-        match &mut event {
-            Event::Init => self.cordons.forget_nodes(),
-            Event::Apply(node) if !needs_labels => node.metadata.labels = Labels::default(),
-            _ => {}
+    pub(super) fn apply_node(&mut self, event: Event<Node>) {
+        if matches!(event, Event::Init) {
+            self.cordons.forget_nodes();
         }
         let change = self.nodes.apply(event);
         let Some(name) = change.object().map(|node| &node.metadata.name) else { return };
         if change.alters(|node| (&node.metadata.uid, &node.metadata.labels, &node.spec, node.is_being_removed())) {
-            self.counts.clear();
             self.changes.guard();
-            // A floor counts the pods on deleted nodes in every install.
-            if self.settings.rules.count_misscheduled || change.alters(|_| ()) {
-                self.changes.all_pdbs();
-            }
+            self.changes.all_pdbs();
         }
 
         let is_cordoned = change.new.as_ref().is_some_and(|node| node.spec.unschedulable);
-        if self.cordons.note_node(name, is_cordoned) && self.settings.rules.unlinks_cordoned() {
+        if self.cordons.note_node(name, is_cordoned) && self.settings.rules.links() {
             self.changes.links();
         }
     }
 
     pub(super) fn apply_pod(&mut self, event: Event<Pod>) {
         self.pods.freshness.observe(&event);
-        self.note_departure(&event);
-        if self.settings.watches_guard && self.guard_pods.apply(&event, &self.settings.namespace) {
+        if self.settings.rules.guard_drains && self.guard_pods.apply(&event, &self.settings.namespace) {
             self.changes.guard();
         }
         match event {
             Event::Init => self.pods.reset(),
-            Event::Apply(pod) if self.settings.rules.unlinks_cordoned() && self.pods.freshness.holds() => {
+            Event::Apply(pod) if self.settings.rules.links() && self.pods.freshness.holds() => {
                 self.put_and_hold(pod);
             }
             Event::Apply(pod) => self.pods.put(pod, &mut self.changes),
@@ -149,23 +137,8 @@ impl Caches {
                 self.evictions.note_deleted(&metadata);
                 self.pods.remove(&metadata.namespace, &metadata.name, &mut self.changes);
             }
-            Event::Confirmed(_) => {
-                self.cordons.expire_holds();
-                self.departures.expire(Timestamp::now());
-            }
+            Event::Confirmed(_) => self.cordons.expire_holds(),
             Event::Interrupted => {}
-        }
-    }
-
-    /// A linked pod leaves its DaemonSet's count only when it is deleted, or its owners change.
-    fn note_departure(&mut self, event: &Event<Pod>) {
-        let (Event::Apply(pod) | Event::Delete(pod)) = event else { return };
-        if let Some(before) = self.pods.group_of(&pod.metadata.namespace, pod.name())
-            && before.is_linked()
-            && (matches!(event, Event::Delete(_)) || before.shape.owners != pod.metadata.owner_references)
-            && let Some((daemonset, node)) = before.daemonset().zip(pod.spec.node_name.as_deref())
-        {
-            self.departures.note(&daemonset.uid, node, Timestamp::now());
         }
     }
 

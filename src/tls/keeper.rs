@@ -52,10 +52,8 @@ pub async fn start(config: CertConfig, lifetime: Duration, serving: Serving, tas
     if config.has_api_service {
         notify_of::<ApiService>(&config, Query::named(None, names::API_SERVICE), &changed, tasks);
     }
-    if config.has_mutating_webhooks {
-        notify_of::<MutatingWebhooks>(&config, Query::named(None, names::APP), &changed, tasks);
-    }
-    for name in &config.validating_webhooks {
+    notify_of::<MutatingWebhooks>(&config, Query::named(None, names::APP), &changed, tasks);
+    for name in config.validating_webhooks {
         notify_of::<ValidatingWebhooks>(&config, Query::named(None, name), &changed, tasks);
     }
     let policy = Policy { host: format!("{}.{}.svc", names::APP, config.namespace), lifetime };
@@ -147,10 +145,8 @@ impl Keeper {
             let patch = Patch::Merge(json!({"spec": {"caBundle": wanted}}));
             publication = self.set::<ApiService>(names::API_SERVICE, patch).await?;
         }
-        if self.config.has_mutating_webhooks {
-            publication = publication.max(self.publish_to_webhooks::<true>(names::APP, &wanted).await?);
-        }
-        for name in &self.config.validating_webhooks {
+        publication = publication.max(self.publish_to_webhooks::<true>(names::APP, &wanted).await?);
+        for name in self.config.validating_webhooks {
             publication = publication.max(self.publish_to_webhooks::<false>(name, &wanted).await?);
         }
         Ok(publication)

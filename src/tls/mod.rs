@@ -53,9 +53,8 @@ pub struct CertConfig {
     pub client: Client,
     pub namespace: String,
     pub has_api_service: bool,
-    pub has_mutating_webhooks: bool,
     /// The names of those configurations.
-    pub validating_webhooks: Vec<&'static str>,
+    pub validating_webhooks: &'static [&'static str],
 }
 
 impl Options {

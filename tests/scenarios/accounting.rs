@@ -84,7 +84,7 @@ fn pods_that_are_missing_pending_or_terminating_are_named() {
 }
 
 #[test]
-fn dead_nodes_make_it_wider_than_its_limit() {
+fn dead_nodes_use_it_up_and_a_tainted_one_changes_nothing() {
     let mut scene = own(0);
     let nodes = pool(&scene, "big", 24, json!({}));
     enter(&mut scene, "dead-nodes", "big");
@@ -92,10 +92,8 @@ fn dead_nodes_make_it_wider_than_its_limit() {
     nodes[..3].iter().for_each(|node| scene.kill_node(node));
     scene.set_taints(&nodes[3], json!([{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]));
     eventually("the count", 20, || scene.resync("agent")["desiredNumberScheduled"].int());
-    let findings = await_findings(&scene, "DeadNodes WiderThanLimit", [20, 21, 19, 2]);
-    assert_eq!([findings[0]["pods"].items().len(), findings[1]["pods"].items().len()], [3, 4]);
-    assert_has(findings[1]["remedy"].text(), "--count-misscheduled");
-    eventually("the metric", 1.0, || scene.leader().metric("budgets_too_wide"));
+    let findings = await_findings(&scene, "DeadNodes", [24, 21, 22, 0]);
+    assert_eq!(findings[0]["pods"].items().len(), 3);
     let explained = scene.cli("explain ds/agent -n big").success();
     assert_has(&explained, "Pods: 24, of which 21 healthy");
     assert!(!explained.contains("To tolerate"), "{explained}");
@@ -108,7 +106,7 @@ fn generated_scenes_are_accounted_for() {
     for seed in 0..5 {
         let (scene, mut rng) = (shared(8), Rng::with_seed(seed));
         scene.daemonset("agent", 8, json!({}));
-        let most = rng.i64(2..6);
+        let most = rng.i64(2..5);
         scene.budget("agent", json!({"maxUnavailable": most}));
         eventually("linked pods", 8, || scene.linked("agent"));
         let mut expected = BTreeMap::<String, BTreeSet<String>>::new();
@@ -122,11 +120,13 @@ fn generated_scenes_are_accounted_for() {
                 }
                 1 => {
                     scene.set_taints(&node, json!([{"key": "busy", "effect": "NoSchedule"}]));
-                    &["Misscheduled"]
+                    scale -= 1;
+                    &[]
                 }
                 2 => {
                     scene.kill_node(&node);
-                    &["Misscheduled", "DeadNode"]
+                    scale -= 1;
+                    &["DeadNode"]
                 }
                 3 => {
                     scene.admin.merge(&pod_path(&pod), &json!({"metadata": {"finalizers": ["example.com/hold"]}}));
@@ -136,18 +136,19 @@ fn generated_scenes_are_accounted_for() {
                 }
                 4 => {
                     scene.admin.delete(&format!("/api/v1/nodes/{node}"));
-                    &["DeletedNode"]
+                    scale -= 1;
+                    &[]
                 }
                 _ => &[],
             };
             for cause in causes {
                 expected.entry((*cause).into()).or_default().insert(pod.name().into());
-                *(if ["Misscheduled", "DeletedNode"].contains(cause) { &mut scale } else { &mut healthy }) -= 1;
+                healthy -= 1;
             }
         }
-        let desired = (scale - most).max(0);
+        let desired = 8 - most;
         eventually("the count", scale, || scene.resync("agent")["desiredNumberScheduled"].int());
-        scene.await_numbers("agent", [scale, healthy, desired, (healthy - desired).max(0)]);
+        scene.await_numbers("agent", [8, healthy, desired, (healthy - desired).max(0)]);
 
         let report = wait_for("the served count", || {
             Some(check(&scene, "-o json").json()).filter(|it| it["verdict"] == "Healthy").ok_or(seed)
@@ -168,5 +169,5 @@ fn generated_scenes_are_accounted_for() {
         held.iter().for_each(|pod| drop(scene.admin.merge(&pod_path(pod), &json!({"metadata": {"finalizers": null}}))));
         seen.extend(expected.into_keys());
     }
-    assert_eq!(seen.len(), 5, "{seen:?}");
+    assert_eq!(seen.len(), 3, "{seen:?}");
 }

@@ -6,12 +6,11 @@ use testbed::{
     objects::{merged, workload},
 };
 
-use crate::{COUNTING, HANDS_OFF, bare, check, shared, shared_with};
+use crate::{HANDS_OFF, check, shared, shared_with};
 
 const PDBS: [&str; 4] = ["integer", "mixed", "opted-out", "plain"];
 
-/// For each of [`PDBS`], the pods that it expects, or `None` if it is `SyncFailed`.
-fn assert_agreement(scene: &Scene, expected: [Option<i64>; 4]) {
+fn assert_agreement(scene: &Scene) {
     for name in PDBS {
         scene.daemonset(name, 4, json!({}));
     }
@@ -27,17 +26,15 @@ fn assert_agreement(scene: &Scene, expected: [Option<i64>; 4]) {
     scene.set_cordoned("worker-0", true);
     scene.set_tainted("worker-1", true, "plain");
     scene.set_ready(&scene.pods("plain")[0], false);
-    eventually("what the PDBs expect", expected, || {
+    eventually("what the PDBs expect", [4, 6, 4, 4].map(Some), || {
         PDBS.map(|name| {
             scene.resync(name);
             scene.numbers(name).map(|numbers| numbers[0])
         })
     });
 
-    let foreseen = |budget: &Value| match budget["state"].text() {
-        "SyncFailed" => budget["withScale"].is_null(),
-        _ => budget["withScale"] == budget["now"] && budget["podsLinked"] == budget["podsToLink"],
-    };
+    let foreseen =
+        |budget: &Value| budget["withScale"] == budget["now"] && budget["podsLinked"] == budget["podsToLink"];
     eventually("the PDBs that check foresees", PDBS, || {
         let report = check(scene, "-o json").json();
         Vec::from_iter(
@@ -48,27 +45,15 @@ fn assert_agreement(scene: &Scene, expected: [Option<i64>; 4]) {
 
 #[test]
 fn by_default() {
-    assert_agreement(&shared(4), [Some(4), Some(5), None, Some(3)]);
-}
-
-#[test]
-fn counting_misscheduled_pods() {
-    assert_agreement(&shared_with(COUNTING, 4), [Some(4), Some(6), None, Some(4)]);
+    assert_agreement(&shared(4));
 }
 
 #[test]
 fn hands_off() {
-    assert_agreement(&shared_with(HANDS_OFF, 4), [Some(4), Some(5), Some(3), Some(3)]);
+    assert_agreement(&shared_with(HANDS_OFF, 4));
 }
 
 #[test]
 fn webhook_only() {
-    assert_agreement(&shared_with(crate::RECOMMENDED, 4), [Some(4), Some(6), Some(4), Some(4)]);
-}
-
-#[test]
-fn read_only() {
-    let scene = bare(4);
-    scene.install("manifests/overlays/read-only");
-    assert_agreement(&scene, [Some(4), None, None, None]);
+    assert_agreement(&shared_with(crate::WEBHOOK_ONLY, 4));
 }

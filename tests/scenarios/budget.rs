@@ -3,7 +3,10 @@
 use std::{net::TcpListener, time::Instant};
 
 use serde_json::json;
-use testbed::{DISRUPTION_CONTROLLER, Json, eventually, holds_for, objects::workload};
+use testbed::{
+    DISRUPTION_CONTROLLER, Json, eventually, holds_for,
+    objects::{numbers, workload},
+};
 
 use crate::{assert_has, bare, rows, shared};
 
@@ -111,10 +114,9 @@ fn the_budget_follows_the_count_and_then_we_rest() {
     scene.remove_node(&node);
     scene.await_agent(3);
 
-    // A taint changes the count and no pod, so only a nudge can wake the disruption controller.
-    scene.set_tainted("worker-0", true, "agent");
-    scene.await_numbers("agent", [2, 3, 1, 2]);
-    scene.set_tainted("worker-0", false, "agent");
+    scene.set_floor("agent", 4);
+    scene.await_numbers("agent", [4, 3, 3, 0]);
+    scene.set_floor("agent", 0);
     scene.await_agent(3);
     let budget = scene.get("poddisruptionbudgets/agent");
     assert_eq!(budget["metadata"]["generation"], 1, "the spec is never written");
@@ -151,8 +153,8 @@ fn nudges_leave_a_slow_controller_time_to_write() {
 
     let started = Instant::now();
     let before = scene.our_writes("poddisruptionbudgets");
-    scene.set_tainted("worker-0", true, "agent");
-    scene.await_numbers("agent", [2, 3, 1, 2]);
+    scene.set_floor("agent", 4);
+    scene.await_numbers("agent", [4, 3, 3, 0]);
     let nudges = (scene.our_writes("poddisruptionbudgets") - before) as u64;
     let took = started.elapsed();
     assert!((1..=took.as_secs() + 3).contains(&nudges), "{nudges} nudges in {took:?}");
@@ -166,8 +168,8 @@ fn a_budget_over_a_deployment_too_follows_the_count() {
     scene.create("deployments", &testbed::objects::merged(workload("web"), json!({"spec": {"replicas": 4}})));
     scene.budget("all", json!({"maxUnavailable": 1, "selector": {}}));
     scene.await_numbers("all", [7, 7, 6, 1]);
-    scene.set_tainted("worker-0", true, "agent");
-    scene.await_numbers("all", [6, 7, 5, 2]);
+    scene.set_floor("agent", 4);
+    scene.await_numbers("all", [8, 7, 7, 0]);
 }
 
 #[test]
@@ -188,5 +190,5 @@ fn rollouts_pass_with_no_failed_moment() {
     }
     crate::assert_never_failed(&states);
     let states = states.states();
-    assert!(states.iter().all(|state| state["status"]["expectedPods"] == 5));
+    assert!(states.iter().all(|state| state["status"]["expectedPods"] == 5 && numbers(state)[3] <= 1));
 }

@@ -9,7 +9,7 @@ use testbed::{
     tap::Fault,
 };
 
-use crate::{COUNTING, RECOMMENDED, assert_has, check, codes, shared, shared_with};
+use crate::{WEBHOOK_ONLY, assert_has, check, codes, shared, shared_with};
 
 fn set_status(scene: &Scene, pod: &Value, status: Value) {
     scene.admin.merge(&format!("{}/status", pod_path(pod)), &json!({"status": status}));
@@ -52,7 +52,7 @@ fn unhealthy_pods_are_grouped_by_what_the_kubelet_reports() {
 
 #[test]
 fn a_deleted_node_is_said_to_end_by_itself() {
-    let scene = shared_with(COUNTING, 3);
+    let scene = shared(3);
     scene.budgeted_agent(3);
     scene.set_ready(&scene.pods_on("worker-0")[0], false);
     scene.admin.delete("/api/v1/nodes/worker-0");
@@ -101,7 +101,7 @@ fn a_policy_that_came_after_the_link_is_foreseen_and_unsafe_specs_are_found() {
 
 #[test]
 fn a_webhook_is_healthy_only_when_it_is_seen_to_work() {
-    let scene = shared_with(RECOMMENDED, 1);
+    let scene = shared_with(WEBHOOK_ONLY, 1);
     scene.guarded_agent(1, json!({"maxUnavailable": 1}));
     let health = |flags| {
         let mut report = check(&scene, &format!("-o json {flags}")).json();

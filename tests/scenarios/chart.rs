@@ -55,13 +55,7 @@ fn the_kustomize_files_are_what_the_chart_renders() {
     let scratch = tempfile::tempdir().unwrap();
     let target = if std::env::var_os("REGENERATE").is_some() { root() } else { scratch.path() };
     run(Command::new(root().join("scripts/render")).arg(target).env("HELM", Tool::helm().path())).success();
-    for folder in [
-        "apiservice",
-        "manifests/base",
-        "manifests/components/guard-drains",
-        "manifests/overlays/hands-off",
-        "manifests/overlays/webhook-only",
-    ] {
+    for folder in ["apiservice", "manifests/base", "manifests/overlays/hands-off", "manifests/overlays/webhook-only"] {
         for file in fs::read_dir(target.join(folder)).unwrap().map(|entry| entry.unwrap().path()) {
             let committed = root().join(folder).join(file.file_name().unwrap());
             assert!(
@@ -72,13 +66,8 @@ fn the_kustomize_files_are_what_the_chart_renders() {
     }
     for (folder, values) in [
         ("manifests", ""),
-        ("manifests/overlays/read-only", "link: off"),
-        ("manifests/overlays/hands-off", "{link: off, fallback: all}"),
-        ("manifests/overlays/count-misscheduled", "countMisscheduled: true"),
-        ("manifests/overlays/hands-off-count-misscheduled", "{link: off, fallback: all, countMisscheduled: true}"),
-        ("manifests/overlays/guard-drains", "{countMisscheduled: true, guardDrains: true}"),
-        ("manifests/overlays/webhook-only", "{link: off, fallback: all, apiService: {enabled: false}}"),
-        ("manifests/overlays/recommended", include_str!("../../manifests/chart/values-recommended.yaml")),
+        ("manifests/overlays/hands-off", "link: off"),
+        ("manifests/overlays/webhook-only", "apiService: {enabled: false}"),
         ("manifests/overlays/owner-references-permission", "ownerReferencesPermissionEnforcement: true"),
     ] {
         let mut kustomized = objects(&run(kubectl().args(["kustomize", folder])).success());
@@ -95,12 +84,15 @@ fn bad_values_are_refused_by_name() {
         ("replica: 3", "replica"),
         ("tls: {typ: secret}", "typ"),
         ("link: sometimes", "link"),
-        ("fallback: always", "fallback"),
+        ("fallback: all", "fallback"),
+        ("countMisscheduled: true", "countMisscheduled"),
+        ("unlinkCordoned: true", "unlinkCordoned"),
+        ("guardOwnerReferences: true", "guardOwnerReferences"),
+        ("linkOnCreate: false", "linkOnCreate"),
+        ("apiService: {enabled: null}", "enabled"),
         ("namespaces: {include: [\"a'] || true || ['\"]}", "include"),
         ("listenAddress:", "listenAddress"),
         ("log: {level: null}", "level"),
-        ("apiService: {enabled: false}", "needs link=off and fallback=all"),
-        ("{apiService: {enabled: false}, link: off}", "needs link=off and fallback=all"),
         ("hostNetwork: true", "the kubelet listens on 10250"),
         ("tls: {type: secret, secret: {name: s}}", "tls.secret.caBundle"),
         ("tls: {type: secret, secret: {caBundle: \"-----BEGIN CERTIFICATE-----\\nx\"}}", "tls.secret.name"),
@@ -190,16 +182,17 @@ fn helm_installs_upgrades_and_uninstalls_under_restricted_pod_security() {
     let bundle = scene.ca_bundle();
 
     let states = scene.admin.record(API_SERVICE.rsplit_once('/').unwrap().0);
-    helm_install(&scene, "addons", "--set countMisscheduled=true,ports.api=9443");
-    scene.await_numbers("agent", [3, 3, 2, 1]);
+    helm_install(&scene, "addons", "--set link=opt-in,ports.api=9443");
+    eventually("linked pods", 0, || scene.linked("agent"));
     assert!(scene.ca_bundle() == bundle && states.states().iter().all(|state| state["spec"]["caBundle"].is_string()));
-    assert_eq!(scene.cli("check -o json").json()["install"]["countMisscheduled"], true);
+    assert_eq!(scene.cli("check -o json").json()["install"]["link"], "opt-in");
 
+    helm_install(&scene, "addons", "--set link=all");
+    scene.await_agent(3);
     helm_install(&scene, "addons", "--set link=off");
     assert_eq!(owners(&scene, "agent"), original, "turning the link off unlinks");
     helm_install(&scene, "addons", "--set link=all");
-    scene.await_numbers("agent", [2, 3, 1, 2]);
-    eventually("linked pods", 3, || scene.linked("agent"));
+    scene.await_agent(3);
 
     scene.helm("uninstall daemonset-scale -n addons").success();
     assert_nothing_left(&scene, &original);

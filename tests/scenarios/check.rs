@@ -36,14 +36,18 @@ fn it_works_before_during_and_after_a_healthy_install() {
     let (code, mut healthy) = (healthy.code, healthy.json());
     assert!(healthy["install"]["certificateExpiry"].take().is_string());
     let install = json!({"apiService": "Healthy", "webhook": "Healthy", "certificateExpiry": null, "link": "all",
-        "flagsKnown": true, "fallback": "linked", "unlinkCordoned": true, "includeNamespaces": [], "excludeNamespaces": [],
-        "countMisscheduled": false, "podsLeftLinked": 0});
+        "flagsKnown": true, "guardDrains": true, "evictionCheck": "Healthy", "includeNamespaces": [], "excludeNamespaces": [],
+        "podsLeftLinked": 0});
+    let guard = json!({"webhook": "Healthy", "budgets": [], "reservations": [], "unguardedNodes": []});
     let budget = json!({"namespace": scene.namespace, "name": "agent", "daemonSets": ["agent"], "limit": {"maxUnavailable": "30%"},
         "state": "Synced", "now": predicted, "withScale": predicted, "podsLinked": 5, "podsToLink": 5,
         "needsScale": true, "leftOut": false, "usesFallback": false, "accounting": {"limitAllows": 2, "causes": []}});
     assert_eq!(
         (code, healthy),
-        (0, json!({"verdict": "Healthy", "install": install, "budgets": [budget], "findings": [], "unseen": []}))
+        (
+            0,
+            json!({"verdict": "Healthy", "install": install, "budgets": [budget], "guard": guard, "findings": [], "unseen": []})
+        )
     );
     assert!(rows(&scene.cli("check -A").success())[1].starts_with(&format!("{} agent", scene.namespace)));
     let as_plugin = r#"cd "$HOME/bin"; ln -s daemonset-scale kubectl-daemonset_scale; kubectl daemonset-scale check"#;
@@ -51,7 +55,7 @@ fn it_works_before_during_and_after_a_healthy_install() {
 
     scene.begin_outage();
     scene.admin.delete(WEBHOOK);
-    eventually("the findings", "APIServiceUnavailable WebhookBroken", || {
+    eventually("the findings", "APIServiceUnavailable WebhookBroken EvictionCheckBroken GuardWebhookBroken", || {
         codes(&check(&scene, "-o json").json(), "install").join(" ")
     });
     assert_eq!(check(&scene, "").code, 1);
@@ -65,11 +69,6 @@ fn it_warns_of_each_trap() {
     for name in ["blocked", "twice", "batch", "unready", "caught", "typo"] {
         scene.daemonset(name, 2, json!({}));
     }
-    scene.daemonset(
-        "scratch",
-        2,
-        json!({"spec": {"template": {"spec": {"volumes": [{"name": "v", "emptyDir": {}}]}}}}),
-    );
     let job = testbed::objects::merged(template("job"), json!({"spec": {"restartPolicy": "Never"}}));
     scene.create("jobs", &json!({"metadata": {"name": "job"}, "spec": {"template": job}}));
     scene.create("deployments", &workload("web"));
@@ -77,20 +76,18 @@ fn it_warns_of_each_trap() {
     scene.merge("daemonsets/typo", json!({"metadata": {"annotations": {"daemonset-scale.io/link": "\u{1b}[31myes"}}}));
     let traps = [
         ("blocked", json!({"minAvailable": "51%"}), "NeverAllows"),
-        ("scratch", one(), ""),
         ("twice", one(), "TwoBudgets"),
         ("again", both("twice", "twice"), "TwoBudgets"),
         ("batch", both("batch", "job"), "SyncFailed OwnerWithoutScale"),
         ("unready", one(), "UnreadyPods"),
         ("web", both("web", "caught"), "MixedOwners"),
-        ("typo", one(), "SyncFailed UnknownAnnotationValue"),
+        ("typo", one(), "UnknownAnnotationValue"),
     ];
     traps.iter().for_each(|(name, spec, _)| scene.budget(name, spec.clone()));
     eventually("the findings", traps.each_ref().map(|(.., found)| *found), || {
         let report = check(&scene, "-o json").json();
         traps.each_ref().map(|(name, ..)| codes(&report, &format!("/{name}")).join(" "))
     });
-    assert_eq!(codes(&check(&scene, "-o json --unlink-cordoned=false").json(), "/scratch"), ["EmptyDir"]);
     let text = check(&scene, "").stdout;
     assert_has(&text, "pods of Deployment web and of DaemonSet caught");
     assert_has(&text, "pods of Job job, with no scale");

@@ -40,7 +40,7 @@ fn it_says_which_pdbs_need_us_and_what_is_wrong_with_them() {
         ("open", json!({"maxUnavailable": "100%"}), "ProtectsNothing"),
         ("mixed", both(["mixed", "web"]), "MixedOwners"),
         ("batch", both(["batch", "nightly"]), "OwnerWithoutScale"),
-        ("out", json!({"maxUnavailable": 1}), "WouldFail"),
+        ("out", json!({"maxUnavailable": 1}), ""),
     ];
     let mut items = vec![
         typed("Deployment", workload("web")),
@@ -59,10 +59,9 @@ fn it_says_which_pdbs_need_us_and_what_is_wrong_with_them() {
     let outcome = check_input(&list, "-o json");
     let report = outcome.json();
     traps.iter().for_each(|(name, _, found)| assert_eq!(codes(&report, &format!("/{name}")).join(" "), *found));
-    assert_eq!(
-        [outcome.code, check_input(&list, "--ignore-left-out").code, check_input(&list, "--fallback all").code],
-        [1, 0, 0]
-    );
+    let left_out =
+        ["", " --ignore-left-out"].map(|more| check_input(&list, &format!("--exclude-namespaces=default{more}")).code);
+    assert_eq!((outcome.code, left_out), (0, [1, 0]));
     assert_eq!(
         rows(&check_input(&list, "-n x fine counted").success())[..3],
         [

@@ -31,10 +31,13 @@ fn a_mistake_gets_one_line_that_names_it() {
     for (arguments, cause) in [
         ("serve --link sometimes", "possible values: all, opt-in, off"),
         ("serve --listen nowhere", "--listen"),
-        ("serve --count-mischeduled", "--count-misscheduled"),
+        ("serve --gaurd-drains", "--guard-drains"),
+        ("serve --count-misscheduled", "'--count-misscheduled'"),
+        ("serve --fallback=all", "'--fallback'"),
+        ("serve --api-service=false --link=all", "leave --link out"),
         ("serve --tls-cert-file a", "--tls-private-key-file"),
         ("serve --cert-lifetime 1s", "between 10s and 100 years"),
-        ("serve --unlink-cordoned", "needs --fallback"),
+        ("serve --unlink-cordoned", "'--unlink-cordoned'"),
         ("serve --exclude-namespaces a,B", "lower-case letters"),
         ("explain", "<NAME>"),
         ("explain deploy/web", "give ds/NAME, pdb/NAME or node/NAME"),
@@ -60,7 +63,7 @@ fn a_mistake_gets_one_line_that_names_it() {
 #[test]
 fn completions_cover_the_commands() {
     for shell in ["bash", "zsh", "fish"] {
-        assert_has(&run(Command::new(options().binary).args(["completions", shell])).success(), "count-misscheduled");
+        assert_has(&run(Command::new(options().binary).args(["completions", shell])).success(), "guard-drains");
     }
 }
 
@@ -81,6 +84,22 @@ fn serve_needs_no_flag_but_its_rights_and_ends_cleanly() {
     let kubeconfig =
         scene.sandbox.write("windows.kubeconfig", format!("\u{feff}\r\n{}\r\n\r\n", saved.replace('\n', "\r\n")));
     assert_one_line(scene.cli(&format!("{serve} --kubeconfig {kubeconfig} --namespace other")), "in namespace other");
+    let revoking = json!([{"op": "test", "path": "/rules/1/resources/1", "value": "poddisruptionbudgets/status"}, {"op": "remove", "path": "/rules/1/resources/1"}]);
+    scene
+        .admin
+        .patch(
+            "/apis/rbac.authorization.k8s.io/v1/clusterroles/daemonset-scale:link",
+            testbed::client::JSON_PATCH,
+            &revoking,
+        )
+        .ok();
+    eventually("the right", false, || crate::may(&scene, "patch pdb --subresource=status"));
+    assert_one_line(
+        scene.cli(&format!("{serve} --kubeconfig {kubeconfig}")),
+        "may not patch poddisruptionbudgets/status;",
+    );
+    scene.kubectl("apply -k manifests").success();
+    eventually("the right", true, || crate::may(&scene, "patch pdb --subresource=status"));
     let absent =
         format!("{serve} --kubeconfig {kubeconfig} --tls-cert-file absent.crt --tls-private-key-file absent.key");
     assert_one_line(scene.cli(&absent), "cannot read absent.crt");

@@ -1,13 +1,13 @@
-//! With `--count-misscheduled`, a PDB never allows more than a Deployment's would.
+//! A PDB never allows more than a Deployment's would.
 
 use serde_json::json;
 use testbed::{
     Json, Lease, Options, Scene, eventually,
-    objects::{is_healthy, numbers},
+    objects::{is_healthy, merged, numbers},
     tap::Fault,
 };
 
-use crate::{COUNTING, check, codes, options, shared_with};
+use crate::{check, options, shared};
 
 /// On nodes that exist. A deleted node's pod takes its node out of the count as it goes, which rightly frees its slot.
 fn granted(scene: &Scene) -> usize {
@@ -19,14 +19,13 @@ fn granted(scene: &Scene) -> usize {
 
 #[test]
 fn pods_of_deleted_nodes_do_not_widen_it() {
-    let scene = shared_with(COUNTING, 10);
+    let scene = shared(10);
     scene.budgeted_agent(10);
     let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
     (0..3).for_each(|at| scene.admin.delete(&format!("/api/v1/nodes/worker-{at}")));
     scene.add_node(json!({}));
     eventually("the DaemonSet's own count", 8, || scene.resync("agent")["desiredNumberScheduled"].int());
     scene.await_numbers("agent", [11, 11, 10, 1]);
-    assert_eq!(codes(&check(&scene, "-o json --count-misscheduled=false").json(), "/agent"), ["WiderThanLimit"]);
     assert_eq!(granted(&scene), 1);
     assert_eq!(states.states().iter().map(|state| numbers(state)[3]).max(), Some(1));
 }
@@ -35,7 +34,7 @@ fn pods_of_deleted_nodes_do_not_widen_it() {
 /// Each DaemonSet under the PDB makes that moment longer.
 #[test]
 fn collecting_the_pods_of_deleted_nodes_does_not_widen_it() {
-    let scene = shared_with(COUNTING, 4);
+    let scene = shared(4);
     let agents = Vec::from_iter((0..10).map(|at| format!("agent-{at}")));
     agents.iter().for_each(|agent| scene.daemonset(agent, 4, json!({})));
     scene.budget("all", json!({"maxUnavailable": 1, "selector": {}}));
@@ -53,27 +52,27 @@ fn collecting_the_pods_of_deleted_nodes_does_not_widen_it() {
 }
 
 #[test]
-fn a_dead_node_uses_it_up_and_a_viewer_sees_the_served_count() {
-    let scene = shared_with(COUNTING, 4);
+fn a_dead_node_uses_it_up_and_a_viewer_sees_the_same_count() {
+    let scene = shared(4);
     scene.budgeted_agent(4);
     scene.kill_node("worker-0");
     eventually("the DaemonSet's own count", 3, || scene.resync("agent")["desiredNumberScheduled"].int());
     scene.await_numbers("agent", [4, 3, 3, 0]);
-    assert_eq!((granted(&scene), scene.leader().metric("budgets_too_wide")), (0, 0.0));
+    assert_eq!(granted(&scene), 0);
 
     scene.kubectl(&format!("create rolebinding v --clusterrole=view --group=viewers -n {}", scene.namespace)).success();
     let viewer = "--as someone --as-group viewers --as-group system:authenticated";
     eventually("a viewer's exit code", 0, || check(&scene, viewer).code);
     let report = check(&scene, &format!("{viewer} -o json")).json();
     assert_eq!(report["budgets"][0]["withScale"], report["budgets"][0]["now"]);
-    assert_eq!([&report["install"]["flagsKnown"], &report["install"]["countMisscheduled"]], [false, true]);
+    assert_eq!(report["install"]["flagsKnown"], false);
 }
 
 #[test]
-fn a_widened_selector_does_not_widen_it_and_a_blind_replica_serves_no_count() {
+fn a_widened_selector_does_not_widen_it_and_a_blind_replica_still_serves_the_scale() {
     let scene = Scene::new(Lease::bare(Options { has_default_qps: true, ..options() }), 10);
     (0..190).for_each(|_| drop(scene.add_node(json!({"metadata": {"labels": {"pool": "later"}}}))));
-    scene.install(COUNTING);
+    scene.install("manifests");
     scene.daemonset("agent", 10, json!({"spec": {"updateStrategy": {"type": "OnDelete"}}}));
     scene.budget("agent", json!({"maxUnavailable": 0}));
     eventually("linked pods", 10, || scene.linked("agent"));
@@ -84,5 +83,43 @@ fn a_widened_selector_does_not_widen_it_and_a_blind_replica_serves_no_count() {
     assert_eq!(states.states().iter().map(|state| numbers(state)[3]).max(), Some(0));
 
     scene.inject(Fault::CutWatches);
-    eventually("the scale", 503, || scene.admin.fetch(&scene.view("daemonsets/agent/scale")).code);
+    eventually("a closed PDB", None, || {
+        crate::wake(&scene, "agent");
+        scene.set_floor("agent", 203);
+        scene.numbers("agent")
+    });
+    assert_eq!(scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"], 203);
+}
+
+#[test]
+fn tainted_nodes_leave_the_scale_and_stay_in_the_status_also_when_the_pdb_is_replaced() {
+    let scene = shared(7);
+    scene.budgeted_agent(7);
+    let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
+    (0..3).for_each(|at| scene.set_tainted(&format!("worker-{at}"), true, "agent"));
+    eventually("the scale", 4, || scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"].int());
+    let path = scene.path("poddisruptionbudgets/agent");
+    eventually("a corrected status", true, || {
+        scene.admin.get(&path).condition("DisruptionAllowed")["message"].text().contains("leaves out")
+    });
+
+    // `kubectl replace` drops our annotation.
+    eventually("the replacement", 200, || {
+        let bare = merged(scene.admin.get(&path), json!({"metadata": {"annotations": null}}));
+        scene.admin.call("PUT", &path, &bare).code
+    });
+    eventually("the mark", true, || crate::has_mark(&scene, "agent"));
+    scene.await_agent(7);
+    assert!(states.states().iter().all(|state| numbers(state) == [7, 7, 6, 1]));
+}
+
+/// The controller's own sums stay the same here, so it finds nothing to write.
+#[test]
+fn a_change_that_the_scale_does_not_show_reaches_the_status() {
+    let scene = shared(3);
+    scene.budgeted_agent(3);
+    scene.set_floor("agent", 3);
+    crate::await_idle_controller(&scene);
+    scene.admin.delete("/api/v1/nodes/worker-0");
+    scene.await_numbers("agent", [4, 3, 3, 0]);
 }

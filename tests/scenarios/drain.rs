@@ -4,14 +4,14 @@ use std::thread;
 
 use serde_json::{Value, json};
 use testbed::{
-    NAMESPACE, Scene, eventually, holds_for,
+    Scene, eventually, holds_for,
     objects::{is_linked, merged, review},
     process::{Outcome, run},
     tap::Fault,
     tools::Tool,
 };
 
-use crate::{assert_has, assert_never_failed, bare, helm_install, owners, shared, webhooks};
+use crate::{assert_has, assert_never_failed, owners, shared};
 
 fn drain(scene: &Scene, version: &str, arguments: &str) -> Outcome {
     let kubectl = Tool::kubernetes("kubectl", version).unwrap().path();
@@ -169,13 +169,13 @@ fn a_cordon_passes_while_we_are_down() {
 }
 
 #[test]
-fn without_unlink_cordoned_1_34_evicts_a_linked_pod_and_keeps_to_the_budget() {
-    let scene = bare(3);
-    helm_install(&scene, NAMESPACE, "--set unlinkCordoned=false,guardOwnerReferences=false");
-    assert_eq!(webhooks(&scene), ["fallback"]);
+fn where_a_policy_refuses_the_unlink_1_34_evicts_a_linked_pod_and_keeps_to_the_budget() {
+    let scene = shared(3);
     scene.daemonset("free", 3, json!({}));
     blocking_agent(&scene, 3);
     let (uids, unbudgeted) = (scene.uids("agent"), scene.uids("free"));
+    let owners_change = "object.metadata.?ownerReferences != oldObject.metadata.?ownerReferences";
+    let _policy = scene.refuse_updates(&["pods"], owners_change, "a pod keeps its owners");
 
     assert_has(&drain(&scene, "1.33", "worker-0").success(), "drained");
     assert_has(&drain(&scene, "1.34", "worker-0 --pod-selector=!pod-template-generation").success(), "drained");
@@ -190,6 +190,6 @@ fn without_unlink_cordoned_1_34_evicts_a_linked_pod_and_keeps_to_the_budget() {
     scene.await_agent(3);
     assert_has(&drain(&scene, "1.34", "worker-0 --delete-emptydir-data").success(), "evicted");
     // It comes back on the cordoned node.
-    scene.await_agent(3);
+    scene.await_pods("agent", 3);
     assert_eq!((scene.uids("agent").intersection(&uids).count(), scene.uids("free")), (2, unbudgeted));
 }

@@ -53,7 +53,7 @@ fn it_tells_of_young_misscheduled_and_returning_pods() {
     scene.budget("agent", json!({"maxUnavailable": 1}));
     scene.set_taints("worker-1", json!([{"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}]));
     scene.set_tainted("worker-0", true, "agent");
-    scene.await_numbers("agent", [2, 3, 1, 2]);
+    scene.await_numbers("agent", [3, 3, 2, 1]);
     assert_eq!(scene.get("daemonsets/agent")["status"]["numberAvailable"].int(), 0);
     assert_eq!(explain(&scene, "agent -o json").json()["pods"]["readyNotAvailable"].items().len(), 3);
     let text = rows(&explain(&scene, "agent").success()).join("\n");
@@ -62,11 +62,10 @@ fn it_tells_of_young_misscheduled_and_returning_pods() {
         "worker-0 yes no example.com/busy:NoSchedule",
         "worker-1 no yes node.kubernetes.io/unschedulable:NoSchedule",
         "nodeSelector pool=worker",
-        "--count-misscheduled",
     ] {
         assert_has(&text, part);
     }
-    assert_eq!(explain(&scene, "agent -o json --count-misscheduled").json()["replicas"], 3);
+    assert_eq!(explain(&scene, "agent -o json").json()["replicas"], 2);
 }
 
 const EFFECTS: [&str; 3] = ["NoSchedule", "NoExecute", "PreferNoSchedule"];
@@ -178,6 +177,6 @@ fn it_says_why_a_node_is_stuck() {
     let text = scene.cli("explain node/worker-0").success();
     assert_has(&text, "Karpenter is blocked: budget agent allows 0 disruptions");
     assert_has(&text, &format!("Not Ready: 1 pod ({} on worker-1)", sick.name()));
-    assert_has(&scene.cli("explain node worker-0 --unlink-cordoned=false").success(), "kubectl drain is blocked");
+    assert_has(&scene.cli("explain node worker-0").success(), "kubectl drain skips it");
     assert_has(&scene.cli("explain node/absent").failure(), "there is no node absent");
 }

@@ -11,8 +11,8 @@ use testbed::{
 };
 
 use crate::{
-    HANDS_OFF, assert_has, assert_never_failed, bare, check, conformance, has_mark, helm_install, may, options, own,
-    owners, shared, shared_with, wake, webhooks,
+    HANDS_OFF, assert_has, assert_never_failed, bare, check, conformance, helm_install, may, options, own, owners,
+    shared, shared_with, wake, webhooks,
 };
 
 const CALLS: &str = r#"requests_total{route="fallback""#;
@@ -77,10 +77,11 @@ fn with_every_pod_linked_the_controller_does_the_sums() {
         flip();
         reads() > earlier
     });
-    let (calls_before, reads_before) = (calls(&scene), reads());
+    let completed = || scene.metric("fallback_completed_total");
+    let (completed_before, reads_before) = (completed(), reads());
     flip();
     assert!(reads() >= reads_before + 2);
-    assert_eq!(calls(&scene), calls_before);
+    assert_eq!(completed(), completed_before);
 }
 
 #[test]
@@ -94,8 +95,8 @@ fn it_covers_a_scale_that_the_controller_cannot_reach() {
         scene.metric(r#"fallback_completed_total{reason="scale_unreachable""#) > 0.0
             && scene.audit().iter().any(|it| it.resource == "daemonsets/scale" && it.code == 500)
     });
-    scene.set_tainted("worker-0", true, "agent");
-    scene.await_numbers("agent", [2, 3, 1, 2]);
+    scene.set_floor("agent", 4);
+    scene.await_numbers("agent", [4, 3, 3, 0]);
     assert_never_failed(&states);
 }
 
@@ -110,7 +111,10 @@ fn hands_off_changes_no_pod_rests_and_fails_closed() {
     scene.kubectl(&format!("apply -k {HANDS_OFF}")).success();
     scene.await_numbers("agent", [4, 4, 3, 1]);
     scene.await_install();
-    assert_eq!((webhooks(&scene), scene.pods("agent")), (vec!["fallback".into()], pods.clone()));
+    assert_eq!(
+        (webhooks(&scene), scene.pods("agent")),
+        (["fallback", "eviction", "guard"].map(String::from).to_vec(), pods.clone())
+    );
     for permission in ["patch pods", "update pods", "delete pods", "create pods", "patch nodes"] {
         assert!(!may(&scene, permission), "{permission}");
     }
@@ -122,17 +126,13 @@ fn hands_off_changes_no_pod_rests_and_fails_closed() {
         scene.release_pods();
         !scene.uids("agent").contains(pods[0].uid()) && scene.numbers("agent") == Some([4, 4, 3, 1])
     });
-    scene.set_tainted("worker-0", true, "agent");
-    scene.await_numbers("agent", [3, 4, 2, 2]);
+    scene.set_floor("agent", 5);
+    scene.await_numbers("agent", [5, 4, 4, 0]);
     let budget = || scene.get("poddisruptionbudgets/agent");
     assert!(!budget().to_string().contains(pods[0].name()), "an evicted pod leaves no trace: {:#}", budget());
 
     let activity = || (budget(), scene.metric(CALLS), scene.our_writes("poddisruptionbudgets"));
-    // The controller takes PDBs in turn, and each status that it writes queues one more sync.
-    for marker in ["first", "second", "third"] {
-        scene.budget(marker, json!({"minAvailable": 0}));
-        scene.await_numbers(marker, [0; 4]);
-    }
+    crate::await_idle_controller(&scene);
     holds_for(8, "the PDB, the calls and our writes", activity(), activity);
     assert_eq!(scene.our_writes("pods"), 0);
 
@@ -140,7 +140,7 @@ fn hands_off_changes_no_pod_rests_and_fails_closed() {
     wake(&scene, "agent");
     assert_eq!((scene.await_failure("agent"), scene.evict(&pods[1])), (failure, 429));
     scene.end_outage();
-    scene.await_numbers("agent", [3, 4, 2, 2]);
+    scene.await_numbers("agent", [5, 4, 4, 0]);
 }
 
 #[test]
@@ -176,7 +176,7 @@ fn it_sums_other_owners_and_fails_on_a_job_as_upstream_does() {
     eventually("the surge", 7, || scene.pods("deployment").len());
     scene.set_tainted("worker-0", true, "second");
     scene.set_tainted("worker-1", true, "daemonset");
-    eventually("the budget", Some([21, 26, 18, 8]), || {
+    eventually("the budget", Some([25, 26, 22, 4]), || {
         scene.resync("second");
         scene.numbers("all")
     });
@@ -350,21 +350,13 @@ fn helm_switches_to_hands_off_and_back() {
     scene.budget("agent", json!({"maxUnavailable": 1}));
     scene.await_agent(3);
     let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
-    helm_install(&scene, NAMESPACE, "--set link=off,fallback=all");
+    helm_install(&scene, NAMESPACE, "--set link=off");
     assert_eq!((owners(&scene, "agent"), may(&scene, "patch pods")), (original, false));
     scene.await_numbers("agent", [3, 3, 2, 1]);
-    helm_install(&scene, NAMESPACE, "--set link=all,fallback=linked");
+    helm_install(&scene, NAMESPACE, "--set link=all");
     scene.await_agent(3);
     wake(&scene, "agent");
     eventually("the most that was ever allowed", Some(1), || {
         states.states().iter().map(|state| numbers(state)[3]).max()
     });
-
-    helm_install(&scene, NAMESPACE, "--set fallback=off");
-    assert_eq!(webhooks(&scene), ["owners"]);
-    scene.add_node(json!({}));
-    scene.await_agent(4);
-    scene.merge("daemonsets/agent", json!({"metadata": {"annotations": {"daemonset-scale.io/link": "false"}}}));
-    scene.await_failure("agent");
-    eventually("our annotation", false, || has_mark(&scene, "agent"));
 }

@@ -36,8 +36,8 @@ fn our_rolling_restart_fails_no_request() {
     assert_eq!(nodes().len(), 2);
     let our_budget = "/apis/policy/v1/namespaces/daemonset-scale/poddisruptionbudgets/daemonset-scale";
     eventually("our own budget", 1, || scene.admin.get(our_budget)["status"]["disruptionsAllowed"].int());
-    scene.set_tainted("worker-0", true, "agent");
-    scene.await_numbers("agent", [2, 3, 1, 2]);
+    scene.set_floor("agent", 4);
+    scene.await_numbers("agent", [4, 3, 3, 0]);
     assert_eq!(scene.uids("agent"), uids);
 }
 
@@ -51,8 +51,8 @@ fn a_frozen_leader_is_replaced_and_steps_down_when_it_wakes() {
     leader.signal("CONT");
     eventually("the old leader", true, || leader.metrics().contains("daemonset_scale_leader 0"));
     assert_eq!(leader.metric("linked_pods"), 0.0);
-    scene.set_tainted("worker-0", true, "agent");
-    scene.await_numbers("agent", [2, 3, 1, 2]);
+    scene.set_floor("agent", 4);
+    scene.await_numbers("agent", [4, 3, 3, 0]);
     assert_eq!((scene.uids("agent"), follower.metric("leader ")), (uids, 1.0));
 }
 

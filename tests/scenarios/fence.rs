@@ -4,11 +4,11 @@ use serde_json::{Value, json};
 use testbed::{
     API_SERVICE, Json, Lease, NAMESPACE, Options, Scene, VALIDATING_WEBHOOK, WEBHOOK,
     client::{Answer, JSON_PATCH, MERGE},
-    eventually, holds_for,
+    eventually,
     objects::{merged, pod_path, workload},
 };
 
-use crate::{assert_has, bare, may, options, owners, shared};
+use crate::{assert_has, may, options, owners, shared};
 
 #[track_caller]
 fn assert_fenced(answer: Answer, attempt: &Value) {
@@ -50,6 +50,7 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
         (&budget, json!({"metadata": {"annotations": {"daemonset-scale.io/guard-drains": "false"}}})),
         (&budget, with_owners(json!([foreign]))),
         (&status, json!({"status": {"disruptionsAllowed": 9}})),
+        (&status, json!({"status": {"observedGeneration": 9}})),
         (&status, json!({"metadata": {"annotations": {"a": "b"}}})),
         (&status, with_owners(json!([foreign]))),
         (API_SERVICE, json!({"spec": {"groupPriorityMinimum": 20000}})),
@@ -75,7 +76,7 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
         (WEBHOOK, "/webhooks/0/failurePolicy", json!("Fail")),
         (WEBHOOK, "/webhooks/0/clientConfig/service/name", json!("elsewhere")),
         (WEBHOOK, "/webhooks/-", second),
-        (VALIDATING_WEBHOOK, "/webhooks/0/failurePolicy", json!("Fail")),
+        (VALIDATING_WEBHOOK, "/webhooks/0/failurePolicy", json!("Ignore")),
         (VALIDATING_WEBHOOK, "/webhooks/1/matchConditions", json!([])),
         (VALIDATING_WEBHOOK, "/webhooks/1/clientConfig/service/name", json!("elsewhere")),
     ] {
@@ -86,6 +87,7 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
         (&*pod, with_owners(json!([changed(&real, json!({"controller": true}))]))),
         (&budget, json!({"metadata": {"annotations": {"daemonset-scale.io/nudged-at": "now"}}})),
         (&status, json!({"metadata": {"annotations": {"daemonset-scale.io/nudged-at": "now"}}})),
+        (&status, json!({"status": {"observedGeneration": null}})),
         (API_SERVICE, json!({"spec": {"caBundle": "eA=="}})),
     ] {
         assert_eq!(try_out(path, MERGE, &patch).code, 200, "{patch}");
@@ -108,7 +110,7 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
     let policies = scene.admin.list("/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies");
     assert_eq!(
         policies.iter().map(|it| &it["status"]["typeChecking"]["expressionWarnings"]).collect::<Vec<_>>(),
-        [&Value::Null; 4]
+        [&Value::Null; 3]
     );
 
     // What a stolen key could add to the controller's status write arrives under the controller's name.
@@ -121,22 +123,6 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
         let forged = merged(scene.admin.get(&budget), json!({"metadata": metadata}));
         assert_fenced(controller.call("PUT", &format!("{budget}/status?dryRun=All"), &forged), &metadata);
     }
-}
-
-#[test]
-fn the_read_only_install_serves_and_cannot_write() {
-    let scene = bare(2);
-    scene.install("manifests/overlays/read-only");
-    scene.budget("agent", json!({"maxUnavailable": 1}));
-    scene.daemonset("agent", 2, json!({}));
-    eventually("the scale", 2, || scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"].int());
-    holds_for(2, "linked pods", 0, || scene.linked("agent"));
-    assert_eq!(scene.admin.fetch(WEBHOOK).code, 404);
-    for right in ["patch pods", "list pods", "patch pdb", "create events"] {
-        assert!(!may(&scene, right), "{right}");
-    }
-    let logs: String = scene.replicas().iter().map(|replica| scene.log(replica.name())).collect();
-    assert!(!logs.contains("WARN"), "{logs}");
 }
 
 #[test]

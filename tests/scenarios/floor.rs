@@ -3,11 +3,7 @@
 use serde_json::json;
 use testbed::{Json, Scene, eventually, objects::numbers};
 
-use crate::{COUNTING, HANDS_OFF, assert_has, check, codes, shared, shared_with};
-
-fn set_floor(scene: &Scene, floor: &str) {
-    scene.merge("daemonsets/agent", json!({"metadata": {"annotations": {"daemonset-scale.io/min-replicas": floor}}}));
-}
+use crate::{HANDS_OFF, assert_has, check, codes, shared, shared_with};
 
 /// The PDB, the scale and `check`.
 #[track_caller]
@@ -23,15 +19,15 @@ fn await_agreement(scene: &Scene, wanted: [i64; 4]) {
 fn assert_the_floor_holds(scene: &Scene) {
     scene.daemonset("agent", 4, json!({}));
     scene.budget("agent", json!({"maxUnavailable": 1}));
-    set_floor(scene, "six");
+    scene.set_floor("agent", "six");
     await_agreement(scene, [4, 4, 3, 1]);
     assert_eq!(codes(&check(scene, "-o json").json(), "/agent"), ["InvalidMinReplicas"]);
     eventually("the Event", 1, || scene.events("InvalidMinReplicas").len());
 
     // With no pod event, only the nudge makes the PDB follow.
-    set_floor(scene, "5");
+    scene.set_floor("agent", "5");
     scene.await_numbers("agent", [5, 4, 4, 0]);
-    set_floor(scene, "4");
+    scene.set_floor("agent", "4");
     scene.await_numbers("agent", [4, 4, 3, 1]);
 
     // The pod of a deleted node looks Ready until the pod garbage collector removes it, which this stands in for.
@@ -64,13 +60,8 @@ fn it_holds_with_the_fallback() {
 }
 
 #[test]
-fn it_holds_when_misscheduled_pods_count() {
-    assert_the_floor_holds(&shared_with(COUNTING, 4));
-}
-
-#[test]
 fn pods_that_were_never_scheduled_stop_counting_when_their_nodes_leave() {
-    let scene = shared_with(COUNTING, 3);
+    let scene = shared(3);
     scene.budgeted_agent(3);
     let full = json!({"status": {"capacity": {"pods": "0"}, "allocatable": {"pods": "0"}}});
     let nodes = [(); 3].map(|()| scene.add_node(full.clone()));

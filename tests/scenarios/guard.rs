@@ -62,7 +62,6 @@ fn four_drains_go_as_each_kind_of_limit_allows_and_nothing_is_written_at_rest() 
         scene.audit().iter().filter(|it| it.is_our_write() && !["leases", "events"].contains(&&*it.resource)).count()
     };
     eventually("linked pods", 0, || scene.linked("storage"));
-    eventually("our annotation", false, || crate::has_mark(&scene, "storage"));
     holds_for(8, "our writes", writes(), writes);
 }
 

@@ -4,14 +4,14 @@ use std::thread;
 
 use serde_json::json;
 use testbed::{
-    Component, Lease, Scene, eventually,
+    Component, eventually,
     guard::CONFIG_MAPS,
     holds_for,
     objects::{merged, template},
     tap::Fault,
 };
 
-use crate::{GUARDED, assert_has, guard::FOUR, options, snippet, with_guard};
+use crate::{assert_has, guard::FOUR, own, snippet, with_guard};
 
 #[test]
 fn two_replicas_that_decide_at_once_admit_one_drain() {
@@ -66,7 +66,7 @@ fn a_lagging_cache_neither_ends_a_reservation_nor_lets_a_node_go_for_free() {
 
 #[test]
 fn reservations_survive_restarts_and_no_guarded_node_drains_meanwhile() {
-    let scene = Scene::new(Lease::pooled(options(), GUARDED).for_good(), 4);
+    let scene = own(4);
     scene.guarded_agent(4, json!({"maxUnavailable": 1}));
     scene.create(
         "pods",
@@ -114,7 +114,7 @@ fn reservations_survive_restarts_and_no_guarded_node_drains_meanwhile() {
 
 #[test]
 fn its_own_replicas_are_drained_and_start_again_on_two_guarded_nodes() {
-    let scene = Scene::new(Lease::pooled(options(), GUARDED).for_good(), 0);
+    let scene = own(0);
     let nodes = ["system-0", "system-1"];
     scene.daemonset("agent", 2, json!({"spec": {"template": {"spec": {"nodeSelector": {"pool": "system"}}}}}));
     scene.create(

@@ -3,10 +3,10 @@
 use std::process::Command;
 
 use serde_json::{Value, json};
-use testbed::{Json, Lease, NAMESPACE, Scene, eventually, guard::PODS, objects::merged, process::Process};
+use testbed::{Json, NAMESPACE, Scene, eventually, guard::PODS, objects::merged, process::Process};
 
 use crate::{
-    GUARDED, assert_has, bare, check, codes, guard::drain_all, helm_install, may, options, owners, shared, snippet,
+    assert_has, bare, check, codes, guard::drain_all, helm_install, may, options, own, owners, snippet,
     uninstall::assert_nothing_left, webhooks, with_guard,
 };
 
@@ -18,7 +18,8 @@ fn leftovers(scene: &Scene) -> Vec<String> {
 
 #[test]
 fn without_it_there_is_no_right_and_no_webhook_and_check_suggests_it() {
-    let scene = shared(1);
+    let scene = bare(1);
+    helm_install(&scene, NAMESPACE, "--set guardDrains=false");
     assert_eq!((leftovers(&scene).len(), may(&scene, "create pods -n daemonset-scale")), (0, false));
     scene.daemonset("agent", 1, testbed::guard::tolerant());
     scene.budget("agent", json!({"maxUnavailable": 1}));
@@ -26,7 +27,7 @@ fn without_it_there_is_no_right_and_no_webhook_and_check_suggests_it() {
     assert_eq!(codes(&check(&scene, "-o json").json(), "/agent"), ["PacesNothing"]);
     scene.merge("poddisruptionbudgets/agent", testbed::guard::annotated());
     assert_eq!(codes(&check(&scene, "-o json").json(), "/agent"), ["GuardOff"]);
-    assert_has(&check(&scene, "--guard-drains").success(), "It guards 1 PDB");
+    assert_has(&check(&scene, "--guard-drains=true").success(), "It guards 1 PDB");
 }
 
 #[test]
@@ -97,8 +98,8 @@ fn a_guard_pods_process_ends_on_sigterm() {
 }
 
 #[test]
-fn kubectl_removes_all_of_it_by_annotation_by_flag_and_by_uninstall() {
-    let scene = Scene::new(Lease::pooled(options(), GUARDED).for_good(), 2);
+fn kubectl_removes_all_of_it_by_annotation_and_by_uninstall() {
+    let scene = own(2);
     scene.guarded_agent(2, json!({"maxUnavailable": 1}));
     let set_annotation = |value: Value| {
         scene.merge(
@@ -122,35 +123,26 @@ fn kubectl_removes_all_of_it_by_annotation_by_flag_and_by_uninstall() {
     set_annotation(Value::Null);
     eventually("guard pods and stored state", (0, Value::Null), stored);
 
-    // kubectl apply deletes no object, so the server itself must clear up.
     set_annotation(json!("true"));
-    reserve();
-    scene.kubectl("apply -k manifests/overlays/count-misscheduled").success();
-    eventually("guard pods and stored state", (0, Value::Null), stored);
-    scene.shell(&snippet("docs/operations.md", "guard-off")).success();
-    eventually("what is left", [""; 0], || leftovers(&scene));
-
-    scene.kubectl(&format!("apply -k {GUARDED}")).success();
-    scene.await_install();
     reserve();
     scene.shell(&snippet("docs/operations.md", "uninstall")).success();
     assert_nothing_left(&scene, &owners(&scene, "agent"));
 }
 
 #[test]
-fn helm_adds_it_to_the_read_only_install_under_restricted_pod_security_and_removes_it() {
+fn helm_installs_it_under_restricted_pod_security_and_removes_it() {
     let scene = bare(4);
     let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
     scene.admin.create("/api/v1/namespaces", &json!({"metadata": {"name": NAMESPACE, "labels": labels}}));
     let values = "--set link=off,imagePullSecrets[0].name=pull,image.repository=registry.invalid/daemonset-scale";
-    helm_install(&scene, NAMESPACE, &format!("{values},guardDrains=true"));
-    assert_eq!(webhooks(&scene), ["guard"]);
+    helm_install(&scene, NAMESPACE, values);
+    assert_eq!(webhooks(&scene), ["fallback", "eviction", "guard"]);
     scene.guarded_agent(4, json!({"maxUnavailable": 1}));
     let (guard, server) = (scene.guard_pods().remove(0)["spec"].take(), scene.leader().pod["spec"].clone());
     assert_eq!(guard["containers"][0]["image"].text(), server["containers"][0]["image"]);
     assert_eq!(guard["imagePullSecrets"], server["imagePullSecrets"]);
     drain_all(&scene, 1);
 
-    helm_install(&scene, NAMESPACE, values);
+    helm_install(&scene, NAMESPACE, &format!("{values},guardDrains=false"));
     eventually("what is left", [""; 0], || leftovers(&scene));
 }

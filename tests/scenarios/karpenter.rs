@@ -1,9 +1,9 @@
 //! Removing nodes as Karpenter does: taint, evict what does not tolerate the taint, and delete the node.
 
 use serde_json::{Value, json};
-use testbed::{Json, NAMESPACE, Scene, eventually, holds_for, objects::pod_path};
+use testbed::{Json, Scene, eventually, holds_for, objects::pod_path};
 
-use crate::{bare, helm_install};
+use crate::bare;
 
 fn taint(scene: &Scene, nodes: &[String]) {
     for node in nodes {
@@ -52,45 +52,24 @@ fn three_of_ten_nodes_are_removed() {
     scene.budget("agent", json!({"maxUnavailable": 1}));
     scene.await_failure("agent");
     let set_limit = |most| scene.merge("poddisruptionbudgets/agent", json!({"spec": {"maxUnavailable": most}}));
-    let [first, second] = [0..3, 3..6].map(|range| range.map(|at| format!("worker-{at}")).collect::<Vec<_>>());
+    let leaving = Vec::from_iter((0..3).map(|at| format!("worker-{at}")));
     let (states, original) = (scene.admin.record(&scene.path("pods")), scene.uids("agent"));
-    taint(&scene, &first);
-    holds_for(3, "nodes left without us", 3, || terminate(&scene, &first));
+    taint(&scene, &leaving);
+    holds_for(3, "nodes left without us", 3, || terminate(&scene, &leaving));
 
-    helm_install(&scene, NAMESPACE, "");
-    scene.await_numbers("agent", [7, 10, 6, 4]);
     set_limit(0);
-    // Without the flag, the pods on tainted nodes are a surplus even to a blocking budget.
-    scene.await_numbers("agent", [7, 10, 7, 3]);
-    set_limit(1);
-    scene.await_numbers("agent", [7, 10, 6, 4]);
-    assert_eq!(granted_at_once(&scene, &first), 4);
-    eventually("nodes left", 0, || terminate(&scene, &first));
-    let is_on = |nodes: &[String], pod: &Value| {
-        nodes.iter().any(|node| pod["spec"].to_string().contains(&format!("\"{node}\"")))
-    };
-    let assert_no_churn = |nodes: &[String], states: Vec<Value>, known: &std::collections::BTreeSet<String>| {
-        let on_tainted: Vec<_> =
-            states.iter().filter(|pod| pod.name().starts_with("agent-") && is_on(nodes, pod)).collect();
-        assert!(
-            !on_tainted.is_empty()
-                && on_tainted.iter().all(|pod| known.contains(pod.uid()) && pod["status"]["phase"] == "Running")
-        );
-    };
-    assert_no_churn(&first, states.states(), &original);
-
-    (0..3).for_each(|_| drop(scene.add_node(json!({}))));
-    helm_install(&scene, NAMESPACE, "--set countMisscheduled=true");
-    scene.await_agent(10);
-    let (states, original) = (scene.admin.record(&scene.path("pods")), scene.uids("agent"));
-    set_limit(0);
-    taint(&scene, &second);
+    scene.install("manifests");
     scene.await_numbers("agent", [10, 10, 10, 0]);
-    holds_for(3, "nodes left under a blocking budget", 3, || terminate(&scene, &second));
+    holds_for(3, "nodes left under a blocking budget", 3, || terminate(&scene, &leaving));
     set_limit(1);
     scene.await_numbers("agent", [10, 10, 9, 1]);
-    assert_eq!(granted_at_once(&scene, &second), 1);
-    eventually("nodes left", 0, || terminate(&scene, &second));
+    assert_eq!(granted_at_once(&scene, &leaving), 1);
+    eventually("nodes left", 0, || terminate(&scene, &leaving));
     scene.await_agent(7);
-    assert_no_churn(&second, states.states(), &original);
+
+    let is_leaving = |pod: &Value| leaving.iter().any(|node| pod["spec"].to_string().contains(&format!("{node:?}")));
+    let mut on_tainted = states.states();
+    on_tainted.retain(|pod| pod.name().starts_with("agent-") && is_leaving(pod));
+    assert!(!on_tainted.is_empty());
+    assert!(on_tainted.iter().all(|pod| original.contains(pod.uid()) && pod["status"]["phase"] == "Running"));
 }

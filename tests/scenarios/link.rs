@@ -2,11 +2,11 @@
 
 use serde_json::json;
 use testbed::{
-    Json, Lease, Scene, eventually, holds_for,
+    Json, Scene, eventually,
     objects::{is_linked, pod_path, workload},
 };
 
-use crate::{assert_has, bare, has_mark, helm_install, options, owners, shared};
+use crate::{assert_has, bare, has_mark, helm_install, owners, shared};
 
 fn choose(scene: &Scene, what: &str, value: Option<&str>) {
     scene.merge(what, json!({"metadata": {"annotations": {"daemonset-scale.io/link": value}}}));
@@ -112,16 +112,18 @@ fn the_annotation_opts_out() {
         choose(&scene, other, Some("true"));
         choose(&scene, object, Some("false"));
         eventually("linked pods", 0, || scene.linked("agent"));
-        scene.await_failure("agent");
+        crate::wake(&scene, "agent");
+        scene.await_numbers("agent", [2, 2, 1, 1]);
+        assert_eq!(crate::check(&scene, "-o json").json()["budgets"][0]["usesFallback"], true);
         choose(&scene, object, None);
         scene.await_agent(2);
     }
 }
 
 #[test]
-fn opt_in_mode_links_only_when_asked_and_on_create_if_told_to() {
+fn opt_in_mode_links_only_when_asked() {
     let scene = bare(2);
-    helm_install(&scene, "daemonset-scale", "--set link=opt-in,linkOnCreate=true");
+    helm_install(&scene, "daemonset-scale", "--set link=opt-in");
     for name in ["agent", "unasked"] {
         scene.budget(name, json!({"maxUnavailable": 1}));
         scene.daemonset(name, 2, json!({}));
@@ -129,21 +131,7 @@ fn opt_in_mode_links_only_when_asked_and_on_create_if_told_to() {
     choose(&scene, "poddisruptionbudgets/agent", Some("true"));
     scene.await_agent(2);
     assert_eq!(scene.linked("unasked"), 0);
-    scene.await_failure("unasked");
-
-    scene.set_cordoned("worker-1", true);
-    let is_born_linked = |name: &str, node: &str| {
-        let daemonset = scene.get(&format!("daemonsets/{name}"));
-        let owner = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": name, "uid": daemonset.uid(), "controller": true});
-        let pod = json!({"metadata": {"name": "probe", "ownerReferences": [owner]}, "spec": {"nodeName": node}});
-        is_linked(
-            &scene.create("pods?dryRun=All", &testbed::objects::merged(daemonset["spec"]["template"].clone(), pod)),
-        )
-    };
-    eventually("links on new pods", [true, false, false], || {
-        [("agent", "worker-0"), ("agent", "worker-1"), ("unasked", "worker-0")]
-            .map(|(name, node)| is_born_linked(name, node))
-    });
+    scene.await_numbers("unasked", [2, 2, 1, 1]);
 }
 
 #[test]
@@ -202,21 +190,4 @@ fn a_namespace_with_linked_pods_can_be_deleted() {
     scene.kubectl(&format!("delete namespace {} --timeout=120s", scene.namespace)).success();
     assert_eq!(scene.pods("agent").len(), 0);
     eventually("linked pods", 0.0, || scene.leader().metric("linked_pods"));
-}
-
-#[test]
-fn an_old_cluster_gets_the_scale_but_no_link() {
-    let scene = Scene::new(Lease::bare(testbed::Options { kubernetes: "1.25".into(), ..options() }), 2);
-    // 1.25 knows neither admission policies nor some newer fields.
-    scene.shell("helm template manifests/chart -n default --no-hooks --set fence.enabled=false | kubectl apply --validate=false -f -").success();
-    scene.await_install();
-    scene.budget("agent", json!({"maxUnavailable": 1}));
-    scene.daemonset("agent", 2, json!({}));
-    eventually("the scale", 2, || scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"].int());
-    assert_has(
-        &scene.log(scene.leader().name()),
-        "linking needs Kubernetes 1.30 or later and this cluster runs v1.25.3",
-    );
-    holds_for(2, "linked pods", 0, || scene.linked("agent"));
-    assert_has(&scene.cli("check -A").stdout, "linking needs Kubernetes 1.30");
 }

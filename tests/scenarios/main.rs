@@ -16,6 +16,7 @@ mod command_line;
 mod conformance;
 mod counting;
 mod drain;
+mod eviction;
 mod explain;
 mod fallback;
 mod faults;
@@ -65,14 +66,11 @@ fn own(nodes: usize) -> Scene {
 }
 
 const HANDS_OFF: &str = "manifests/overlays/hands-off";
-const COUNTING: &str = "manifests/overlays/count-misscheduled";
+const WEBHOOK_ONLY: &str = "manifests/overlays/webhook-only";
 
-const RECOMMENDED: &str = "manifests/overlays/recommended";
-const GUARDED: &str = "manifests/overlays/guard-drains";
-
-/// With the drain guard, once nothing of an earlier scene is left.
+/// The default install, once the drain guard has nothing left of an earlier scene.
 fn with_guard(nodes: usize) -> Scene {
-    let cluster = Lease::pooled(options(), GUARDED);
+    let cluster = Lease::pooled(options(), "manifests");
     testbed::eventually("what an earlier scene left", (0, 0), || {
         (cluster.guard_pods().len(), cluster.reserved().len())
     });
@@ -121,6 +119,15 @@ fn webhooks(scene: &Scene) -> Vec<String> {
 fn wake(scene: &Scene, budget: &str) {
     let patch = serde_json::json!({"metadata": {"annotations": {"wake": fastrand::u64(..).to_string()}}});
     scene.merge(&format!("poddisruptionbudgets/{budget}"), patch);
+}
+
+/// The controller takes PDBs in turn, and each status that it writes queues one more sync.
+fn await_idle_controller(scene: &Scene) {
+    for _ in 0..3 {
+        let marker = format!("marker-{}", fastrand::u32(..));
+        scene.budget(&marker, serde_json::json!({"minAvailable": 0}));
+        scene.await_numbers(&marker, [0; 4]);
+    }
 }
 
 #[track_caller]

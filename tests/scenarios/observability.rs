@@ -63,10 +63,8 @@ fn with_a_cluster_label_a_healthy_cluster_hides_no_broken_one() {
     let mut series = vec![json!({"series": r#"daemonset_scale_build_info{site="gone"}"#, "values": "1x10 stale"})];
     for (name, labels, good, bad) in [
         ("build_info", "", "1x99", "1x99"),
-        ("candidate", "", "1x99", "1x99"),
         ("leader", "", "1x99", "0x99"),
         ("budgets_out_of_sync", "", "0x99", "1x99"),
-        ("budgets_too_wide", "", "0x99", "1x99"),
         ("budgets_closed", "", "0x99", "1x99"),
         ("closed_budget_info", r#"pdb_namespace="a",pdb="b","#, "_x99", "1x99"),
         ("fallback_declined_total", r#"reason="behind","#, "0x99", "0+1x99"),
@@ -118,10 +116,7 @@ fn metrics_are_bounded_and_logs_hold_no_secret() {
     scene.budgeted_agent(3);
     let (leader, follower) = (scene.leader(), scene.follower());
     eventually("linked pods", 3.0, || leader.metric("linked_pods"));
-    assert_eq!(
-        [follower.metric("linked_pods"), follower.metric("leader "), follower.metric("candidate")],
-        [0.0, 0.0, 1.0]
-    );
+    assert_eq!([follower.metric("linked_pods"), follower.metric("leader ")], [0.0, 0.0]);
     let client = scene.proxied_admin(&leader).with_header("authorization", "Bearer hunter2");
     for path in
         [scene.view("daemonsets/odd-name%0Aforged"), scene.view("daemonsets/odd-name/scale"), "/odd-name".into()]

@@ -64,9 +64,8 @@ fn a_mutator_that_chokes_on_the_link_admits_every_pod_and_one_that_stamps_pdbs_a
     assert_eq!(codes(&report, "/agent"), ["LinkRefused"]);
     assert_has(report["findings"][0]["remedy"].text(), "hands-off");
 
-    // Only a nudge brings this count to the PDB.
-    scene.set_tainted("worker-0", true, "agent");
-    scene.await_numbers("agent", [39, 40, 38, 2]);
+    scene.set_floor("agent", 41);
+    scene.await_numbers("agent", [41, 40, 40, 0]);
     let stamp = scene.get("poddisruptionbudgets/agent")["metadata"]["annotations"]["last-modified-by"].take();
     assert_eq!(stamp, testbed::OUR_ACCOUNT);
 }

@@ -10,10 +10,10 @@ fn a_preview_that_would_break_a_budget_says_so() {
     let scene = shared(2);
     scene.budgeted_agent(2);
     for (flags, found) in [
-        ("--link opt-in", "WouldFail"),
-        ("--link off", "WouldFail"),
-        ("--link off --fallback all", ""),
-        ("--count-misscheduled", ""),
+        ("--include-namespaces other", "WouldFail"),
+        ("--link opt-in", ""),
+        ("--link off", ""),
+        ("--api-service=false", ""),
     ] {
         let outcome = check(&scene, &format!("{flags} -o json"));
         assert_eq!(
@@ -22,7 +22,7 @@ fn a_preview_that_would_break_a_budget_says_so() {
             "{flags}"
         );
     }
-    assert_eq!(check(&scene, "--link opt-in --fail-on never").code, 0);
+    assert_eq!(check(&scene, "--include-namespaces other --fail-on never").code, 0);
     assert_has(&scene.cli("check -n absent").failure(), "there is no namespace absent");
 }
 

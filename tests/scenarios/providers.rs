@@ -51,14 +51,13 @@ fn where_the_priority_class_needs_a_quota_both_installs_start_and_helm_uninstall
 
 #[test]
 fn the_chart_has_no_lease_and_its_only_delete_hook_is_a_job() {
-    for values in ["link=all", "link=off,fallback=all", "link=off"] {
+    for values in ["link=all", "link=off", "apiService.enabled=false"] {
         let arguments = ["template", "daemonset-scale", "manifests/chart", "--set", values];
         let all = chart::objects(&run(Command::new(Tool::helm().path()).args(arguments).current_dir(root())).success());
         assert!(all.contains_key("Deployment/daemonset-scale") && !all.contains_key("Lease/daemonset-scale"));
         let hooks =
             all.iter().map(|(name, object)| (name.as_str(), object["metadata"]["annotations"]["helm.sh/hook"].text()));
-        let expected =
-            Vec::from_iter((values != "link=off").then_some(("Job/daemonset-scale-uninstall", "pre-delete")));
+        let expected = [("Job/daemonset-scale-uninstall", "pre-delete")];
         assert_eq!(hooks.filter(|(_, when)| when.contains("delete")).collect::<Vec<_>>(), expected, "{values}");
     }
 }
@@ -75,8 +74,7 @@ fn a_providers_namespace_selector_causes_no_conflict_and_no_refusal() {
         ["/webhooks/0/namespaceSelector", "/webhooks/1/namespaceSelector"]
             .map(|field| (VALIDATING_WEBHOOK.into(), field)),
     );
-    places
-        .extend(["", "-webhooks", "-fallback"].map(|name| (policy(name), "/spec/matchConstraints/namespaceSelector")));
+    places.extend(["", "-guard", "-fallback"].map(|name| (policy(name), "/spec/matchConstraints/namespaceSelector")));
     let set = |field: &str| json!([{"op": "add", "path": field, "value": selector}]);
 
     // A provider's mutating admission makes its change part of our own write.
@@ -104,7 +102,7 @@ fn a_providers_namespace_selector_causes_no_conflict_and_no_refusal() {
 fn the_autopilot_values_need_no_webhook_on_nodes_or_in_kube_system() {
     let scene = bare(2);
     helm_install(&scene, NAMESPACE, "-f manifests/chart/values-gke-autopilot.yaml");
-    assert_eq!(webhooks(&scene), ["fallback"]);
+    assert_eq!(webhooks(&scene), ["fallback", "eviction", "guard"]);
     assert_has(&scene.admin.get(WEBHOOK)["webhooks"][0]["matchConditions"].to_string(), "kube-system");
     scene.daemonset("agent", 2, json!({}));
     scene.budget("agent", json!({"maxUnavailable": 1}));

@@ -8,7 +8,7 @@ use testbed::{
     objects::{merged, workload},
 };
 
-use crate::{GUARDED, HANDS_OFF, RECOMMENDED, bare, wake};
+use crate::{HANDS_OFF, WEBHOOK_ONLY, bare, wake};
 
 /// kube-apiserver asks for these while it serves another verb: create for an apply that makes the object, and delete
 /// for a change of owners under OwnerReferencesPermissionEnforcement.
@@ -73,11 +73,9 @@ fn exercise(scene: &Scene) {
     annotate("daemonsets/agent", "daemonset-scale.io/min-replicas", "0");
     drop(policy);
 
-    if granted(scene).contains("create pods") {
-        scene.merge("poddisruptionbudgets/all", json!({"spec": {"maxUnavailable": 12}}));
-        scene.await_guard_pods(2);
-        scene.await_admission("worker-0");
-    }
+    scene.merge("poddisruptionbudgets/all", json!({"spec": {"maxUnavailable": 12}}));
+    scene.await_guard_pods(2);
+    scene.await_admission("worker-0");
 
     // The pod of a deleted DaemonSet makes the fallback look that DaemonSet up.
     drop(refusal);
@@ -98,15 +96,13 @@ fn assert_all_used(kustomization: &str) {
     scene.admin.fetch(&scene.view("daemonsets/any"));
     scene.client_as(&scene.namespace, "default").fetch(&format!("{}/daemonsets", testbed::API));
     scene.client_as("kube-system", "disruption-controller").fetch(&scene.view("daemonsets/any/scale"));
-    if granted(&scene).contains("patch poddisruptionbudgets") {
-        exercise(&scene);
-    }
+    exercise(&scene);
     eventually("rights that were never used", [""; 0], || unused(&scene));
 }
 
 #[test]
-fn by_default_with_the_guard() {
-    assert_all_used(GUARDED);
+fn by_default() {
+    assert_all_used("manifests");
 }
 
 #[test]
@@ -115,11 +111,6 @@ fn hands_off() {
 }
 
 #[test]
-fn webhook_only_with_the_guard() {
-    assert_all_used(RECOMMENDED);
-}
-
-#[test]
-fn read_only() {
-    assert_all_used("manifests/overlays/read-only");
+fn webhook_only() {
+    assert_all_used(WEBHOOK_ONLY);
 }

@@ -9,7 +9,7 @@ use crate::{assert_has, bare, check, codes, has_mark, helm_install, may, owners,
 fn outside_the_scope_we_link_nudge_and_complete_nothing() {
     let scene = bare(3);
     let name = &scene.namespace;
-    helm_install(&scene, NAMESPACE, &format!("--set fallback=all,namespaces.include={{{name},other}}"));
+    helm_install(&scene, NAMESPACE, &format!("--set namespaces.include={{{name},other}}"));
     let original = link_and_mark(&scene);
     for right in ["patch pods", "patch pdb"] {
         assert_eq!(
@@ -33,7 +33,7 @@ fn outside_the_scope_we_link_nudge_and_complete_nothing() {
         wake(&scene, "agent");
         activity()
     });
-    assert_eq!(scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"], json!({"replicas": 2}));
+    assert_eq!(scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"], json!({"replicas": 3}));
     assert_has(&check(&scene, "").stdout, "Bring its namespace into --include-namespaces");
     assert_eq!([check(&scene, "").code, check(&scene, "--ignore-left-out --fail-on warning").code], [1, 0]);
 

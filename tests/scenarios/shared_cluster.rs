@@ -103,14 +103,8 @@ fn assert_follows_under_a_policy(scene: &Scene) {
         check(scene, "-o json").json()["budgets"][0]["podsToLink"] == scene.linked("agent")
     });
     let set_floor = |floor: &str| {
-        for marker in (0..3).map(|at| format!("marker-{floor}-{at}")) {
-            scene.budget(&marker, json!({"minAvailable": 0}));
-            scene.await_numbers(&marker, [0; 4]);
-        }
-        scene.merge(
-            "daemonsets/agent",
-            json!({"metadata": {"annotations": {"daemonset-scale.io/min-replicas": floor}}}),
-        );
+        crate::await_idle_controller(scene);
+        scene.set_floor("agent", floor);
     };
 
     let _first = scene.refuse_updates(&["poddisruptionbudgets"], "true", "a PDB needs a team label");

@@ -53,26 +53,19 @@ fn patches_that_hang_in_one_namespace_delay_no_other() {
     eventually("their PDBs", vec![[2, 2, 1, 1]; 10], || {
         scene.admin.list(&theirs("poddisruptionbudgets")).iter().map(testbed::objects::numbers).collect::<Vec<_>>()
     });
-    // A sync that is still queued would mend their PDBs with no nudge. The controller takes PDBs in turn, and each
-    // status that it writes queues one more sync.
-    for marker in ["first", "second", "third"] {
-        scene.budget(marker, json!({"minAvailable": 0}));
-        scene.await_numbers(marker, [0; 4]);
+    // A sync that is still queued would mend their PDBs with no nudge.
+    crate::await_idle_controller(&scene);
+    for at in 0..10 {
+        let floor = json!({"metadata": {"annotations": {"daemonset-scale.io/min-replicas": "3"}}});
+        scene.admin.merge(&theirs(&format!("daemonsets/d{at}")), &floor);
     }
-    scene.set_tainted("worker-0", true, "agent");
-    eventually("their PDBs that wait for a nudge", 10.0, || {
-        for at in 0..10 {
-            let patch = json!({"metadata": {"annotations": {"resync": fastrand::u64(..).to_string()}}});
-            scene.admin.merge(&theirs(&format!("daemonsets/d{at}")), &patch);
-        }
-        leader.metric("budgets_out_of_sync")
-    });
+    eventually("their PDBs that wait for a nudge", 10.0, || leader.metric("budgets_out_of_sync"));
     scene.budget("agent", json!({"maxUnavailable": 1}));
-    eventually("our links", 12, || scene.linked("agent"));
-    scene.await_numbers("agent", [11, 12, 10, 2]);
-    scene.set_tainted("worker-5", true, "agent");
-    scene.await_numbers("agent", [10, 12, 9, 3]);
-    assert_eq!([leader.metric("pending_pods"), leader.metric("budgets_out_of_sync")], [20.0, 10.0]);
+    scene.await_agent(12);
+    scene.set_floor("agent", 13);
+    scene.await_numbers("agent", [13, 12, 12, 0]);
+    eventually("our PDB to be in sync", 10.0, || leader.metric("budgets_out_of_sync"));
+    assert_eq!(leader.metric("pending_pods"), 20.0);
 }
 
 #[test]

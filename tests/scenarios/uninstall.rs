@@ -11,8 +11,6 @@ pub fn link_and_mark(scene: &Scene) -> Vec<(String, Value)> {
     let original = owners(scene, "agent");
     scene.budget("agent", json!({"maxUnavailable": 1}));
     scene.await_agent(3);
-    scene.set_tainted("worker-0", true, "agent");
-    scene.await_numbers("agent", [2, 3, 1, 2]);
     assert!(has_mark(scene, "agent"));
     original
 }
@@ -21,12 +19,15 @@ pub fn link_and_mark(scene: &Scene) -> Vec<(String, Value)> {
 pub fn assert_nothing_left(scene: &Scene, original: &[(String, Value)]) {
     assert_eq!(owners(scene, "agent"), original);
     assert!(!has_mark(scene, "agent"));
+    assert!(!scene.get("poddisruptionbudgets/agent")["metadata"]["annotations"].to_string().contains("guarded-by"));
     let kinds = "apiservices,mutatingwebhookconfigurations,validatingwebhookconfigurations,resourcequotas,validatingadmissionpolicies,validatingadmissionpolicybindings,\
         clusterroles,clusterrolebindings,roles,rolebindings,namespaces,secrets,leases,serviceaccounts,pods,jobs,configmaps,daemonsets.apps";
     eventually("objects of ours", Vec::<String>::new(), || {
         let all = scene.kubectl(&format!("get {kinds} -A -o name")).success();
         all.lines().filter(|name| name.contains("daemonset-scale")).map(String::from).collect::<Vec<_>>()
     });
+    scene.merge("poddisruptionbudgets/agent", json!({"spec": {"maxUnavailable": null, "minAvailable": 1}}));
+    eventually("an eviction", 201, || scene.evict(&scene.pods("agent")[0]));
     scene.delete("daemonsets/agent");
     scene.await_pods("agent", 0);
 }

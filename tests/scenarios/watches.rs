@@ -3,7 +3,7 @@
 use serde_json::json;
 use testbed::{Audited, Component, Json, Lease, Replica, Scene, eventually, holds_for, objects::workload, tap::Fault};
 
-use crate::{COUNTING, collector_lookups, options, own, owners, shared, shared_with};
+use crate::{collector_lookups, options, own, owners, shared};
 
 fn replicas_of(scene: &Scene, replica: &Replica) -> i64 {
     scene.proxied_admin(replica).get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"].int()
@@ -26,15 +26,15 @@ fn a_broken_watch_gives_way_to_live_reads() {
     .into_iter()
     .enumerate()
     {
-        let wanted = 3 - i64::try_from(round).unwrap();
+        let wanted = 5 + i64::try_from(round).unwrap();
         scene.inject(fault);
-        scene.set_tainted(&format!("worker-{round}"), true, "agent");
+        scene.set_floor("agent", wanted);
         for replica in scene.replicas() {
             eventually(&format!("the scale under {fault:?}"), wanted, || replicas_of(&scene, &replica));
             eventually("the log", true, || scene.log(replica.name()).contains(logged));
         }
         scene.inject(Fault::None);
-        scene.await_numbers("agent", [wanted, 4, wanted - 1, 5 - wanted]);
+        scene.await_numbers("agent", [wanted, 4, wanted - 1, 0]);
     }
     assert_eq!(scene.uids("agent"), uids);
 }
@@ -77,24 +77,22 @@ fn a_lagging_follower_cannot_leave_a_budget_wrong() {
     scene.admin.get(&scene.view("daemonsets/agent/scale"));
     let (answered, nudged) = (scales(&follower), leader.metric("nudges_total"));
     follower.tap().inject(Fault::StallWatches);
-    scene.set_tainted("worker-0", true, "agent");
-    scene.await_numbers("agent", [2, 3, 1, 2]);
+    scene.set_floor("agent", 4);
+    scene.await_numbers("agent", [4, 3, 3, 0]);
     assert!(scales(&follower) > answered && leader.metric("nudges_total") > nudged);
 }
 
 #[test]
 fn a_watch_that_pauses_and_ends_with_events_undelivered_confirms_nothing() {
-    let scene = shared_with(COUNTING, 3);
+    let scene = shared(3);
     scene.budgeted_agent(3);
-    scene.set_tainted("worker-0", true, "agent");
     let leader = scene.leader();
     eventually("linked pods", 3.0, || leader.metric("linked_pods"));
     leader.tap().inject(Fault::TruncateWatches("/pods"));
     let pod = format!("pods/{}", scene.pods("agent")[0].name());
-    eventually("the scale and the leader's gauge", (503, 0.0), || {
+    eventually("the leader's gauge", 0.0, || {
         scene.merge(&pod, json!({"metadata": {"annotations": {"touch": fastrand::u64(..).to_string()}}}));
-        let scale = scene.proxied_admin(&leader).fetch(&scene.view("daemonsets/agent/scale"));
-        (scale.code, leader.metric("linked_pods"))
+        leader.metric("linked_pods")
     });
     leader.tap().inject(Fault::None);
     eventually("linked pods", 3.0, || leader.metric("linked_pods"));
@@ -103,7 +101,7 @@ fn a_watch_that_pauses_and_ends_with_events_undelivered_confirms_nothing() {
 #[test]
 fn a_replica_at_rest_opens_at_most_fifty_watches_a_minute() {
     let scene = Scene::new(Lease::bare(options()), 0);
-    scene.install(COUNTING);
+    scene.install("manifests");
     let replica = scene.follower();
     let before = replica.tap().watches();
     holds_for(59, "at most 50 watches", true, || replica.tap().watches() - before <= 50);
@@ -126,7 +124,7 @@ fn a_proxy_that_keeps_cutting_watches_causes_no_list_and_stops_no_work() {
     });
     scene.add_node(json!({}));
     scene.await_agent(4);
-    scene.set_tainted("worker-0", true, "agent");
-    scene.await_numbers("agent", [3, 4, 2, 2]);
+    scene.set_floor("agent", 5);
+    scene.await_numbers("agent", [5, 4, 4, 0]);
     assert_eq!((lists(), scene.metric("watch_lists_total")), before);
 }

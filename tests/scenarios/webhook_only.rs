@@ -4,19 +4,22 @@ use serde_json::json;
 use testbed::{API_SERVICE, Lease, NAMESPACE, Scene, eventually, objects::numbers};
 
 use crate::{
-    RECOMMENDED, assert_has, bare, check,
+    WEBHOOK_ONLY, assert_has, bare, check,
     guard::drain_all,
     helm_install, may, options, own, owners, shared_with, snippet,
     uninstall::{assert_nothing_left, link_and_mark},
     wake, webhooks,
 };
 
-const VALUES: &str = "--set link=off,fallback=all,apiService.enabled=false";
+const VALUES: &str = "--set apiService.enabled=false";
 
 #[test]
 fn pdbs_follow_the_count_drains_wait_and_an_outage_stops_no_namespace() {
-    let scene = shared_with(RECOMMENDED, 4);
-    assert_eq!((scene.admin.fetch(API_SERVICE).code, webhooks(&scene)), (404, vec!["fallback".into(), "guard".into()]));
+    let scene = shared_with(WEBHOOK_ONLY, 4);
+    assert_eq!(
+        (scene.admin.fetch(API_SERVICE).code, webhooks(&scene)),
+        (404, vec!["fallback".into(), "eviction".into(), "guard".into()])
+    );
     scene.guarded_agent(4, json!({"maxUnavailable": 1}));
     scene.await_numbers("agent", [4, 4, 3, 1]);
     assert_has(&check(&scene, "--fail-on warning").success(), "webhook-only");
@@ -46,13 +49,9 @@ fn helm_moves_to_it_and_back_from_both_other_installs_and_uninstalls_it() {
     scene.await_agent(3);
     let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
 
-    for (floor, values, linked) in [
-        (4, VALUES, 0),
-        (5, "--set link=off,fallback=all", 0),
-        (6, VALUES, 0),
-        (7, "--set link=all", 3),
-        (8, VALUES, 0),
-    ] {
+    for (floor, values, linked) in
+        [(4, VALUES, 0), (5, "--set link=off", 0), (6, VALUES, 0), (7, "--set link=all", 3), (8, VALUES, 0)]
+    {
         helm_install(&scene, NAMESPACE, values);
         scene.merge(
             "daemonsets/agent",
@@ -72,7 +71,9 @@ fn kubectl_moves_to_it_as_the_manual_says_and_uninstalls_it() {
     let scene = own(3);
     let original = link_and_mark(&scene);
     scene.shell(&snippet("docs/operations.md", "to-webhook-only")).success();
-    scene.set_tainted("worker-0", false, "agent");
+    scene.set_floor("agent", 4);
+    scene.await_numbers("agent", [4, 3, 3, 0]);
+    scene.set_floor("agent", 0);
     scene.await_numbers("agent", [3, 3, 2, 1]);
     eventually("check", 0, || check(&scene, "--fail-on warning").code);
     assert!(!may(&scene, "create subjectaccessreviews"));
@@ -87,8 +88,7 @@ fn without_hooks_there_is_no_job_and_unlink_by_hand_does_their_work() {
     helm_install(&scene, NAMESPACE, "--set hooks.enabled=false");
     let original = link_and_mark(&scene);
     assert!(!may(&scene, "delete apiservices/v1.daemonset-scale.io"));
-    let hands_off =
-        scene.helm("template daemonset-scale manifests/chart --set hooks.enabled=false,link=off,fallback=all");
+    let hands_off = scene.helm("template daemonset-scale manifests/chart --set hooks.enabled=false,link=off");
     assert!(!hands_off.success().contains("daemonset-scale-unlink"));
 
     scene.shell(&snippet("docs/operations.md", "uninstall-without-hooks")).success();

@@ -9,7 +9,7 @@ groups:
         annotations:
           summary: No replica is up, so DaemonSet budgets refuse evictions and guarded nodes do not drain.
       - alert: DaemonSetScaleNoLeader
-        expr: max(daemonset_scale_leader) == 0 and max(daemonset_scale_candidate) == 1
+        expr: max(daemonset_scale_leader) == 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -30,12 +30,6 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The PDB {{ $labels.pdb_namespace }}/{{ $labels.pdb }} has allowed no eviction for half an hour, which blocks node rotation.
-      - alert: DaemonSetScaleBudgetsTooWide
-        expr: max(daemonset_scale_budgets_too_wide) > 0
-        for: 5m
-        labels: {severity: warning}
-        annotations:
-          summary: A DaemonSet's budget allows more evictions than its limit, for want of --count-misscheduled.
       - alert: DaemonSetScaleFallbackDeclining
         expr: sum(increase(daemonset_scale_fallback_declined_total{reason=~"stale_cache|behind|unreadable_scale"}[5m])) > 0
         for: 15m

@@ -25,52 +25,19 @@ namespace: {{ .Release.Namespace | quote }}
 {{ include "daemonset-scale.metadata" . }}
 {{- end }}
 
-{{/* YAML reads an unquoted off as false. */}}
+{{/* A link points to the APIService. YAML reads an unquoted off as false. */}}
 {{- define "daemonset-scale.link" -}}
-{{ .Values.link | default "off" }}
+{{ and .Values.apiService.enabled .Values.link | default "off" }}
 {{- end }}
 
 {{- define "daemonset-scale.links" -}}
 {{ if ne (include "daemonset-scale.link" .) "off" }}true{{ end }}
 {{- end }}
 
-{{/* helm upgrade --reuse-values leaves out the values that an earlier chart did not have, so defaults are repeated here. */}}
-{{- define "daemonset-scale.fallback" -}}
-{{ dig "fallback" "linked" .Values.AsMap | default "off" }}
-{{- end }}
-
-{{/* Anything but the read-only install. */}}
-{{- define "daemonset-scale.leads" -}}
-{{ if or (include "daemonset-scale.links" .) (eq (include "daemonset-scale.fallback" .) "all") }}true{{ end }}
-{{- end }}
-
-{{- define "daemonset-scale.hasFallback" -}}
-{{ if and (include "daemonset-scale.leads" .) (ne (include "daemonset-scale.fallback" .) "off") }}true{{ end }}
-{{- end }}
-
-{{- define "daemonset-scale.unlinksCordoned" -}}
-{{ if and (include "daemonset-scale.links" .) (include "daemonset-scale.hasFallback" .) (dig "unlinkCordoned" true .Values.AsMap) }}true{{ end }}
-{{- end }}
-
-{{- define "daemonset-scale.guardsOwners" -}}
-{{ if and (include "daemonset-scale.links" .) (dig "guardOwnerReferences" true .Values.AsMap) }}true{{ end }}
-{{- end }}
-
-{{- define "daemonset-scale.hasApiService" -}}
-{{- if dig "apiService" "enabled" true .Values.AsMap }}true
-{{- else if or (include "daemonset-scale.links" .) (ne (include "daemonset-scale.fallback" .) "all") }}
-{{- fail "apiService.enabled=false needs link=off and fallback=all: a link points to the APIService, and without one only the fallback completes PDBs" }}
-{{- end }}
-{{- end }}
-
-{{- define "daemonset-scale.hasHooks" -}}
-{{ if dig "hooks" "enabled" true .Values.AsMap }}true{{ end }}
-{{- end }}
-
 {{/* The included namespaces that exist, apart by spaces. helm template sees no cluster, and takes them all to exist. */}}
 {{- define "daemonset-scale.existingNamespaces" -}}
 {{- $isOffline := not (lookup "v1" "Namespace" "" "kube-system") }}
-{{- range (.Values.namespaces).include | default list | uniq }}
+{{- range .Values.namespaces.include | default list | uniq }}
 {{- if or $isOffline (eq . $.Release.Namespace) (lookup "v1" "Namespace" "" .) }}{{ . }} {{ end }}
 {{- end }}
 {{- end }}

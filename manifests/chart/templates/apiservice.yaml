@@ -1,4 +1,4 @@
-{{- if include "daemonset-scale.hasApiService" . -}}
+{{- if .Values.apiService.enabled -}}
 apiVersion: apiregistration.k8s.io/v1
 kind: APIService
 metadata:

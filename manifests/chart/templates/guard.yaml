@@ -68,32 +68,18 @@ webhooks:
       - name: guard-pods-only
         expression: request.namespace == '{{ .Release.Namespace }}' && request.name.startsWith('daemonset-scale-guard-')
 ---
-# These two roles are all that the guard needs, so that it also works beside the read-only install.
+{{- if include "daemonset-scale.keepsCertificate" . }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: daemonset-scale:guard
   {{- include "daemonset-scale.metadata" . | nindent 2 }}
 rules:
-  # To find the guarded pods, their health and their nodes.
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [list, watch]
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [get, list, watch]
-  # To report reservations, and guard pods that fail.
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
-  {{- include "daemonset-scale.otherScales" . | nindent 2 }}
-  {{- if include "daemonset-scale.keepsCertificate" . }}
   # To set the caBundle. The admission policy narrows the patch.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
     resourceNames: [daemonset-scale-guard]
     verbs: [get, list, watch, patch]
-  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -102,6 +88,7 @@ metadata:
   {{- include "daemonset-scale.metadata" . | nindent 2 }}
 {{ include "daemonset-scale.grant" (list . "ClusterRole" "daemonset-scale:guard") }}
 ---
+{{- end }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -117,7 +104,6 @@ rules:
     resources: [configmaps]
     resourceNames: [daemonset-scale-guard]
     verbs: [get, list, watch, patch]
-  {{- include "daemonset-scale.leaseRule" . | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -139,17 +125,11 @@ spec:
     {{- include "daemonset-scale.constraintDefaults" "daemonset-scale-guard" | nindent 4 }}
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: "*"}
-      - apiGroups: [admissionregistration.k8s.io]
-        apiVersions: [v1]
-        resources: [validatingwebhookconfigurations]
-        operations: [UPDATE]
-        scope: "*"
   {{- include "daemonset-scale.onlyOurAccount" . | nindent 2 }}
   variables:
     - {name: image, expression: {{ printf "'%s'" $image | quote }}}
-    - {name: pods, expression: "request.kind.kind == 'Pod' ? [dyn(object)] : []"}
+    - {name: pods, expression: "[dyn(object)]"}
   validations:
-    {{- include "daemonset-scale.onlyCABundles" . | nindent 4 }}
     - message: daemonset-scale may only create a guard pod, with its name, label and owners
       reason: Forbidden
       expression: |-

@@ -37,15 +37,13 @@ spec:
           {{- end }}
 {{- end }}
 
-{{- if include "daemonset-scale.hasHooks" . }}
+{{- if .Values.hooks.enabled }}
 {{- $links := include "daemonset-scale.links" . }}
-{{- $included := (.Values.namespaces).include }}
-{{- if include "daemonset-scale.leads" . }}
-{{- $unregister := ternary "--delete-apiservice" "--delete-webhook" (not (empty (include "daemonset-scale.hasApiService" .))) }}
+{{- $included := .Values.namespaces.include }}
+{{- $unregister := ternary "--delete-apiservice" "--delete-webhook" .Values.apiService.enabled }}
 ---
 # It runs while the server's account and the priority class's quota still exist, so it needs no object of its own.
 {{ include "daemonset-scale.hookJob" (list . "daemonset-scale-uninstall" "pre-delete" "daemonset-scale" (list "unlink" $unregister)) }}
-{{- end }}
 {{- if or (not $links) $included }}
 {{- $arguments := list "unlink" }}
 {{- if $links }}
@@ -72,7 +70,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, patch{{ if .Values.ownerReferencesPermissionEnforcement }}, delete{{ end }}]
-  # To remove our annotation.
+  # To remove our annotations.
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list, patch]

@@ -1,26 +1,3 @@
-{{- define "daemonset-scale.otherScales" -}}
-# For a PDB that also selects other workloads' pods: their scales, and a ReplicaSet's Deployment.
-- apiGroups: ["*"]
-  resources: ["*/scale"]
-  verbs: [get]
-- apiGroups: [apps]
-  resources: [replicasets]
-  verbs: [get]
-# The same in a few requests, for a PDB that selects many.
-- apiGroups: [apps]
-  resources: [replicasets, deployments, statefulsets]
-  verbs: [list]
-{{- end }}
-
-{{- define "daemonset-scale.leaseRule" -}}
-# To elect the one replica that writes. With a name, create works only through an apply of that name.
-# Where owner references need permission, giving the Lease its owner takes delete.
-- apiGroups: [coordination.k8s.io]
-  resources: [leases]
-  resourceNames: [daemonset-scale]
-  verbs: [get, create, patch, delete]
-{{- end }}
-
 {{/* Our writes to other people's objects. The admission policies narrow each patch. */}}
 {{- define "daemonset-scale.writeRules" -}}
 {{- if include "daemonset-scale.links" . -}}
@@ -29,14 +6,12 @@
   resources: [pods]
   verbs: [get, patch{{ if .Values.ownerReferencesPermissionEnforcement }}, delete{{ end }}]
 {{ end -}}
-# To wake the disruption controller with an annotation, through the status if a policy refuses the PDB itself.
+# To mark a PDB and wake the disruption controller with an annotation, also through the status.
 - apiGroups: [policy]
   resources: [poddisruptionbudgets, poddisruptionbudgets/status]
   verbs: [patch]
 {{- end }}
 
-{{- if include "daemonset-scale.leads" . -}}
-{{- $unlinksCordoned := include "daemonset-scale.unlinksCordoned" . -}}
 # Hands-off keeps this name, so that applying it takes away what the default install was granted.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -44,7 +19,7 @@ metadata:
   name: daemonset-scale:link
   {{- include "daemonset-scale.metadata" . | nindent 2 }}
 rules:
-  {{- if not (.Values.namespaces).include }}
+  {{- if not .Values.namespaces.include }}
   {{- include "daemonset-scale.writeRules" . | nindent 2 }}
   {{- end }}
   # To report what was done, and what was refused.
@@ -55,13 +30,13 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # To know cordoned and deleted nodes, and for --count-misscheduled.
+  # To count nodes, and to know which are cordoned.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [{{ if $unlinksCordoned }}get, {{ end }}list, watch]
-  {{- if include "daemonset-scale.hasHooks" . }}
+    verbs: [{{ if or (include "daemonset-scale.links" .) .Values.guardDrains }}get, {{ end }}list, watch]
+  {{- if .Values.hooks.enabled }}
   # For the uninstall hook, which stops the server from writing by deleting this first.
-  {{- if include "daemonset-scale.hasApiService" . }}
+  {{- if .Values.apiService.enabled }}
   - apiGroups: [apiregistration.k8s.io]
     resources: [apiservices]
     resourceNames: [v1.daemonset-scale.io]
@@ -72,17 +47,24 @@ rules:
   {{- end }}
     verbs: [delete]
   {{- end }}
-  {{- if include "daemonset-scale.hasFallback" . }}
-  {{- include "daemonset-scale.otherScales" . | nindent 2 }}
-  {{- end }}
+  # For a PDB that also selects other workloads' pods: their scales, and a ReplicaSet's Deployment.
+  - apiGroups: ["*"]
+    resources: ["*/scale"]
+    verbs: [get]
+  - apiGroups: [apps]
+    resources: [replicasets]
+    verbs: [get]
+  # The same in a few requests, for a PDB that selects many.
+  - apiGroups: [apps]
+    resources: [replicasets, deployments, statefulsets]
+    verbs: [list]
   {{- if include "daemonset-scale.keepsCertificate" . }}
   # To set the caBundle. The admission policy narrows the patch.
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations{{ if or $unlinksCordoned (include "daemonset-scale.guardsOwners" .) }}, validatingwebhookconfigurations{{ end }}]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [daemonset-scale]
     verbs: [get, list, watch, patch]
   {{- end }}
-  
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -97,7 +79,12 @@ metadata:
   name: daemonset-scale:lease
   {{- include "daemonset-scale.here" . | nindent 2 }}
 rules:
-  {{- include "daemonset-scale.leaseRule" . | nindent 2 }}
+  # To elect the one replica that writes. With a name, create works only through an apply of that name.
+  # Where owner references need permission, giving the Lease its owner takes delete.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [daemonset-scale]
+    verbs: [get, create, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -105,7 +92,7 @@ metadata:
   name: daemonset-scale:lease
   {{- include "daemonset-scale.here" . | nindent 2 }}
 {{ include "daemonset-scale.grant" (list . "Role" "daemonset-scale:lease") }}
-{{- if (.Values.namespaces).include }}
+{{- if .Values.namespaces.include }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -123,6 +110,5 @@ metadata:
   namespace: {{ quote . }}
   {{- include "daemonset-scale.metadata" $ | nindent 2 }}
 {{ include "daemonset-scale.grant" (list $ "ClusterRole" "daemonset-scale:write") }}
-{{- end }}
 {{- end }}
 {{- end }}

@@ -3,7 +3,7 @@ kind: ServiceAccount
 metadata:
   name: daemonset-scale
   namespace: {{ .Release.Namespace | quote }}
-  {{- include "daemonset-scale.metadataWith" (list . dict (.Values.serviceAccount).annotations) | nindent 2 }}
+  {{- include "daemonset-scale.metadataWith" (list . dict .Values.serviceAccount.annotations) | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -19,7 +19,7 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list, watch]
-  {{- if include "daemonset-scale.hasApiService" . }}
+  {{- if .Values.apiService.enabled }}
   # To ask whether a caller may read what it asks for.
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]

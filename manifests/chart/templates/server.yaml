@@ -1,6 +1,11 @@
 {{- if and .Values.hostNetwork (eq (int .Values.ports.api) 10250) }}
 {{- fail "with hostNetwork, set ports.api to a free port: the kubelet listens on 10250" }}
 {{- end }}
+{{- /* Helm resets every value that an upgrade leaves out, and the values file that made this install is gone. */}}
+{{- $running := lookup "apps/v1" "Deployment" .Release.Namespace "daemonset-scale" | toJson }}
+{{- if and (include "daemonset-scale.links" .) (contains "--fallback=all" $running) (contains "--link=off" $running) }}
+{{- fail "this install links no pod, and these values would: keep link=off or apiService.enabled=false for this upgrade, as CHANGELOG.md says" }}
+{{- end }}
 {{- $selfManaged := include "daemonset-scale.keepsCertificate" . -}}
 apiVersion: v1
 kind: Service
@@ -64,16 +69,12 @@ spec:
             - --shutdown-delay=5s
             - --log-format={{ .Values.log.format }}
             - --log-level={{ .Values.log.level }}
-            {{- if include "daemonset-scale.hasFallback" . }}
-            - --fallback={{ include "daemonset-scale.fallback" . }}
-            {{- end }}
-            {{- if include "daemonset-scale.unlinksCordoned" . }}
-            - --unlink-cordoned
-            {{- end }}
-            {{- with (.Values.namespaces).include }}
+            - --api-service={{ .Values.apiService.enabled }}
+            - --guard-drains={{ .Values.guardDrains }}
+            {{- with .Values.namespaces.include }}
             - --include-namespaces={{ join "," . }}
             {{- end }}
-            {{- with (.Values.namespaces).exclude }}
+            {{- with .Values.namespaces.exclude }}
             - --exclude-namespaces={{ join "," . }}
             {{- end }}
             {{- if $selfManaged }}
@@ -81,15 +82,6 @@ spec:
             {{- else }}
             - --tls-cert-file=/tls/tls.crt
             - --tls-private-key-file=/tls/tls.key
-            {{- end }}
-            {{- if not (include "daemonset-scale.hasApiService" .) }}
-            - --api-service=false
-            {{- end }}
-            {{- if .Values.countMisscheduled }}
-            - --count-misscheduled
-            {{- end }}
-            {{- if .Values.guardDrains }}
-            - --guard-drains
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}

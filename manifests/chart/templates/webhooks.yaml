@@ -3,7 +3,7 @@
 {{- $root := index . 0 -}}
 name: {{ index . 1 }}.daemonset-scale.io
 admissionReviewVersions: [v1]
-failurePolicy: {{ ternary "Fail" "Ignore" (eq (index . 1) "guard") }}
+failurePolicy: {{ ternary "Fail" "Ignore" (has (index . 1) (list "eviction" "guard")) }}
 timeoutSeconds: {{ index . 2 }}
 clientConfig:
   service:
@@ -16,84 +16,73 @@ clientConfig:
   {{- end }}
 {{- end }}
 
+{{- define "daemonset-scale.needsScale" -}}
+has(oldObject.spec.maxUnavailable) || has(oldObject.spec.minAvailable) && type(oldObject.spec.minAvailable) == string
+{{- end }}
+
 {{/* A condition and not a namespaceSelector: providers add their own, and two would conflict on upgrade. */}}
 {{- define "daemonset-scale.inScope" -}}
-{{- with (.Values.namespaces).include }}
+{{- with .Values.namespaces.include }}
 - name: included-namespaces
   expression: {{ printf "request.namespace in %s" (toJson .) | quote }}
 {{- end }}
-{{- with (.Values.namespaces).exclude }}
+{{- with .Values.namespaces.exclude }}
 - name: excluded-namespaces
   expression: {{ printf "!(request.namespace in %s)" (toJson .) | quote }}
 {{- end }}
-{{- end }}
+{{- end -}}
 
-{{- if include "daemonset-scale.leads" . -}}
-{{- $links := include "daemonset-scale.links" . -}}
-{{- $hasFallback := include "daemonset-scale.hasFallback" . -}}
-{{- $linksOnCreate := and $links .Values.linkOnCreate -}}
-{{- $unlinksCordoned := include "daemonset-scale.unlinksCordoned" . -}}
-{{- $guardsOwners := include "daemonset-scale.guardsOwners" . -}}
-# These webhooks fail open. A configuration stays even without one, so that kubectl apply removes the earlier ones.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: daemonset-scale
   {{- include "daemonset-scale.metadataWithCA" . | nindent 2 }}
-{{- if or $hasFallback $linksOnCreate }}
 webhooks:
-{{- end }}
-  {{- if $hasFallback }}
-  # Completes the status that the disruption controller writes when it fails on a DaemonSet's scale.
+  # Puts the true count into the status that the disruption controller writes. It fails open.
   - {{ include "daemonset-scale.webhook" (list . "fallback" 2) | indent 4 | trim }}
     sideEffects: None
     rules:
       - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets/status], operations: [UPDATE], scope: Namespaced}
     matchConditions:
-      - name: sync-failed
-        expression: >-
-          has(object.status.conditions) &&
-          object.status.conditions.exists(it, it.type == 'DisruptionAllowed' && it.reason == 'SyncFailed')
-      # Other workloads' PDBs never wait for us. A failure that names nobody gets here once we have nudged its PDB.
+      # Other workloads' PDBs never wait for us. Ours have the mark, or a message that names a DaemonSet's scale or us.
       - name: known-to-be-ours
         expression: >-
-          object.status.?conditions.orValue([]).exists(it,
-          ['daemonsets.apps', 'daemonset-scale.io'].exists(name, it.?message.orValue('').contains(name))) ||
-          object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue()
-      - name: not-our-own-nudge
-        expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:daemonset-scale'
-      - name: needs-a-scale
+          object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue() ||
+          (object.status.?conditions.orValue([]) + oldObject.status.?conditions.orValue([])).exists(it,
+          ['daemonsets.apps', 'daemonset-scale.io'].exists(name, it.?message.orValue('').contains(name)))
+      - name: neither-an-eviction-nor-our-own-nudge
         expression: >-
-          has(oldObject.spec.maxUnavailable) ||
-          has(oldObject.spec.minAvailable) && type(oldObject.spec.minAvailable) == string
+          !(request.userInfo.username in
+          ['system:apiserver', 'system:serviceaccount:{{ .Release.Namespace }}:daemonset-scale'])
+      - name: needs-a-scale
+        expression: {{ include "daemonset-scale.needsScale" . }}
       - name: will-not-conflict
         expression: object.metadata.resourceVersion == oldObject.metadata.resourceVersion
       {{- include "daemonset-scale.inScope" . | trim | nindent 6 }}
-  {{- end }}
-  {{- if $linksOnCreate }}
-  - {{ include "daemonset-scale.webhook" (list . "link" 2) | indent 4 | trim }}
-    sideEffects: None
-    # Another webhook may add the label that a PDB selects.
-    reinvocationPolicy: IfNeeded
-    rules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
-    matchConditions:
-      - name: daemonset-pods-only
-        expression: >-
-          has(object.metadata.ownerReferences) &&
-          object.metadata.ownerReferences.exists(owner, owner.apiVersion == 'apps/v1' && owner.kind == 'DaemonSet')
-      {{- include "daemonset-scale.inScope" . | trim | nindent 6 }}
-  {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
   name: daemonset-scale
   {{- include "daemonset-scale.metadataWithCA" . | nindent 2 }}
-{{- if or $unlinksCordoned $guardsOwners }}
 webhooks:
-{{- end }}
-  {{- if $unlinksCordoned }}
+  # Checks an eviction as the Eviction API takes its place in the status. It fails closed.
+  - {{ include "daemonset-scale.webhook" (list . "eviction" 5) | indent 4 | trim }}
+    sideEffects: None
+    rules:
+      - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets/status], operations: [UPDATE], scope: Namespaced}
+    matchConditions:
+      # An unguarded PDB with an integer minAvailable never needs us, even while it still has the mark.
+      - name: an-eviction-under-our-mark-or-a-probe
+        expression: >-
+          request.userInfo.username == 'system:apiserver' &&
+          object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue() &&
+          ({{ include "daemonset-scale.needsScale" . }} ||
+          object.metadata.?annotations[?'daemonset-scale.io/guard-drains'].orValue('') == 'true' ||
+          object.metadata.?annotations[?'daemonset-scale.io/guarded-by'].hasValue()) ||
+          request.?dryRun.orValue(false) && object.metadata.?annotations[?'daemonset-scale.io/probe'].hasValue()
+      {{- include "daemonset-scale.inScope" . | trim | nindent 6 }}
+  {{- if include "daemonset-scale.links" . }}
   # Unlinks a node's pods before its cordon is stored, so that the drain skips them. It never refuses.
   - {{ include "daemonset-scale.webhook" (list . "cordon" 10) | indent 4 | trim }}
     sideEffects: NoneOnDryRun
@@ -102,9 +91,7 @@ webhooks:
     matchConditions:
       - name: cordons-only
         expression: object.?spec.?unschedulable.orValue(false) && !oldObject.?spec.?unschedulable.orValue(false)
-  {{- end }}
-  {{- if $guardsOwners }}
-  # Keeps the garbage collector from orphaning a linked pod whose DaemonSet is deleted.
+  # Keeps the garbage collector from orphaning a linked pod whose DaemonSet is deleted. It fails open.
   - {{ include "daemonset-scale.webhook" (list . "owners" 10) | indent 4 | trim }}
     sideEffects: None
     rules:
@@ -116,4 +103,3 @@ webhooks:
           oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.apiVersion == 'daemonset-scale.io/v1')
       {{- include "daemonset-scale.inScope" . | trim | nindent 6 }}
   {{- end }}
-{{- end }}

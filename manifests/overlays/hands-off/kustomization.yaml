@@ -1,4 +1,4 @@
-# The fallback completes every DaemonSet PDB. No pod is written, and there is no permission to.
+# The fallback completes every DaemonSet PDB. No pod of yours is written, and there is no permission to.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -8,10 +8,9 @@ patches:
     patch: |
       - {op: test, path: /spec/template/spec/containers/0/args/1, value: --link=all}
       - {op: replace, path: /spec/template/spec/containers/0/args/1, value: --link=off}
-      - {op: test, path: /spec/template/spec/containers/0/args/9, value: --unlink-cordoned}
-      - {op: remove, path: /spec/template/spec/containers/0/args/9}
-      - {op: replace, path: /spec/template/spec/containers/0/args/8, value: --fallback=all}
   - path: leader-role.yaml
-  - target: {kind: ValidatingWebhookConfiguration}
+  - target: {kind: ValidatingWebhookConfiguration, name: daemonset-scale}
     patch: |
-      - {op: remove, path: /webhooks}
+      - {op: test, path: /webhooks/0/name, value: eviction.daemonset-scale.io}
+      - {op: remove, path: /webhooks/2}
+      - {op: remove, path: /webhooks/1}

@@ -6,7 +6,7 @@ metadata:
   labels:
     app.kubernetes.io/name: daemonset-scale
 rules:
-  # To wake the disruption controller with an annotation, through the status if a policy refuses the PDB itself.
+  # To mark a PDB and wake the disruption controller with an annotation, also through the status.
   - apiGroups: [policy]
     resources: [poddisruptionbudgets, poddisruptionbudgets/status]
     verbs: [patch]
@@ -18,10 +18,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # To know cordoned and deleted nodes, and for --count-misscheduled.
+  # To count nodes, and to know which are cordoned.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   # For a PDB that also selects other workloads' pods: their scales, and a ReplicaSet's Deployment.
   - apiGroups: ["*"]
     resources: ["*/scale"]
@@ -35,6 +35,6 @@ rules:
     verbs: [list]
   # To set the caBundle. The admission policy narrows the patch.
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [daemonset-scale]
     verbs: [get, list, watch, patch]

@@ -6,7 +6,8 @@ resources:
 patches:
   - target: {kind: Deployment}
     patch: |
-      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --api-service=false}
+      - {op: test, path: /spec/template/spec/containers/0/args/8, value: --api-service=true}
+      - {op: replace, path: /spec/template/spec/containers/0/args/8, value: --api-service=false}
   - path: role.yaml
   - target: {name: "v1.daemonset-scale.io|daemonset-scale:(view|authentication-reader)"}
     patch: |

@@ -63,7 +63,7 @@ fn list() -> Schema {
 }
 
 fn scale() -> Schema {
-    let wanted = integer("int32", "desiredNumberScheduled, plus numberMisscheduled under --count-misscheduled.");
+    let wanted = integer("int32", "desiredNumberScheduled, or the min-replicas annotation if that is higher.");
     let status = [
         ("replicas", integer("int32", "currentNumberScheduled.")),
         ("selector", string("The DaemonSet's selector, as a query string.")),

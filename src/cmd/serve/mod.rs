@@ -7,7 +7,8 @@ mod router;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::apimachinery::pkg::version::Info;
 use tokio::{
     net::TcpListener,
     signal::unix::{Signal, SignalKind, signal},
@@ -16,14 +17,12 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use self::{permissions::Granted, router::Router};
+use self::router::Router;
 use crate::{
     auth::FrontProxy,
     cli::flags::Flags,
     client::{Client, Connection},
-    controller,
-    domain::rules::{Mode, version_obstacle},
-    names,
+    controller, names,
     state::{Caches, Settings, State},
     tasks::Tasks,
     tls,
@@ -49,14 +48,13 @@ pub struct Options {
     #[command(flatten)]
     logging: logging::Options,
     #[command(flatten)]
-    flags: Flags,
+    pub flags: Flags,
 }
 
 /// Everything that is needed to serve.
 struct Started {
     client: Client,
     state: State,
-    granted: Granted,
     tls: rustls::ServerConfig,
     front_proxy: Option<FrontProxy>,
 }
@@ -82,7 +80,7 @@ pub async fn run(options: Options, namespace: Option<String>, connection: &Conne
             death = tasks.failure() => Err(death),
         }
     };
-    let Started { client, state, granted, tls, front_proxy } = tokio::select! {
+    let Started { client, state, tls, front_proxy } = tokio::select! {
         started = startup => started?,
         () = any_of(&mut signals) => return Ok(()),
     };
@@ -91,10 +89,8 @@ pub async fn run(options: Options, namespace: Option<String>, connection: &Conne
 
     let mut readiness = ready.subscribe();
     let leading = async {
-        if granted.leads {
-            let stop = async { drop(readiness.wait_for(|ready| !ready).await) };
-            controller::run(&client, &state, &namespace, granted.patches_pods, stop).await;
-        }
+        let stop = async { drop(readiness.wait_for(|ready| !ready).await) };
+        controller::run(&client, &state, &namespace, stop).await;
     };
     let stop = async {
         any_of(&mut signals).await;
@@ -117,37 +113,27 @@ async fn start(
     tasks: &mut Tasks,
 ) -> Result<Started> {
     let (client, version) = connection.open().await?;
-    let mut rules = flags.rules();
-    let granted = permissions::verify(&client, namespace, &rules, tls.is_self_managed()).await?;
-    if let Some(obstacle) = version_obstacle(&version).filter(|_| rules.link != Mode::Off) {
-        warn!("serving the scale, but linking no pod: {obstacle}");
-        rules.link = Mode::Off;
-    }
-    if rules.count_misscheduled && rules.is_active() && !granted.reads_nodes {
-        warn!("this account may not read nodes, so the count can trail a deleted node or a widened selector");
-    }
-    let has_api_service = !rules.is_webhook_only;
-    let settings = Settings {
-        watches_pods: granted.leads,
-        watches_nodes: granted.reads_nodes && (granted.leads || rules.count_misscheduled),
-        watches_guard: granted.guard && granted.leads,
-        namespace: namespace.into(),
-        rules,
-    };
-    let state = State::start(&client, settings, tasks);
-    let front_proxy = if has_api_service { Some(FrontProxy::start(&client, tasks).await?) } else { None };
+    ensure_supported(&version)?;
+    let rules = flags.rules();
+    permissions::verify(&client, namespace, &rules, tls.is_self_managed()).await?;
     let config = tls::CertConfig {
         client: client.clone(),
         namespace: namespace.to_owned(),
-        has_api_service,
-        has_mutating_webhooks: granted.mutating_webhooks,
-        validating_webhooks: [(names::APP, granted.validating_webhooks), (names::GUARD, granted.guard_webhook)]
-            .into_iter()
-            .filter_map(|(name, is_granted)| is_granted.then_some(name))
-            .collect(),
+        has_api_service: rules.has_api_service,
+        validating_webhooks: if rules.guard_drains { &[names::APP, names::GUARD] } else { &[names::APP] },
     };
+    let state = State::start(&client, Settings { rules, namespace: namespace.into() }, tasks);
+    let front_proxy = if config.has_api_service { Some(FrontProxy::start(&client, tasks).await?) } else { None };
     let tls = tls.start(config, tasks).await?;
-    Ok(Started { client, state, granted, tls, front_proxy })
+    Ok(Started { client, state, tls, front_proxy })
+}
+
+fn ensure_supported(version: &Info) -> Result<()> {
+    // Managed clusters report minors such as "30+".
+    let number = |text: &str| text.trim_end_matches('+').parse::<u32>().ok();
+    let is_too_old = number(&version.major).zip(number(&version.minor)).is_some_and(|found| found < (1, 30));
+    ensure!(!is_too_old, "this needs Kubernetes 1.30 or later, and the cluster runs {}", version.git_version);
+    Ok(())
 }
 
 async fn until_synced(state: &State) {
@@ -166,4 +152,11 @@ async fn any_of([first, second]: &mut [Signal; 2]) {
         _ = first.recv() => {}
         _ = second.recv() => {}
     }
+}
+
+#[test]
+fn kubernetes_before_1_30_is_refused() {
+    let is_supported =
+        |minor: &str| ensure_supported(&Info { major: "1".into(), minor: minor.into(), ..Info::default() }).is_ok();
+    assert_eq!(["9", "29+", "30", "34+"].map(is_supported), [false, false, true, true]);
 }

@@ -8,7 +8,7 @@ use crate::{
         Client,
         permissions::{Permission, missing},
     },
-    domain::rules::{Mode, Rules},
+    domain::rules::Rules,
     model::Resource,
     names,
 };
@@ -17,74 +17,64 @@ const WATCH: &[&str] = &["list", "watch"];
 const READ: &[&str] = &["get", "list", "watch"];
 const KEEP: &[&str] = &["get", "list", "watch", "patch"];
 
-/// What the flags did not demand is still used if it is granted: `--link off` then unlinks what an earlier mode linked.
-pub struct Granted {
-    pub leads: bool,
-    pub patches_pods: bool,
-    pub reads_nodes: bool,
-    pub mutating_webhooks: bool,
-    pub validating_webhooks: bool,
-    pub guard: bool,
-    pub guard_webhook: bool,
+pub async fn verify(client: &Client, namespace: &str, rules: &Rules, keeps_certificate: bool) -> Result<()> {
+    let needed = needed(namespace, rules, keeps_certificate);
+    let lacking = missing(client, &needed).await.context("cannot ask for our own permissions")?;
+    ensure!(
+        lacking.is_empty(),
+        "this account may not {}; apply the RBAC of the manifests or the chart, and check --namespace, --link, --api-service and --guard-drains",
+        lacking.join(", ")
+    );
+    Ok(())
 }
 
-pub async fn verify(client: &Client, namespace: &str, rules: &Rules, keeps_certificate: bool) -> Result<Granted> {
-    let mut lacking = Vec::new();
-    let mut ask = async |is_needed: bool, permissions: &[Permission<'_>]| {
-        let missing = missing(client, permissions).await.context("cannot ask for our own permissions")?;
-        let is_granted = missing.is_empty();
-        lacking.extend(missing.into_iter().filter(|_| is_needed));
-        anyhow::Ok(is_granted)
-    };
-    ask(true, &[Permission::to(READ, Resource::DAEMONSETS), Permission::to(WATCH, Resource::PDBS)]).await?;
-    if rules.is_webhook_only {
-        ask(true, &[Permission::to(WATCH, Resource::MUTATING_WEBHOOKS).named(names::APP)]).await?;
-    } else {
-        let serving = [
+fn needed<'a>(namespace: &'a str, rules: &Rules, keeps_certificate: bool) -> Vec<Permission<'a>> {
+    let mut needed = vec![
+        Permission::to(READ, Resource::DAEMONSETS),
+        Permission::to(WATCH, Resource::PDBS),
+        Permission::to(WATCH, Resource::PODS),
+        Permission::to(if rules.links() || rules.guard_drains { READ } else { WATCH }, Resource::NODES),
+        Permission::to(&["create"], Resource::EVENTS),
+        Permission::to(&["get", "patch"], Resource::LEASES).within(namespace).named(names::APP),
+        Permission::to(&["get", "list"], Resource::REPLICA_SETS),
+        Permission::to(&["list"], Resource::DEPLOYMENTS),
+        Permission::to(&["list"], Resource::STATEFUL_SETS),
+        Permission::to(&["get"], Resource::DEPLOYMENTS).subresource("scale"),
+    ];
+    if rules.has_api_service {
+        needed.extend([
             Permission::to(&["create"], Resource::ACCESS_REVIEWS),
             Permission::to(READ, Resource::CONFIG_MAPS).within(CONFIG_MAP_NAMESPACE).named(CONFIG_MAP),
             Permission::to(if keeps_certificate { KEEP } else { WATCH }, Resource::API_SERVICES)
                 .named(names::API_SERVICE),
-        ];
-        ask(true, &serving).await?;
+        ]);
+    } else if !keeps_certificate {
+        needed.push(Permission::to(WATCH, Resource::MUTATING_WEBHOOKS).named(names::APP));
     }
 
     // With a list of namespaces, the rights to write are granted in each, and some may not exist yet.
-    let writes_anywhere = rules.scope.include.is_empty();
-    let leading = [
-        Permission::to(WATCH, Resource::PODS),
-        Permission::to(&["get", "patch"], Resource::LEASES).within(namespace).named(names::APP),
-    ];
-    ask(rules.is_active() && writes_anywhere, &[Permission::to(&["patch"], Resource::PDBS)]).await?;
-    let guard = [
-        Permission::to(&["get", "create", "delete"], Resource::PODS).within(namespace),
-        Permission::to(KEEP, Resource::CONFIG_MAPS).within(namespace).named(names::GUARD),
-    ];
-    let links = rules.link != Mode::Off;
-    let needs_nodes = rules.unlinks_cordoned() || rules.guard_drains;
-    let mut granted = Granted {
-        leads: ask(rules.is_active() || rules.guard_drains, &leading).await?,
-        guard: ask(rules.guard_drains, &guard).await?,
-        guard_webhook: false,
-        patches_pods: ask(links && writes_anywhere, &[Permission::to(&["get", "patch"], Resource::PODS)]).await?
-            || links,
-        reads_nodes: ask(needs_nodes, &[Permission::to(if needs_nodes { READ } else { WATCH }, Resource::NODES)])
-            .await?,
-        mutating_webhooks: false,
-        validating_webhooks: false,
-    };
-    if keeps_certificate {
-        ask(true, &[Permission::to(KEEP, Resource::SECRETS).within(namespace).named(names::TLS_SECRET)]).await?;
-        let keep = |resource| [Permission::to(KEEP, resource).named(names::APP)];
-        granted.mutating_webhooks = ask(rules.is_active(), &keep(Resource::MUTATING_WEBHOOKS)).await?;
-        granted.validating_webhooks = ask(rules.unlinks_cordoned(), &keep(Resource::VALIDATING_WEBHOOKS)).await?;
-        let guard_webhook = Permission::to(KEEP, Resource::VALIDATING_WEBHOOKS).named(names::GUARD);
-        granted.guard_webhook = ask(rules.guard_drains, &[guard_webhook]).await?;
+    if rules.scope.include.is_none() {
+        needed.push(Permission::to(&["patch"], Resource::PDBS));
+        needed.push(Permission::to(&["patch"], Resource::PDBS).subresource("status"));
+        if rules.links() {
+            needed.push(Permission::to(&["get", "patch"], Resource::PODS));
+        }
     }
-    ensure!(
-        lacking.is_empty(),
-        "this account may not {}; apply the RBAC of the manifests or the chart, and check --namespace, --link, --fallback and --guard-drains",
-        lacking.join(", ")
-    );
-    Ok(granted)
+    if rules.guard_drains {
+        needed.extend([
+            Permission::to(&["get", "create", "delete"], Resource::PODS).within(namespace),
+            Permission::to(KEEP, Resource::CONFIG_MAPS).within(namespace).named(names::GUARD),
+        ]);
+    }
+    if keeps_certificate {
+        needed.extend([
+            Permission::to(KEEP, Resource::SECRETS).within(namespace).named(names::TLS_SECRET),
+            Permission::to(KEEP, Resource::MUTATING_WEBHOOKS).named(names::APP),
+            Permission::to(KEEP, Resource::VALIDATING_WEBHOOKS).named(names::APP),
+        ]);
+        if rules.guard_drains {
+            needed.push(Permission::to(KEEP, Resource::VALIDATING_WEBHOOKS).named(names::GUARD));
+        }
+    }
+    needed
 }

@@ -49,7 +49,7 @@ pub struct Options {
     /// The least severe finding that gives exit code 1
     #[arg(long, value_enum, value_name = "SEVERITY", default_value = "error")]
     fail_on: FailOn,
-    /// Report no finding for a PDB that an annotation or the server's flags leave out
+    /// Report no finding for a PDB that is outside the server's namespaces
     #[arg(long)]
     ignore_left_out: bool,
     #[command(flatten)]
@@ -86,7 +86,7 @@ pub async fn run(options: Options, global: &Global) -> Result<ExitCode> {
 }
 
 async fn check_cluster(options: &Options, global: &Global) -> Result<ExitCode> {
-    let (client, version) = global.connection.open().await?;
+    let (client, _) = global.connection.open().await?;
     let namespace =
         Some(global.namespace.as_deref().unwrap_or(client.default_namespace())).filter(|_| !options.all_namespaces);
     cluster::ensure_namespace_exists(&client, namespace).await?;
@@ -105,7 +105,7 @@ async fn check_cluster(options: &Options, global: &Global) -> Result<ExitCode> {
     };
     let is_chosen =
         |pdb: &Pdb| options.names(pdb) && labelled.as_ref().is_none_or(|uids| uids.contains(&pdb.metadata.uid));
-    let mut inventory = cluster::read(&client, &version, &[namespace], options.supposed.clone()).await;
+    let mut inventory = cluster::read(&client, &[namespace], options.supposed.clone()).await;
     options.ensure_names_exist(&inventory)?;
     options.note_unexamined(&mut inventory);
     cluster::read_details(&client, &mut inventory, is_chosen).await;

@@ -4,10 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Serialize;
 
 use crate::{
-    domain::{
-        pdb_status::Numbers,
-        rules::{Fallback, Mode},
-    },
+    domain::{pdb_status::Numbers, rules::Mode},
     inspect::{
         accounting::Accounting,
         analysis::{PdbAnalysis, State},
@@ -56,15 +53,14 @@ pub enum Verdict {
 pub struct InstallReport {
     pub api_service: Health,
     pub webhook: Health,
+    pub eviction_check: Health,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub webhook_only: bool,
     pub certificate_expiry: Option<Time>,
     /// If false, the flags below are those of the default install, and nothing was concluded from them.
     pub flags_known: bool,
     pub link: Mode,
-    pub fallback: Fallback,
-    pub unlink_cordoned: bool,
-    pub count_misscheduled: bool,
+    pub guard_drains: bool,
     pub include_namespaces: Vec<String>,
     pub exclude_namespaces: Vec<String>,
     pub pods_left_linked: Option<usize>,
@@ -118,18 +114,16 @@ impl Report {
         pods_left_linked: Option<usize>,
     ) -> Self {
         let rules = &inventory.rules;
-        let mut daemonsets = analyses.iter().flat_map(|analysis| &analysis.daemonsets);
         let install = InstallReport {
             api_service: inventory.install().api_service,
-            webhook: inventory.install().webhook(),
+            webhook: inventory.install().fallback_webhook,
+            eviction_check: inventory.install().eviction_webhook,
             webhook_only: inventory.install().is_webhook_only,
             certificate_expiry: inventory.install().expiry.map(Time),
             flags_known: !inventory.source.are_flags_unknown(),
             link: rules.link,
-            fallback: rules.fallback,
-            unlink_cordoned: rules.unlinks_cordoned(),
-            count_misscheduled: rules.count_misscheduled || daemonsets.any(|it| inventory.counts_misscheduled(it)),
-            include_namespaces: rules.scope.include.clone(),
+            guard_drains: rules.guard_drains,
+            include_namespaces: rules.scope.include.clone().unwrap_or_default(),
             exclude_namespaces: rules.scope.exclude.clone(),
             pods_left_linked,
         };

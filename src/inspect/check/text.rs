@@ -28,13 +28,10 @@ pub fn write(report: &Report, page: &mut Page) {
     }
     page.heading("Install");
     page.table("  ", &install(&report.install));
-    if report.install.flags_known && !report.install.count_misscheduled {
-        page.line("  Without --count-misscheduled, a PDB does not pace Karpenter, and dead nodes do not use it up.");
-    }
     match &report.guard {
         Some(guard) => guard.write(page),
         None if report.install.flags_known => {
-            page.line("  Without --guard-drains, a drain does not wait for these PDBs.")
+            page.line("  With --guard-drains=false, a drain does not wait for these PDBs.")
         }
         None => {}
     }
@@ -126,19 +123,18 @@ fn install(install: &InstallReport) -> Vec<Vec<String>> {
     let rows = [
         ("APIService", Some(api_service.to_owned())),
         ("Webhook", Some(health(install.webhook).to_owned())),
+        ("Eviction check", Some(health(install.eviction_check).to_owned())),
         ("Certificate expires", install.certificate_expiry.as_ref().map(|time| time.0.to_string())),
         ("Pods left linked", install.pods_left_linked.map(|count| count.to_string())),
-        ("Computed for", Some(if install.flags_known { flags(install) } else { "the served Scale".into() })),
+        ("Computed for", Some(if install.flags_known { flags(install) } else { "the default flags".into() })),
     ];
     rows.into_iter().filter_map(|(label, value)| Some(vec![format!("{label}:"), value?])).collect()
 }
 
 fn flags(install: &InstallReport) -> String {
-    let mut flags = vec![format!("--link {}", install.link), format!("--fallback {}", install.fallback)];
-    flags.extend(install.unlink_cordoned.then(|| "--unlink-cordoned".into()));
-    flags.extend(install.count_misscheduled.then(|| "--count-misscheduled".into()));
+    let mut flags = vec![format!("--link={}", install.link), format!("--guard-drains={}", install.guard_drains)];
     for (flag, names) in [("include", &install.include_namespaces), ("exclude", &install.exclude_namespaces)] {
-        flags.extend((!names.is_empty()).then(|| format!("--{flag}-namespaces {}", names.join(","))));
+        flags.extend((!names.is_empty()).then(|| format!("--{flag}-namespaces={}", names.join(","))));
     }
     flags.join(" ")
 }

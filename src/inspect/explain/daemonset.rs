@@ -9,7 +9,6 @@ use serde::Serialize;
 use crate::{
     cli::{Global, flags::Flags},
     domain::{
-        eviction,
         pdb_status::Numbers,
         placement::{self, Cause},
         scale,
@@ -31,7 +30,6 @@ pub struct Report {
     pub namespace: String,
     pub name: String,
     pub replicas: i32,
-    pub count_misscheduled: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_replicas: Option<i32>,
     pub status: DaemonSetStatus,
@@ -110,7 +108,7 @@ pub struct Eviction {
 }
 
 pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Report> {
-    let (client, version) = global.connection.open().await?;
+    let (client, _) = global.connection.open().await?;
     let namespace = global.namespace.as_deref().unwrap_or(client.default_namespace());
     cluster::ensure_namespace_exists(&client, Some(namespace)).await?;
     let daemonset = client.get::<DaemonSet>(Some(namespace), name).await;
@@ -118,7 +116,7 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
     let absent = || format!("there is no DaemonSet {name} in namespace {namespace}; see kubectl get daemonsets -A");
     let daemonset = daemonset.with_context(absent)?;
 
-    let mut inventory = cluster::read(&client, &version, &[Some(namespace)], supposed).await;
+    let mut inventory = cluster::read(&client, &[Some(namespace)], supposed).await;
     let is_its = |analysis: &PdbAnalysis| analysis.daemonset_names().iter().any(|it| it == name);
     let pdbs: Vec<_> =
         PdbAnalysis::all(&inventory, |_| true).filter(is_its).map(|it| it.pdb.metadata.uid.clone()).collect();
@@ -135,8 +133,7 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
     Ok(Report {
         namespace: namespace.into(),
         name: name.into(),
-        replicas: inventory.replicas(&daemonset),
-        count_misscheduled: inventory.counts_misscheduled(&daemonset),
+        replicas: scale::replicas(&daemonset),
         min_replicas: scale::floor(&daemonset),
         status: daemonset.status.clone(),
         nodes: inventory.nodes.as_ref().map(|nodes| Nodes::of(nodes, &daemonset)),
@@ -247,7 +244,7 @@ impl BudgetReport {
         let PdbAnalysis { pdb, with_scale, .. } = *analysis;
         let now = Numbers::of(&pdb.status);
         let sync_failure = pdb.status.sync_failure().map(String::from);
-        let is_supposed = sync_failure.is_some() || analysis.inventory.source.supposes_another_count();
+        let is_supposed = sync_failure.is_some();
         Self {
             name: pdb.metadata.name.clone(),
             limit: pdb.limit(),
@@ -263,8 +260,8 @@ impl BudgetReport {
 
 pub fn evictions(pods: &[&Pod], inventory: &Inventory) -> Vec<Eviction> {
     let mut groups = BTreeMap::<_, Vec<String>>::new();
-    for pod in pods {
-        groups.entry(eviction::answer(pod, &inventory.pdbs_of(pod))).or_default().push(pod.name().to_owned());
+    for (pod, answer) in pods.iter().zip(inventory.eviction_answers(pods)) {
+        groups.entry(answer).or_default().push(pod.name().to_owned());
     }
     groups.into_iter().map(|(answer, pods)| Eviction { allowed: answer.allowed, reason: answer.reason, pods }).collect()
 }

@@ -18,11 +18,6 @@ pub fn write(report: &Report, page: &mut Page) {
     page.heading(&format!("DaemonSet {namespace}/{name} has a scale of {replicas}"));
     page.line(&if let Some(floor) = report.min_replicas.filter(|floor| *floor > desired) {
         format!("  Its desiredNumberScheduled is {desired}, and its min-replicas annotation sets a floor of {floor}.")
-    } else if report.count_misscheduled || *replicas > desired {
-        format!(
-            "  That is desiredNumberScheduled ({desired}), plus {} that it leaves out.",
-            counted(replicas.saturating_sub(desired), "node")
-        )
     } else {
         "  That is desiredNumberScheduled: one pod for each node that it wants.".into()
     });

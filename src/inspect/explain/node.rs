@@ -14,7 +14,7 @@ use crate::{
     client::{Client, Query, writes::OwnerPatch},
     domain::{
         do_not_disrupt::{self, Protection},
-        eviction, owner_references, placement,
+        owner_references, placement,
     },
     inspect::{
         analysis::PdbAnalysis,
@@ -92,7 +92,7 @@ impl PodReport {
 
 /// Returns whether the node is blocked, if that can be told.
 pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<Option<bool>> {
-    let (client, version) = global.connection.open().await?;
+    let (client, _) = global.connection.open().await?;
     let namespace = global.namespace.as_deref();
     cluster::ensure_namespace_exists(&client, namespace).await?;
     let node = client.get::<Node>(None, name).await.with_context(|| format!("cannot read node {name}"))?;
@@ -101,7 +101,7 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<Option<
     let pods = client.list::<Pod>(&on_node, |_| true).await.context("cannot list the node's pods")?;
 
     let namespaces = Vec::from_iter(pods.iter().map(|pod| Some(&*pod.metadata.namespace)).collect::<BTreeSet<_>>());
-    let mut inventory = cluster::read(&client, &version, &namespaces, supposed).await;
+    let mut inventory = cluster::read(&client, &namespaces, supposed).await;
     let applies = |pdb: &Pdb| {
         pods.iter().any(|pod| pod.metadata.namespace == pdb.metadata.namespace && pdb.selects(&pod.metadata.labels))
     };
@@ -118,7 +118,7 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<Option<
             linked: is_linked(pod),
             budgets: inventory.pdbs_of(pod).iter().map(|pdb| pdb.metadata.name.clone()).collect(),
             drain: drain(&client, pod, &node, &inventory).await,
-            karpenter: karpenter(pod, &node, &inventory),
+            karpenter: karpenter(pod, &inventory),
         });
     }
 
@@ -170,11 +170,7 @@ async fn drain(client: &Client, pod: &Pod, node: &Node, inventory: &Inventory) -
         "it is still linked on this cordoned node".into()
     } else if install.api_service != Health::Healthy || install.is_down {
         "it is linked, and the server that would unlink it is down".into()
-    } else if !inventory.rules.unlinks_cordoned() {
-        "it is linked, and --unlink-cordoned is off".into()
-    } else if inventory.source.supposed().unlink_cordoned.is_none()
-        && matches!(install.cordon_webhook, Health::Absent | Health::Broken)
-    {
+    } else if matches!(install.cordon_webhook, Health::Absent | Health::Broken) {
         "it is linked, and the cordon webhook is not working".into()
     } else if let Some(refusal) = cluster::dry_run(client, &pod.metadata, OwnerPatch::unlinking).await {
         format!("admission refuses to unlink it ({refusal})")
@@ -189,7 +185,7 @@ async fn drain(client: &Client, pod: &Pod, node: &Node, inventory: &Inventory) -
     action.because(format!("{why_linked}; {reason}. With --pod-selector '!pod-template-generation' it is skipped"))
 }
 
-fn karpenter(pod: &Pod, node: &Node, inventory: &Inventory) -> Outcome {
+fn karpenter(pod: &Pod, inventory: &Inventory) -> Outcome {
     if pod.is_finished() {
         return Action::Skips.because("it has finished");
     }
@@ -207,20 +203,7 @@ fn karpenter(pod: &Pod, node: &Node, inventory: &Inventory) -> Outcome {
     if pod.is_terminating() {
         return Action::Skips.because("it is terminating already");
     }
-
-    let mut outcome = evict(pod, inventory);
-    let leaves_the_count = inventory.daemonset(pod).is_some_and(|daemonset| {
-        !inventory.counts_misscheduled(daemonset) && placement::is_wanted(daemonset.pod_spec(), node)
-    });
-    if let [pdb] = inventory.pdbs_of(pod).as_slice()
-        && outcome.action == Action::Blocked
-        && leaves_the_count
-        && pdb.needs_scale()
-        && pdb.status.sync_failure().is_none()
-    {
-        outcome.reason += ". Without --count-misscheduled, Karpenter's taint can widen it by one";
-    }
-    outcome
+    evict(pod, inventory)
 }
 
 fn is_static(pod: &Pod) -> bool {
@@ -231,8 +214,11 @@ fn evict(pod: &Pod, inventory: &Inventory) -> Outcome {
     if inventory.pdbs.is_none() {
         return Action::Unknown.because("its budgets could not be read");
     }
-    let answer = eviction::answer(pod, &inventory.pdbs_of(pod));
-    if answer.allowed { Action::Evicts } else { Action::Blocked }.because(answer.reason)
+    match inventory.eviction_answers(&[pod]).pop() {
+        Some(answer) if answer.allowed => Action::Evicts.because(answer.reason),
+        Some(answer) => Action::Blocked.because(answer.reason),
+        None => Action::Unknown.because("its budgets could not be read"),
+    }
 }
 
 fn write(report: &Report, page: &mut Page) {

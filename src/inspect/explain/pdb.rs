@@ -35,7 +35,7 @@ pub struct Report {
 }
 
 pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Report> {
-    let (client, version) = global.connection.open().await?;
+    let (client, _) = global.connection.open().await?;
     let namespace = global.namespace.as_deref().unwrap_or(client.default_namespace());
     cluster::ensure_namespace_exists(&client, Some(namespace)).await?;
     let pdb = client
@@ -46,7 +46,7 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
         pdb.with_context(|| format!("there is no PDB {name} in namespace {namespace}; see kubectl get pdb -A"))?;
 
     let is_chosen = |it: &Pdb| it.metadata.name == name;
-    let mut inventory = cluster::read(&client, &version, &[Some(namespace)], supposed).await;
+    let mut inventory = cluster::read(&client, &[Some(namespace)], supposed).await;
     cluster::read_details(&client, &mut inventory, is_chosen).await;
     cluster::dry_run_links(&client, &mut inventory, is_chosen).await;
 

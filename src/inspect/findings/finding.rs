@@ -15,7 +15,7 @@ pub const CODES: &[&str] = &[
     "DeadNodes",
     "DeletedNodes",
     "DisruptedPods",
-    "EmptyDir",
+    "EvictionCheckBroken",
     "GuardOff",
     "GuardWebhookBroken",
     "InvalidMinReplicas",
@@ -33,6 +33,7 @@ pub const CODES: &[&str] = &[
     "ProtectsNothing",
     "ReservationHeld",
     "ReservationsUnreadable",
+    "ReservedNodes",
     "RolloutWiderThanBudget",
     "Stale",
     "StatusLags",
@@ -48,9 +49,7 @@ pub const CODES: &[&str] = &[
     "UnmanagedPods",
     "UnreadyPods",
     "UnselectedPods",
-    "UnsupportedVersion",
     "WebhookBroken",
-    "WiderThanLimit",
     "WouldFail",
 ];
 

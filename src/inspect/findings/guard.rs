@@ -7,7 +7,7 @@ use super::finding::{
     Severity::{Error, Warning},
 };
 use crate::{
-    domain::{guard, placement, scale},
+    domain::{placement, rules::asks_for_guard, scale},
     inspect::{analysis::PdbAnalysis, guard::GuardReport, install::Health, inventory::Inventory},
     model::Taint,
     names::{APP, FLOOR_ANNOTATION, GUARD, GUARD_ANNOTATION},
@@ -69,10 +69,9 @@ pub fn of_guard(report: &GuardReport, inventory: &Inventory) -> Vec<Finding> {
 /// Suggests the guard where a PDB needs it, and says why an annotation has no effect.
 pub fn unguarded(analysis: &PdbAnalysis) -> Option<Finding> {
     let PdbAnalysis { inventory, pdb, daemonsets, .. } = analysis;
-    let is_annotated =
-        guard::is_annotated(&pdb.metadata) || daemonsets.iter().any(|it| guard::is_annotated(&it.metadata));
+    let is_annotated = asks_for_guard(&pdb.metadata) || daemonsets.iter().any(|it| asks_for_guard(&it.metadata));
     let turn_on =
-        "Run the server with --guard-drains (chart value guardDrains=true), with this namespace in its scope.";
+        "Run the server with --guard-drains=true (chart value guardDrains=true), with this namespace in its scope.";
     if is_annotated {
         // Files do not say how the server runs, so the annotation is taken at its word.
         let is_known =

@@ -18,9 +18,9 @@ const REAPPLY: &str = "Apply the manifests or the chart again.";
 
 pub fn of_install(inventory: &Inventory, left_linked: &[String]) -> Vec<Finding> {
     let checks = [
-        version(inventory),
         api_service(inventory),
         webhook(inventory),
+        eviction_check(inventory),
         cordon_webhook(inventory),
         certificate(inventory),
     ];
@@ -30,11 +30,6 @@ pub fn of_install(inventory: &Inventory, left_linked: &[String]) -> Vec<Finding>
 fn read_logs(inventory: &Inventory) -> String {
     let namespace = inventory.install().namespace.as_deref().unwrap_or(APP);
     format!("Look at the pods and their logs: kubectl -n {namespace} logs deployment/{APP}")
-}
-
-fn version(inventory: &Inventory) -> Option<Finding> {
-    let message = format!("No pod is linked: {}.", inventory.install().obstacle.as_ref()?);
-    Some(Warning.finding("UnsupportedVersion", message, "Upgrade the cluster."))
 }
 
 fn api_service(inventory: &Inventory) -> Option<Finding> {
@@ -52,23 +47,13 @@ fn api_service(inventory: &Inventory) -> Option<Finding> {
 
 fn webhook(inventory: &Inventory) -> Option<Finding> {
     let install = inventory.install();
-    let rules = inventory.source.installed_rules().filter(|rules| rules.is_active())?;
-    let health = if rules.has_fallback() { install.fallback_webhook } else { install.link_webhook };
+    let rules = inventory.source.installed_rules()?;
     let effect = if rules.link == Mode::Off {
         "so DaemonSet PDBs fail"
     } else {
         "so a PDB fails while any of its pods is unlinked"
     };
-    match health {
-        Health::Absent if !rules.has_fallback() => {
-            let message =
-                "Neither the fallback nor the link webhook is on, so a PDB fails for a moment at each new pod.";
-            Some(Warning.finding(
-                "WebhookBroken",
-                message,
-                "Set the chart value fallback=linked, or linkOnCreate=true.",
-            ))
-        }
+    match install.fallback_webhook {
         Health::Absent => Some(Error.finding("WebhookBroken", format!("The webhook is missing, {effect}."), REAPPLY)),
         Health::Broken => Some(Error.finding(
             "WebhookBroken",
@@ -82,8 +67,25 @@ fn webhook(inventory: &Inventory) -> Option<Finding> {
     }
 }
 
+fn eviction_check(inventory: &Inventory) -> Option<Finding> {
+    inventory.source.installed_rules()?;
+    let install = inventory.install();
+    let (message, remedy) = match install.eviction_webhook {
+        Health::Absent => ("The eviction check is missing, so an eviction can go over a limit.".into(), REAPPLY.into()),
+        Health::Broken => {
+            let cause = install.eviction_cause.as_deref().unwrap_or("it has no caBundle");
+            (
+                format!("The eviction check does not work, so it lets no DaemonSet's PDB evict: {cause}."),
+                read_logs(inventory),
+            )
+        }
+        Health::Healthy | Health::Unknown => return None,
+    };
+    Some(Error.finding("EvictionCheckBroken", message, remedy))
+}
+
 fn cordon_webhook(inventory: &Inventory) -> Option<Finding> {
-    inventory.source.installed_rules().filter(|rules| rules.unlinks_cordoned())?;
+    inventory.source.installed_rules().filter(|rules| rules.links())?;
     let message = "The cordon webhook is missing or has no caBundle, so a drain can evict a pod before it is unlinked.";
     matches!(inventory.install().cordon_webhook, Health::Absent | Health::Broken)
         .then(|| Warning.finding("CordonWebhookBroken", message, REAPPLY))

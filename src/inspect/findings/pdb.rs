@@ -15,7 +15,6 @@ use super::{
 use crate::{
     domain::{
         pdb_status::{Numbers, scaled},
-        rules::{Choice, Mode},
         sync_failure::{self, NoScale, blames_another_owner},
     },
     inspect::{
@@ -29,7 +28,7 @@ use crate::{
     text::{counted, some_of},
 };
 
-const HANDS_OFF: &str = "The hands-off install (link=off, fallback=all) changes no pod";
+const HANDS_OFF: &str = "The hands-off install (link=off) changes no pod";
 
 pub fn of_pdb(analysis: &PdbAnalysis) -> Vec<Finding> {
     let accounting = Accounting::of(analysis);
@@ -42,7 +41,6 @@ pub fn of_pdb(analysis: &PdbAnalysis) -> Vec<Finding> {
         no_scale,
         mixed,
         two_budgets,
-        empty_dir,
         link_refused,
         unlink_refused,
         link_hazard,
@@ -83,7 +81,7 @@ fn state(analysis: &PdbAnalysis) -> Option<Finding> {
             "Its spec has changed, and it refuses evictions until it is computed again.",
             check_again,
         )),
-        _ if due != Numbers::of(status) && !analysis.inventory.source.supposes_another_count() => {
+        _ if due != Numbers::of(status) => {
             let message = format!(
                 "Its status counts {} healthy and allows {}, where its pods now give {} and {}.",
                 status.current_healthy, status.disruptions_allowed, due.current_healthy, due.disruptions_allowed
@@ -96,36 +94,22 @@ fn state(analysis: &PdbAnalysis) -> Option<Finding> {
 
 fn way_out(analysis: &PdbAnalysis) -> String {
     let PdbAnalysis { inventory, pdb, .. } = analysis;
-    let rules = &inventory.rules;
-    let is_opted_out = Choice::of(&pdb.metadata) == Choice::Out
-        || analysis.daemonsets.iter().any(|it| Choice::of(&it.metadata) == Choice::Out);
     let lacks_daemonset =
         inventory.daemonsets.is_some() && analysis.daemonset_pods().any(|pod| inventory.daemonset(pod).is_none());
-    let is_refused = analysis.daemonsets.iter().any(|it| inventory.link_refusals.contains_key(&it.metadata.uid));
     if analysis.others.values().any(lacks_scale) {
         "Take the pods whose owner has no scale out of its selector.".into()
     } else if inventory.install().api_service == Health::Broken {
         "Fix the APIService, as its finding says. The PDB then recovers by itself.".into()
-    } else if inventory.install().webhook() == Health::Broken && analysis.is_served {
+    } else if inventory.install().fallback_webhook == Health::Broken && analysis.is_served {
         "Fix the webhook, as its finding says. The PDB then recovers by itself.".into()
-    } else if inventory.source.are_flags_unknown() && !is_opted_out {
+    } else if inventory.source.are_flags_unknown() {
         format!("Ask an administrator whether {APP} covers this namespace and this PDB.")
     } else if !analysis.is_served {
-        let how = match rules.link {
-            _ if inventory.install().obstacle.is_some() => "Upgrade the cluster".into(),
-            _ if !rules.scope.contains(&pdb.metadata.namespace) => {
-                "Bring its namespace into --include-namespaces and out of --exclude-namespaces".into()
-            }
-            Mode::Off => "Run the server with --link all or --fallback all".into(),
-            Mode::OptIn if !is_opted_out => format!("Annotate it with {LINK_ANNOTATION}=true"),
-            Mode::OptIn => format!("Set {LINK_ANNOTATION}=true in place of every other value, or use --fallback all"),
-            Mode::All => format!(
-                "Remove the annotation {LINK_ANNOTATION} from the PDBs and the DaemonSet, run the server with --fallback all"
-            ),
-        };
-        format!("It is left out. {how}, or use an integer minAvailable.")
+        "It is left out. Bring its namespace into --include-namespaces and out of --exclude-namespaces, \
+         or use an integer minAvailable."
+            .into()
     } else if let Some(limit) = too_many_owners(analysis) {
-        format!("Narrow its selector, or let its pods be linked: {limit}.")
+        format!("Narrow its selector: {limit}.")
     } else if inventory.nudge_refusals.contains_key(&pdb.metadata.uid) {
         "Nothing can wake the disruption controller for it; see the finding NudgeRefused.".into()
     } else if inventory.install().api_service == Health::Absent && !inventory.install().is_webhook_only {
@@ -134,8 +118,6 @@ fn way_out(analysis: &PdbAnalysis) -> String {
         "The installed flags leave it out, and the supposed ones would cover it.".into()
     } else if lacks_daemonset || pdb.status.sync_failure().is_some_and(blames_another_owner) {
         "The owner of a selected pod is gone or cannot be read. Delete that pod, or take it out of the selector.".into()
-    } else if is_refused && !rules.has_fallback() {
-        "The link is refused. Run the server with --fallback linked.".into()
     } else {
         "This can last a few seconds after an install. If it stays, check that kube-apiserver calls the fallback webhook \
          for this namespace, and read the server's logs."
@@ -163,9 +145,7 @@ fn never_allows(analysis: &PdbAnalysis, accounting: Option<&Accounting>) -> Opti
 
 fn nudge_refused(analysis: &PdbAnalysis) -> Option<Finding> {
     let words = analysis.inventory.nudge_refusals.get(&analysis.pdb.metadata.uid)?;
-    let remedy = format!(
-        "Make the PDB pass that rule, or exempt the ServiceAccount {APP} from it. If RBAC refuses, upgrade the chart."
-    );
+    let remedy = format!("Make the PDB pass that rule, or exempt the ServiceAccount {APP} from it.");
     Some(Error.finding("NudgeRefused", format!("{}.", words.trim_end_matches('.')), remedy))
 }
 
@@ -173,13 +153,12 @@ fn nudge_refused(analysis: &PdbAnalysis) -> Option<Finding> {
 fn too_many_owners(analysis: &PdbAnalysis) -> Option<String> {
     analysis.ask(&analysis.inventory.rules, |coverage| {
         let controllers = Vec::from_iter(coverage.other_controllers().into_iter().map(|(owner, _)| owner.clone()));
-        sync_failure::too_many_owners(&controllers).filter(|_| coverage.has_fallback())
+        sync_failure::too_many_owners(&controllers).filter(|_| coverage.is_served())
     })
 }
 
 fn too_wide_to_read(analysis: &PdbAnalysis) -> Option<Finding> {
-    let message =
-        format!("It is SyncFailed whenever one of its DaemonSet pods is not linked: {}.", too_many_owners(analysis)?);
+    let message = format!("It allows no eviction: {}.", too_many_owners(analysis)?);
     Some(Warning.finding("TooManyOwners", message, "Give the DaemonSet a PDB of its own."))
 }
 
@@ -228,34 +207,13 @@ fn linked_pod<'a, T>(analysis: &PdbAnalysis<'a>, shows: impl Fn(&'a Pod) -> Opti
     analysis.daemonset_pods().find_map(|pod| shows(pod).filter(|_| gets_link(pod)))
 }
 
-fn empty_dir(analysis: &PdbAnalysis) -> Option<Finding> {
-    if analysis.inventory.rules.unlinks_cordoned() {
-        return None;
-    }
-    linked_pod(analysis, |pod| pod.spec.has_empty_dir().then_some(()))?;
-    let message = "It links pods with an emptyDir volume, at which kubectl drain 1.34 and later stops.";
-    let remedy = format!("Turn on the fallback and --unlink-cordoned. {HANDS_OFF} either.");
-    Some(Warning.finding("EmptyDir", message, remedy))
-}
-
 fn link_refused(analysis: &PdbAnalysis) -> Option<Finding> {
     let refusals = &analysis.inventory.link_refusals;
     let (name, refusal) =
         analysis.daemonsets.iter().find_map(|it| Some((&it.metadata.name, refusals.get(&it.metadata.uid)?)))?;
     let message = format!("Admission refuses a pod of DaemonSet {name} with the link on it: {refusal}.");
-    Some(if analysis.inventory.rules.has_fallback() {
-        Warning.finding(
-            "LinkRefused",
-            message,
-            format!("The fallback keeps the PDB right. {HANDS_OFF}, and avoids the refusals."),
-        )
-    } else {
-        Error.finding(
-            "LinkRefused",
-            message,
-            format!("Run the server with --fallback linked. {HANDS_OFF}, and avoids the refusals."),
-        )
-    })
+    let remedy = format!("The fallback keeps the PDB right. {HANDS_OFF}, and avoids the refusals.");
+    Some(Warning.finding("LinkRefused", message, remedy))
 }
 
 fn unlink_refused(analysis: &PdbAnalysis) -> Option<Finding> {

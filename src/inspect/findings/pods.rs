@@ -32,7 +32,6 @@ pub fn of_entry(entry: &Entry, analysis: &PdbAnalysis) -> Finding {
     let pod = first.map_or("NAME", |pod| pod.name());
     let describe = format!("kubectl -n {namespace} describe pod {pod}");
     let workload = format!("kubectl -n {namespace} describe {}", owner.to_lowercase());
-    let turn_on_counting = "Run the server with --count-misscheduled (chart value countMisscheduled=true).";
     let has_deleted_nodes = analysis.pods.iter().any(|pod| analysis.inventory.is_on_deleted_node(pod));
 
     let (code, what, remedy): (_, String, String) = match (cause, detail) {
@@ -94,15 +93,10 @@ pub fn of_entry(entry: &Entry, analysis: &PdbAnalysis) -> Finding {
             format!("See kubectl describe node {}. Bring those nodes back, or delete their Node objects.", nodes.first().map_or("NAME", |it| it)),
         ),
         (Cause::NodeGone, _) => ("DeletedNodes", format!("Left behind by a deleted node: {these}"), COLLECTED.into()),
-        (Cause::Misscheduled, _) => (
-            "WiderThanLimit",
-            format!("Left out of the scale, on tainted, dead or unwanted nodes: {these}"),
-            turn_on_counting.into(),
-        ),
-        (Cause::DeletedNode, _) => (
-            "WiderThanLimit",
-            format!("Left out of the scale, on deleted nodes: {these}"),
-            format!("{COLLECTED} To prevent it: {turn_on_counting}"),
+        (Cause::Reserved, _) => (
+            "ReservedNodes",
+            format!("Counted as down for a drain: {}{named}", counted(number, "node")),
+            "This ends when those nodes are back in service, or deleted.".into(),
         ),
         (Cause::Surge, _) => (
             "SurgePods",
@@ -143,5 +137,5 @@ pub fn of_entry(entry: &Entry, analysis: &PdbAnalysis) -> Finding {
 
 fn always_allow_would_help(entry: &Entry, analysis: &PdbAnalysis) -> bool {
     let mut unready = analysis.pods.iter().filter(|pod| entry.pods.iter().any(|name| name == pod.name()));
-    unready.any(|pod| !eviction::answer(pod, &[analysis.pdb]).allowed)
+    unready.any(|pod| !eviction::answer(pod, &[analysis.pdb], None).allowed)
 }

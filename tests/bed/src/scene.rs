@@ -134,11 +134,17 @@ impl Scene {
         self.admin.merge(&format!("/api/v1/nodes/{node}"), &json!({"spec": {"taints": taints}}));
     }
 
-    /// Takes a node out of the DaemonSet's count, or puts it back, without touching its pod.
+    /// Takes a node out of the DaemonSet's own count, or puts it back, without touching its pod.
     pub fn set_tainted(&self, node: &str, is_tainted: bool, daemonset: &str) {
         let before = self.resync(daemonset)["desiredNumberScheduled"].int();
         self.set_taints(node, json!(is_tainted.then(|| [json!({"key": "example.com/busy", "effect": "NoSchedule"})])));
         eventually("the old count", false, || self.resync(daemonset)["desiredNumberScheduled"].int() == before);
+    }
+
+    /// A floor changes the count with no event of a pod or a node, so only a nudge brings it to the PDB.
+    pub fn set_floor(&self, daemonset: &str, floor: impl ToString) {
+        let annotations = json!({"daemonset-scale.io/min-replicas": floor.to_string()});
+        self.merge(&format!("daemonsets/{daemonset}"), json!({"metadata": {"annotations": annotations}}));
     }
 
     /// Makes the DaemonSet controller sync, which a taint alone does not, and returns the status so far.

@@ -7,7 +7,7 @@ use serde_json::json;
 use testbed::{Lease, Scene, eventually, objects::is_healthy};
 
 use super::setting;
-use crate::{GUARDED, options};
+use crate::options;
 
 const MAX_UNAVAILABLE: usize = 2;
 
@@ -87,7 +87,7 @@ fn no_drain_goes_over_the_limit_and_all_end() {
     let (seed, rounds) = (setting("SOAK_SEED", 2), setting("SOAK_ROUNDS", 14));
     println!("seed {seed}, {rounds} rounds");
     let mut rng = Rng::with_seed(seed);
-    let install = std::env::var("SOAK_INSTALL").map_or(GUARDED, |folder| folder.leak());
+    let install = std::env::var("SOAK_INSTALL").map_or("manifests", |folder| folder.leak());
     let scene = Scene::new(Lease::pooled(options(), install).for_good(), 7);
     scene.guarded_agent(7, json!({"maxUnavailable": MAX_UNAVAILABLE}));
     let mut model = Model((0..7).map(|at| (format!("worker-{at}"), Node::default())).collect());

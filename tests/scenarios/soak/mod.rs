@@ -170,7 +170,7 @@ impl Soak {
             clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
         });
         // A counted pod that will not come back takes its replica with it, as when a Deployment scales down.
-        let shrinks = self.model.counts_misscheduled && self.model.needs_scale();
+        let shrinks = self.model.needs_scale();
         let mut held_against = 0;
         for pod in &granted {
             self.protected.remove(pod.uid());
@@ -208,7 +208,7 @@ impl Soak {
         });
         for replica in scene.replicas() {
             let client = scene.proxied_admin(&replica);
-            eventually("a replica's scale", model.scale(), || {
+            eventually("a replica's scale", model.desired(), || {
                 client.fetch(&scene.view("daemonsets/agent/scale")).body["spec"]["replicas"].int()
             });
         }
@@ -258,18 +258,18 @@ fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, |text| text.parse().expect(name))
 }
 
-/// Every change occurs once before any occurs again.
-fn run(counts_misscheduled: bool, changes: &[Change]) {
+/// Every change occurs once before any occurs again. Each `stream` draws other numbers from the seed.
+fn run(stream: u64, changes: &[Change]) {
     let (seed, rounds) = (setting("SOAK_SEED", 2), setting("SOAK_ROUNDS", changes.len() as u64));
     println!("seed {seed}, {rounds} rounds");
     let nodes = (0..6).map(|at| (format!("worker-{at}"), Node::default())).collect();
-    let model = Model { nodes, limit: Limit::MaxUnavailable(1), is_hands_off: false, counts_misscheduled };
+    let model = Model { nodes, limit: Limit::MaxUnavailable(1), is_hands_off: false };
     let scene = Scene::new(Lease::pooled(options(), model.kustomization()).for_good(), 6);
     let pools = vec!["worker".into()];
     scene.daemonset("bystander", 6, json!({}));
     scene.daemonset("agent", 6, wanting(&pools));
     scene.budget("agent", json!({"maxUnavailable": 1}));
-    let rng = Rng::with_seed(seed + u64::from(counts_misscheduled));
+    let rng = Rng::with_seed(seed + stream);
     let mut soak = Soak { scene, rng, model, protected: BTreeSet::new(), pools, vanished: Vec::new() };
     let watches = [Fault::CutWatches, Fault::StallWatches, Fault::ExpireWatches].map(Strike::Watches);
     let restarts = [Component::ApiServer, Component::ControllerManager].map(Strike::Restart);
@@ -292,11 +292,11 @@ fn run(counts_misscheduled: bool, changes: &[Change]) {
 #[test]
 fn nothing_breaks_the_invariants() {
     use Change::*;
-    run(false, &[NodeJoins, NodeLeaves, Taint, Taint, Cordon, Unready, Limit, SwitchInstall, SwitchInstall]);
+    run(0, &[NodeJoins, NodeLeaves, Taint, Taint, Cordon, Unready, Limit, SwitchInstall, SwitchInstall]);
 }
 
 #[test]
-fn nothing_widens_a_budget_that_counts_misscheduled_pods() {
+fn nothing_widens_a_budget() {
     use Change::*;
-    run(true, &[NodeLeaves, Taint, Cordon, Limit, NodesVanish, WidenSelector, SwitchInstall, SwitchInstall]);
+    run(1, &[NodeLeaves, Taint, Cordon, Limit, NodesVanish, WidenSelector, SwitchInstall, SwitchInstall]);
 }

@@ -23,7 +23,6 @@ pub struct Model {
     pub nodes: BTreeMap<String, Node>,
     pub limit: Limit,
     pub is_hands_off: bool,
-    pub counts_misscheduled: bool,
 }
 
 impl Model {
@@ -39,10 +38,6 @@ impl Model {
         self.count(|node| !node.is_bare)
     }
 
-    pub fn scale(&self) -> i64 {
-        if self.counts_misscheduled { self.pods() } else { self.desired() }
-    }
-
     pub fn needs_scale(&self) -> bool {
         !matches!(self.limit, Limit::MinAvailable(_))
     }
@@ -52,10 +47,10 @@ impl Model {
     }
 
     pub fn must_stay(&self) -> i64 {
-        let share = |percent| (0..).find(|pods| pods * 100 >= percent * self.scale()).unwrap();
+        let share = |percent| (0..).find(|pods| pods * 100 >= percent * self.pods()).unwrap();
         match self.limit {
-            Limit::MaxUnavailable(pods) => (self.scale() - pods).max(0),
-            Limit::MaxUnavailablePercent(percent) => self.scale() - share(percent),
+            Limit::MaxUnavailable(pods) => (self.pods() - pods).max(0),
+            Limit::MaxUnavailablePercent(percent) => self.pods() - share(percent),
             Limit::MinAvailable(pods) => pods,
             Limit::MinAvailablePercent(percent) => share(percent),
         }
@@ -67,15 +62,10 @@ impl Model {
     }
 
     pub fn numbers(&self) -> [i64; 4] {
-        [if self.needs_scale() { self.scale() } else { self.pods() }, self.pods(), self.must_stay(), self.allowed()]
+        [self.pods(), self.pods(), self.must_stay(), self.allowed()]
     }
 
     pub fn kustomization(&self) -> &'static str {
-        match (self.is_hands_off, self.counts_misscheduled) {
-            (false, false) => "manifests",
-            (false, true) => crate::COUNTING,
-            (true, false) => crate::HANDS_OFF,
-            (true, true) => "manifests/overlays/hands-off-count-misscheduled",
-        }
+        if self.is_hands_off { crate::HANDS_OFF } else { "manifests" }
     }
 }

@@ -63,9 +63,9 @@ fn show_drains() -> Scene {
     };
     assert!(drain(&|| 0.0) == 1, "without the guard, no drain should have waited");
 
-    heading("Installing daemonset-scale with the drain guard");
-    println!("$ kubectl apply -k manifests/overlays/recommended");
-    waiting("starting its pods", || scene.install("manifests/overlays/recommended"));
+    heading("Installing daemonset-scale, and asking for the drain guard");
+    println!("$ kubectl apply -k manifests");
+    waiting("starting its pods", || scene.install("manifests"));
     kubectl(&scene, "annotate pdb agent -n demo daemonset-scale.io/guard-drains=true");
     waiting("waiting for the guard pods", || scene.await_guard_pods(4));
     assert!(drain(&|| scene.guard_refusals()) == 4, "with the guard, one node should have gone at a time");
@@ -87,8 +87,7 @@ fn show_evictions(arguments: &Arguments) -> Scene {
     evict(&scene, &pods[0], 429);
 
     heading("Installing daemonset-scale");
-    let overlay = if arguments.hands_off { "hands-off-count-misscheduled" } else { "count-misscheduled" };
-    let apply = format!("apply -k manifests/overlays/{overlay}");
+    let apply = format!("apply -k manifests{}", if arguments.hands_off { "/overlays/hands-off" } else { "" });
     println!("$ kubectl {apply}");
     let await_budget = || {
         testbed::eventually("linked pods", if arguments.hands_off { 0 } else { 5 }, || scene.linked("agent"));
@@ -118,8 +117,15 @@ fn show_evictions(arguments: &Arguments) -> Scene {
         scene.release_pods();
         await_budget();
     });
-    println!("Pods that carry our owner reference: {} of 5", scene.linked("agent"));
-    evict(&scene, &pods[1], 201);
+
+    heading("Three nodes are tainted, as Karpenter does before it removes them");
+    for node in ["worker-0", "worker-1", "worker-2"] {
+        scene.set_tainted(node, true, "agent");
+    }
+    kubectl(&scene, "get daemonsets,poddisruptionbudgets -n demo");
+    scene.hold_new_pods();
+    evict(&scene, &scene.pods_on("worker-3")[0], 201);
+    evict(&scene, &scene.pods_on("worker-4")[0], 429);
     scene
 }
 

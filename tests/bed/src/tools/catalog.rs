@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 /// The newest patch release on conda-forge, for each tested minor version.
-const KUBERNETES: [&str; 6] = ["1.25.3", "1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3"];
+const KUBERNETES: [&str; 5] = ["1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3"];
 pub const DEFAULT_KUBERNETES: &str = "1.34";
 
 #[derive(Clone)]

@@ -1,48 +1,57 @@
-//! The fallback webhook, called directly for a PDB with a pod on every node.
+//! The fallback and the eviction check, for a PDB with a pod on every node.
 
-use std::{fs, io, os::unix::fs::symlink, path::Path};
+use std::time::Instant;
 
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use serde_json::json;
 use testbed::{
-    Scene,
-    objects::{failed_sync, review},
+    Json, Scene,
+    objects::{failed_sync, merged, review},
 };
 
 use crate::{
-    figures::{median_and_p99, print_table, row},
+    figures::{median_and_p99, millis, print_table, quantile, row},
     load::Load,
     progress,
-    workloads::{await_idle_controller_manager, restart},
+    workloads::await_idle_controller_manager,
 };
 
-/// The scene's binary is a link. It leads to `ours` before and after.
-pub fn measure(scene: &Scene, ours: &Path, beside: Option<&Path>) -> io::Result<()> {
-    progress("reaction: the fallback");
-    // Another release can need other rights.
-    let binding = "clusterrolebinding either-release";
-    scene
-        .kubectl(&format!(
-            "create {binding} --clusterrole=cluster-admin --serviceaccount=daemonset-scale:daemonset-scale"
-        ))
-        .success();
-    let mut candidates = Vec::from_iter(beside.map(|binary| ("The other binary", binary, Vec::new())));
-    candidates.push(("This binary", ours, Vec::new()));
+const EVICTIONS: usize = 2000;
 
-    for _ in 0..2 {
-        for (_, binary, latencies) in &mut candidates {
-            fs::remove_file(&scene.options.binary)
-                .and_then(|()| symlink(fs::canonicalize(binary)?, &scene.options.binary))?;
-            let replica = scene.leader();
-            restart(scene, &replica);
-            await_idle_controller_manager(scene);
-            let budget = scene.get("poddisruptionbudgets/agent");
-            let review = review("PodDisruptionBudget", &budget, &failed_sync(budget.clone()));
-            latencies.extend(Load::new().webhook(scene.direct(&replica, None), "/fallback", &review));
-        }
+pub fn measure(scene: &Scene) {
+    progress("reaction: the fallback and the eviction check");
+    await_idle_controller_manager(scene);
+    let budget = scene.get("poddisruptionbudgets/agent");
+    let review = review("PodDisruptionBudget", &budget, &failed_sync(budget.clone()));
+    let fallback = Load::new().webhook(scene.direct(&scene.leader(), None), "/fallback", &review);
+
+    let checks_before = scene.metric("eviction_decisions_total");
+    let writers = ["agent", "web"].map(|app| place_taker(scene, app));
+    let turns = Vec::from_iter((0..EVICTIONS).map(|_| writers.each_ref().map(|write| write())));
+    assert_eq!(scene.metric("eviction_decisions_total") - checks_before, EVICTIONS as f64);
+    let [checked, unchecked] = [0, 1].map(|at| Vec::from_iter(turns.iter().map(|turn| turn[at])));
+    let [at_median, at_p99] = [0.5, 0.99].map(|share| quantile(&checked, share) - quantile(&unchecked, share));
+
+    print_table(&[
+        row("Webhooks", ["Median / p99, ms".into()]),
+        row("The fallback, directly", [median_and_p99(&fallback, 2)]),
+        row("An eviction's status write, DaemonSet", [median_and_p99(&checked, 2)]),
+        row("The same, Deployment", [median_and_p99(&unchecked, 2)]),
+        row("What the eviction check adds", [format!("{at_median:.2} / {at_p99:.2}")]),
+    ]);
+}
+
+/// Times a dry run of the write by which the Eviction API takes a place. That is all of an eviction that we are part of.
+fn place_taker(scene: &Scene, app: &str) -> impl Fn() -> f64 {
+    let client = scene.admin.with_header("impersonate-user", "system:apiserver");
+    let client = client.with_header("impersonate-group", "system:masters");
+    let pod = scene.admin.list(&scene.path(&format!("pods?limit=1&labelSelector=app={app}"))).remove(0);
+    let taken = json!({"status": {"disruptionsAllowed": 0, "disruptedPods": {pod.name(): Time(Timestamp::now())}}});
+    let budget = merged(scene.get(&format!("poddisruptionbudgets/{app}")), taken);
+    let path = scene.path(&format!("poddisruptionbudgets/{app}/status?dryRun=All"));
+    move || {
+        let started = Instant::now();
+        client.call("PUT", &path, &budget).ok();
+        millis(started.elapsed())
     }
-    scene.kubectl(&format!("delete {binding}")).success();
-
-    let mut rows = vec![row("The fallback webhook", ["Median / p99, ms".into()])];
-    rows.extend(candidates.iter().map(|(name, _, latencies)| row(name, [median_and_p99(latencies, 2)])));
-    print_table(&rows);
-    Ok(())
 }

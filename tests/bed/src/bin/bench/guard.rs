@@ -10,7 +10,7 @@ use testbed::{Scene, eventually, guard::annotated, process::Process};
 
 use crate::{
     figures::{mebibytes, mebibytes_of, median_and_p99, millis, print_table, row},
-    install, progress,
+    progress,
     workloads::{await_count, await_idle_controller_manager},
 };
 
@@ -18,7 +18,6 @@ const DECISIONS: usize = 200;
 
 pub fn measure(scene: &Scene, nodes: usize) {
     progress("guard: making guard pods");
-    install(scene, "--set link=off,fallback=all,countMisscheduled=true,guardDrains=true");
     let replica = scene.leader();
     let started = Instant::now();
     scene.merge("poddisruptionbudgets/agent", annotated());

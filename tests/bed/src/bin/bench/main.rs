@@ -33,9 +33,6 @@ struct Arguments {
     /// Minutes of churn in the size part
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     churn: u8,
-    /// Another release's binary, whose fallback is timed in turn with this one's in the reaction part
-    #[arg(long, value_name = "FILE")]
-    beside: Option<PathBuf>,
     /// Where to write the plot
     #[arg(long, default_value = "target/bench.svg")]
     plot: PathBuf,
@@ -58,13 +55,9 @@ fn main() -> std::io::Result<()> {
         faults::measure();
     }
     if is_wanted("reaction") {
-        // Replicas start through a link, so that it can lead to either binary.
-        let (ours, folder) = (Options::beside_this_program().binary, tempfile::tempdir()?);
-        let link = folder.path().join("daemonset-scale");
-        std::os::unix::fs::symlink(&ours, &link)?;
-        let scene = scene_with(Options { binary: link, ..Options::beside_this_program() });
+        let scene = scene();
         size::measure_reaction(&scene, arguments.nodes.into());
-        fallback::measure(&scene, &ours, arguments.beside.as_deref())?;
+        fallback::measure(&scene);
         guard::measure(&scene, arguments.nodes.into());
     }
     let memory =
@@ -77,12 +70,8 @@ fn main() -> std::io::Result<()> {
 
 /// One replica, which kube-apiserver reaches with nothing in between.
 fn scene() -> Scene {
-    scene_with(Options::beside_this_program())
-}
-
-fn scene_with(options: Options) -> Scene {
     progress("starting a cluster");
-    let scene = Scene::named(Lease::bare(Options { is_observed: false, ..options }), "bench", 5);
+    let scene = Scene::named(Lease::bare(Options { is_observed: false, ..Options::beside_this_program() }), "bench", 5);
     install(&scene, "");
     scene.refresh_discovery();
     scene.daemonset("agent", 5, workloads::real_size());

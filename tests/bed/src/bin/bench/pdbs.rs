@@ -96,10 +96,10 @@ pub fn measure(scene: &Scene) {
     let strays = (0..500).map(|at| budget(&format!("stray-{at}"), json!({"maxUnavailable": 1})));
     create_all(scene, &path("many-1000", "poddisruptionbudgets"), strays);
     let (nudges, started) = (replica.metric("nudges_total"), Instant::now());
-    scene.set_tainted("worker-0", true, "agent");
+    scene.set_floor("agent", 6);
     eventually("the nudge", true, || replica.metric("nudges_total") > nudges);
     println!(
-        "\nFrom a taint to its nudge, right after 500 PDBs in another namespace: {:.0} ms",
+        "\nFrom a new floor to its nudge, right after 500 PDBs in another namespace: {:.0} ms",
         millis(started.elapsed())
     );
 

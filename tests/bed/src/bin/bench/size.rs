@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-const HANDS_OFF: &str = "--set link=off,fallback=all,countMisscheduled=true";
+const HANDS_OFF: &str = "--set link=off";
 const OTHER_DAEMONSETS: usize = 1000;
 const REST: Duration = Duration::from_secs(30);
 const CHANGES: usize = 100;
@@ -237,15 +237,15 @@ impl Bench<'_> {
         (0..CHANGES).map(change).collect()
     }
 
-    /// From a new count in the DaemonSet's status to the same in the PDB's. A taint moves it with no pod event.
+    /// From the write of a floor, which comes with no pod event, to the PDB's new count.
     fn count_changes(&self) -> Vec<f64> {
-        let desired = FieldWatch::start(self.scene, "daemonsets", "agent", "desiredNumberScheduled");
         let expected = FieldWatch::start(self.scene, "poddisruptionbudgets", "agent", "expectedPods");
         let change = |step: usize| {
-            let is_tainted = step.is_multiple_of(2);
-            self.scene.set_tainted("worker-0", is_tainted, "agent");
-            let wanted = self.nodes - usize::from(is_tainted);
-            millis(expected.when(wanted).saturating_duration_since(desired.when(wanted)))
+            let floor = self.nodes + usize::from(step.is_multiple_of(2));
+            sleep(Duration::from_millis(300));
+            let started = Instant::now();
+            self.scene.set_floor("agent", floor);
+            millis(expected.when(floor) - started)
         };
         (0..CHANGES).map(change).collect()
     }

@@ -6,7 +6,7 @@ use serde_json::json;
 use testbed::{
     DISRUPTION_CONTROLLER, Scene,
     client::Client,
-    objects::{is_linked, merged, review, workload},
+    objects::{merged, workload},
 };
 
 use crate::{
@@ -78,18 +78,12 @@ pub fn measure(scene: &Scene, rounds: u8) -> Vec<Series> {
     let every_other = |first| cold.iter().copied().skip(first).step_by(2).collect::<Vec<_>>();
 
     let replica = scene.leader();
-    let mut pod = scene.pods("agent").into_iter().find(is_linked).expect("a linked pod");
-    pod["kind"] = json!("Pod");
-    pod["metadata"]["ownerReferences"] =
-        json!([merged(pod["metadata"]["ownerReferences"][1].clone(), json!({"controller": true}))]);
-    let webhook = load.webhook(scene.direct(&replica, None), "/link", &review("Pod", &serde_json::Value::Null, &pod));
     print_table(&[
         vec!["One connection".into(), "Median, ms".into(), "p99, ms".into()],
         row("daemonset-scale, 25 s across expiries", &steady[0]),
         row("built-in, in turn with it", &steady[1]),
         row("daemonset-scale, no cached authorization", &every_other(0)),
         row("built-in, in turn with it", &every_other(1)),
-        row("the link webhook, directly", &webhook),
     ]);
 
     let mut rows = vec![["Directly", "Requests/s", "CPU a request, us"].map(String::from).to_vec()];
