@@ -1,0 +1,169 @@
+//! Caches that are fed by hand, for unit tests of what reads them.
+
+use k8s_openapi::{DeepMerge, jiff::Timestamp};
+use serde_json::{Value, from_value, json};
+use tokio::time::Instant;
+
+use super::{Caches, Settings, Snapshot, guard_pods};
+use crate::{
+    k8s::{
+        client::watcher::Event,
+        objects::{ConfigMap, OwnerReference},
+    },
+    names,
+    pdb::{
+        owner_references,
+        reservations::{self, Reservations},
+        rules::Rules,
+    },
+};
+
+/// Everything is in the namespace "n". A DaemonSet's name is also its uid, its pods' label and its PDB's name.
+pub struct Fixture(Caches);
+
+fn owner(daemonset: &str) -> OwnerReference {
+    let owner =
+        json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": daemonset, "uid": daemonset, "controller": true});
+    from_value(owner).unwrap()
+}
+
+impl Fixture {
+    pub fn new(rules: Rules) -> Self {
+        let mut caches = Caches::new(Settings { rules, namespace: "own".into() });
+        caches.apply_api_service(Event::Apply(from_value(json!({})).unwrap()));
+        Self(caches)
+    }
+
+    /// The guarded DaemonSet "a" on that many nodes.
+    pub fn guarded(nodes: usize, floor: Option<i32>) -> Self {
+        let mut cluster = Self::new(Rules::default());
+        cluster.add("a", nodes, 0);
+        let annotations =
+            json!({names::GUARD_ANNOTATION: "true", names::FLOOR_ANNOTATION: floor.map(|it| it.to_string())});
+        cluster.put_daemonset("a", annotations, nodes.try_into().unwrap());
+        cluster
+    }
+
+    pub fn reserve(&mut self, nodes: &[&str]) {
+        let mut reserved = Reservations::new();
+        for name in nodes {
+            reservations::reserve(&mut reserved, self.0.nodes.get("", name).unwrap(), Timestamp::now());
+        }
+        let data = reservations::write(&reserved).map(|text| (reservations::KEY.to_owned(), text));
+        self.0.apply_reservations(Event::Apply(ConfigMap { data: data.into_iter().collect(), ..ConfigMap::default() }));
+    }
+
+    pub fn put_guard_pod(&mut self, node: &str, phase: &str) {
+        let metadata = json!({"namespace": "own", "name": guard_pods::pod_name(node)});
+        let pod = json!({"metadata": metadata, "spec": {"nodeName": node}, "status": {"phase": phase}});
+        self.0.apply_pod(Event::Apply(from_value(pod).unwrap()));
+    }
+
+    pub fn delete_node(&mut self, node: &str) {
+        self.0.apply_node(Event::Delete(from_value(json!({"metadata": {"name": node}})).unwrap()));
+    }
+
+    pub fn snapshot(&self) -> Snapshot<'_> {
+        Snapshot(&self.0)
+    }
+
+    /// A DaemonSet under a marked PDB with `maxUnavailable: 1`, with a Ready pod "NAME-0" on "node-0", and so on.
+    pub fn add(&mut self, name: &str, pods: usize, linked: usize) {
+        self.put_daemonset(name, json!({}), pods.try_into().unwrap());
+        self.set_status(name, json!({}));
+        let later = Instant::now() + std::time::Duration::from_secs(60);
+        for listing in self.0.pods.begin_lists(later).0 {
+            self.0.pods.end_list(&listing, true, Instant::now(), &mut self.0.changes);
+        }
+        for at in 0..pods {
+            self.cordon(&format!("node-{at}"), false);
+            self.put_pod(name, at, at < linked, true);
+        }
+    }
+
+    pub fn put_daemonset(&mut self, name: &str, annotations: Value, desired: i64) {
+        let metadata = json!({"namespace": "n", "name": name, "uid": name, "annotations": annotations});
+        let daemonset = json!({"metadata": metadata, "status": {"desiredNumberScheduled": desired}});
+        self.0.apply_daemonset(Event::Apply(from_value(daemonset).unwrap()));
+    }
+
+    pub fn set_status(&mut self, name: &str, status: Value) {
+        self.put_pdb(name, json!({"maxUnavailable": 1}), status);
+    }
+
+    pub fn put_pdb(&mut self, name: &str, mut spec: Value, status: Value) {
+        spec["selector"] = json!({"matchLabels": {"app": name}});
+        let annotations = json!({names::NUDGE_ANNOTATION: "once"});
+        let metadata =
+            json!({"namespace": "n", "name": name, "uid": name, "resourceVersion": "5", "annotations": annotations});
+        let pdb = json!({"metadata": metadata, "spec": spec, "status": status});
+        self.0.apply_pdb(Event::Apply(from_value(pdb).unwrap()));
+    }
+
+    pub fn unmark(&mut self, name: &str) {
+        let mut pdb = (**self.0.pdbs.get("n", name).unwrap()).clone();
+        pdb.metadata.annotations.nudged_at = None;
+        self.0.apply_pdb(Event::Apply(pdb));
+    }
+
+    pub fn put_pod(&mut self, daemonset: &str, at: usize, is_linked: bool, is_ready: bool) {
+        let mut changes = json!({
+            "spec": {"nodeName": format!("node-{at}")},
+            "status": {"conditions": [{"type": "Ready", "status": if is_ready { "True" } else { "False" }}]},
+        });
+        if is_linked {
+            changes["metadata"] = json!({"ownerReferences": owner_references::linked(&[owner(daemonset)])});
+        }
+        self.put_custom_pod(daemonset, &format!("{daemonset}-{at}"), changes);
+    }
+
+    pub fn put_custom_pod(&mut self, daemonset: &str, name: &str, changes: Value) {
+        let labels = json!({"app": daemonset});
+        let mut pod = json!({
+            "metadata": {"namespace": "n", "name": name, "uid": name, "labels": labels, "ownerReferences": [owner(daemonset)]},
+        });
+        pod.merge_from(changes);
+        self.0.apply_pod(Event::Apply(from_value(pod).unwrap()));
+    }
+
+    /// A Ready pod of another workload, under the DaemonSet's PDB.
+    pub fn put_other_pod(&mut self, daemonset: &str, kind: &str, name: &str) {
+        let owner = json!({"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": name, "controller": true});
+        let pod = json!({
+            "metadata": {"namespace": "n", "name": name, "labels": {"app": daemonset}, "ownerReferences": [owner]},
+            "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        self.0.apply_pod(Event::Apply(from_value(pod).unwrap()));
+    }
+
+    /// From now on, pod events come from the watch and not from its first list.
+    pub fn start_watching(&mut self) {
+        self.0.apply_pod(Event::Confirmed(Instant::now()));
+    }
+
+    pub fn cordon(&mut self, node: &str, unschedulable: bool) {
+        self.put_node(node, json!({"unschedulable": unschedulable}));
+    }
+
+    pub fn put_node(&mut self, node: &str, spec: Value) {
+        self.0.apply_node(Event::Apply(from_value(json!({"metadata": {"name": node}, "spec": spec})).unwrap()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_list_of_pdbs_only_a_newer_view_of_the_pods_is_trusted() {
+    let mut caches = Caches::new(Settings::default());
+    let start = Instant::now();
+    caches.apply_api_service(Event::Confirmed(start));
+    caches.apply_daemonset(Event::Confirmed(start));
+    caches.apply_node(Event::Confirmed(start));
+    caches.apply_pod(Event::Confirmed(start));
+    tokio::time::advance(std::time::Duration::from_secs(1)).await;
+    caches.apply_pdb(Event::Init);
+    caches.apply_pdb(Event::Confirmed(start));
+    assert!(caches.snapshot().is_none());
+    caches.apply_pod(Event::Confirmed(Instant::now()));
+    assert!(caches.snapshot().is_some());
+    tokio::time::advance(crate::timings::STALENESS_BOUND).await;
+    assert!(caches.snapshot().is_none());
+}

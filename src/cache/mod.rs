@@ -1,0 +1,176 @@
+//! The caches that every replica holds. A stale one cannot be read.
+
+mod caches;
+mod changes;
+mod cordons;
+mod evictions;
+#[cfg(test)]
+pub mod fixture;
+pub mod guard_pods;
+mod namespace;
+mod pods;
+pub mod scales;
+mod snapshot;
+mod store;
+mod updates;
+
+use std::{convert::Infallible, sync::Arc};
+
+use tokio::{sync::watch, task::JoinSet, time::Instant};
+use tracing::warn;
+
+use self::pods::Listing;
+pub use self::{
+    caches::{Caches, Settings},
+    changes::{ChangedPdbs, PdbKey, Revisions},
+    guard_pods::GuardPod,
+    pods::Unknown,
+    snapshot::Snapshot,
+    store::{Cache, Store},
+};
+use crate::{
+    k8s::{
+        client::{
+            ApiError, Client, Query,
+            watcher::{self, Event},
+        },
+        objects::{DaemonSet, Object},
+    },
+    names,
+    tasks::{Tasks, sleep_until_or_forever},
+    text::some_of,
+};
+
+#[derive(Clone)]
+pub struct State(watch::Sender<Caches>);
+
+/// Wakes one waiter after a change that concerns a PDB or a link.
+pub struct Wakeups(watch::Receiver<Caches>);
+
+impl Wakeups {
+    pub async fn changed(&mut self) {
+        if self.0.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+}
+
+impl State {
+    pub fn start(client: &Client, settings: Settings, tasks: &mut Tasks) -> Self {
+        let state = Self(watch::Sender::new(Caches::new(settings.clone())));
+        if settings.rules.has_api_service {
+            let query = Query::named(None, names::API_SERVICE);
+            tasks.spawn("APIService watch", state.watch(client, query, Caches::apply_api_service));
+        } else {
+            tasks.spawn("webhook watch", state.watch(client, Query::named(None, names::APP), Caches::apply_webhooks));
+        }
+        tasks.spawn("DaemonSet watch", state.watch(client, Query::default(), Caches::apply_daemonset));
+        tasks.spawn("PDB watch", state.watch(client, Query::default(), Caches::apply_pdb));
+        tasks.spawn("node watch", state.watch(client, Query::default(), Caches::apply_node));
+        if settings.rules.guard_drains {
+            let query = Query::named(Some(&settings.namespace), names::GUARD);
+            tasks.spawn("watch of reservations", state.watch(client, query, Caches::apply_reservations));
+        }
+
+        let watch = state.watch(client, Query::default(), Caches::apply_pod);
+        let waiting = state.clone();
+        tasks.spawn("pod watch", async move {
+            // Its first list then covers the PDBs that exist now.
+            waiting.until(|caches| caches.pdbs().is_some()).await;
+            watch.await
+        });
+        tasks.spawn("listing of new PDBs' pods", state.clone().list_for_new_pdbs(client.clone()));
+        state
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&Caches) -> T) -> T {
+        read(&self.0.borrow())
+    }
+
+    /// Nothing is decided from a cache that may be stale.
+    pub fn decide<T>(&self, decide: impl FnOnce(Snapshot) -> T) -> Option<T> {
+        self.read(|caches| caches.snapshot().map(decide))
+    }
+
+    pub fn subscribe(&self) -> Wakeups {
+        Wakeups(self.0.subscribe())
+    }
+
+    pub async fn until(&self, mut holds: impl FnMut(&Caches) -> bool) {
+        let mut wakeups = self.subscribe();
+        while !self.read(&mut holds) {
+            wakeups.changed().await;
+        }
+    }
+
+    /// Lists the pods of a namespace's new PDBs without waiting for more of them.
+    pub fn hurry_list(&self, namespace: &str) {
+        self.edit(|caches| caches.pods.hurry(namespace, &mut caches.changes));
+    }
+
+    pub fn take_changed_pdbs(&self) -> ChangedPdbs {
+        self.edit(|caches| std::mem::take(&mut caches.changes.pdbs))
+    }
+
+    /// From the cache when it is fresh and has the DaemonSet; otherwise live, so that absence is never a guess.
+    pub async fn daemonset(
+        &self,
+        client: &Client,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Option<Arc<DaemonSet>>, ApiError> {
+        match self.read(|caches| caches.daemonsets()?.get(namespace, name).cloned()) {
+            Some(daemonset) => Ok(Some(daemonset)),
+            None => Ok(Box::pin(client.get(Some(namespace), name)).await?.map(Arc::new)),
+        }
+    }
+
+    fn watch<T: Object>(
+        &self,
+        client: &Client,
+        query: Query,
+        apply: fn(&mut Caches, Event<T>),
+    ) -> impl Future<Output = Infallible> + use<T> {
+        let state = self.clone();
+        watcher::watch(client.clone(), query, move |event| state.edit(|caches| caches.observe(event, apply)))
+    }
+
+    async fn list_for_new_pdbs(self, client: Client) -> Infallible {
+        let mut wakeups = self.subscribe();
+        let mut running = JoinSet::new();
+        loop {
+            let begin =
+                |caches: &mut Caches| caches.pods.freshness.holds().then(|| caches.pods.begin_lists(Instant::now()));
+            let (listings, alarm) = self.edit(begin).unwrap_or_default();
+            for listing in listings {
+                running.spawn(self.clone().list(client.clone(), listing));
+            }
+            tokio::select! {
+                () = wakeups.changed() => {}
+                () = sleep_until_or_forever(alarm) => {}
+                Some(_) = running.join_next() => {}
+            }
+        }
+    }
+
+    async fn list(self, client: Client, listing: Listing) {
+        let namespace = &*listing.namespace;
+        let mut query = Query::within(Some(namespace));
+        query.params.label_selector.clone_from(&listing.selector);
+        let put = |pod| self.edit(|caches| caches.pods.put_listed(&listing, pod, &mut caches.changes));
+        let outcome = client.for_each(&query, put).await;
+        if let Err(error) = &outcome {
+            warn!(namespace, pdb = some_of(&listing.pdbs), %error, "cannot list a PDB's pods; trying its whole namespace");
+        }
+        self.edit(|caches| caches.pods.end_list(&listing, outcome.is_ok(), Instant::now(), &mut caches.changes));
+    }
+
+    fn edit<T: Default>(&self, edit: impl FnOnce(&mut Caches) -> T) -> T {
+        let mut outcome = T::default();
+        self.0.send_if_modified(|caches| {
+            outcome = edit(caches);
+            std::mem::take(&mut caches.changes.has_news)
+        });
+        outcome
+    }
+}

@@ -1,0 +1,119 @@
+//! The cluster at one moment, all of it fresh.
+
+use std::collections::HashMap;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::{
+    caches::Caches,
+    cordons::Cordons,
+    guard_pods::GuardPods,
+    pods::{PodIndex, Unknown},
+    store::Store,
+};
+use crate::{
+    k8s::objects::{ApiService, ConfigMap, DaemonSet, Meta, Nodes, OwnerReference, Pdb},
+    pdb::{
+        coverage::{Cluster, Coverage},
+        reservations::Reservations,
+        rules::{DO_NOTHING, Rules, asks_for_guard},
+    },
+};
+
+#[derive(Clone, Copy)]
+pub struct Snapshot<'a>(pub(super) &'a Caches);
+
+impl Caches {
+    /// `None` while any cache may be stale.
+    pub fn snapshot(&self) -> Option<Snapshot<'_>> {
+        self.is_fresh().then_some(Snapshot(self))
+    }
+}
+
+impl Cluster for Snapshot<'_> {
+    /// An uninstall first deletes the APIService, or without one the fallback's webhook. That stops all our writes.
+    fn rules(&self) -> &Rules {
+        if self.is_registered() { &self.0.settings.rules } else { &DO_NOTHING }
+    }
+
+    fn pdb(&self, namespace: &str, name: &str) -> Option<&Pdb> {
+        self.0.pdbs.get(namespace, name).map(AsRef::as_ref)
+    }
+
+    fn daemonset(&self, namespace: &str, owner: &OwnerReference) -> Option<&DaemonSet> {
+        self.0.daemonsets.get(namespace, &owner.name).map(AsRef::as_ref).filter(|it| it.metadata.uid == owner.uid)
+    }
+
+    fn nodes(&self) -> Option<&Nodes> {
+        Some(self.0.nodes.by_name())
+    }
+
+    fn reservations(&self) -> &Reservations {
+        &self.0.reserved
+    }
+
+    fn evictions(&self, namespace: &str) -> Option<&HashMap<String, Timestamp>> {
+        self.0.evictions.within(namespace)
+    }
+}
+
+impl<'a> Snapshot<'a> {
+    pub fn is_registered(self) -> bool {
+        self.0.api_service.all().next().is_some() || self.0.webhooks.all().next().is_some()
+    }
+
+    pub fn is_api_available(self) -> bool {
+        self.0.api_service.all().any(ApiService::is_available)
+    }
+
+    pub fn pdbs(self) -> &'a Store<Pdb> {
+        &self.0.pdbs
+    }
+
+    pub fn pods(self) -> &'a PodIndex {
+        &self.0.pods
+    }
+
+    pub fn daemonsets(self) -> &'a Store<DaemonSet> {
+        &self.0.daemonsets
+    }
+
+    pub fn guard_pods(self) -> &'a GuardPods {
+        &self.0.guard_pods
+    }
+
+    /// It can be old, so only a write on its version may act on it.
+    pub fn guard_config_map(self) -> Option<&'a ConfigMap> {
+        self.0.reservations.all().next()
+    }
+
+    pub fn has_guard_annotations(self) -> bool {
+        let objects = self.pdbs().all().map(|it| &it.metadata).chain(self.daemonsets().all().map(|it| &it.metadata));
+        objects.filter(|it| asks_for_guard(it)).any(|it| self.rules().guards(&it.namespace))
+    }
+
+    /// The PDBs that the drain guard protects.
+    pub fn guarded(&self) -> Vec<Coverage<'_>> {
+        self.pdbs().all().filter_map(|pdb| self.coverage(pdb).ok()).filter(Coverage::is_guarded).collect()
+    }
+
+    pub fn cordons(self) -> &'a Cordons {
+        &self.0.cordons
+    }
+
+    pub fn coverage<'b>(&'b self, pdb: &'b Pdb) -> Result<Coverage<'b>, Unknown> {
+        Ok(Coverage::of(self, pdb, self.pods().selected_by(&pdb.metadata.namespace, &pdb.metadata.name)?))
+    }
+
+    /// Whether pods on this node go without a link, because it is cordoned.
+    pub fn is_kept_unlinked(self, node: Option<&str>) -> bool {
+        self.rules().links() && node.is_some_and(|node| self.cordons().is_cordoned(node))
+    }
+
+    /// Whether the linker could link this pod before a cordon that arrives now is stored.
+    pub fn is_about_to_be_linked(self, pod: &Meta) -> bool {
+        let group = self.pods().group_of(&pod.namespace, &pod.name);
+        group.is_some_and(|group| self.wants_link(&pod.namespace, group) == Some(true))
+            && !self.cordons().holds_throughout_a_cordon(&pod.uid)
+    }
+}

@@ -1,0 +1,131 @@
+//! Findings about the install.
+
+use k8s_openapi::jiff::SignedDuration;
+
+use super::finding::{
+    Finding,
+    Severity::{Error, Warning},
+};
+use crate::{
+    cli::inspect::{install::Health, inventory::Inventory},
+    names::{API_SERVICE, APP},
+    pdb::rules::Mode,
+    text::{counted, some_of},
+};
+
+const EXPIRY_NOTICE: SignedDuration = SignedDuration::from_hours(7 * 24);
+const REAPPLY: &str = "Apply the manifests or the chart again.";
+
+pub fn of_install(inventory: &Inventory, left_linked: &[String]) -> Vec<Finding> {
+    let checks = [
+        api_service(inventory),
+        webhook(inventory),
+        eviction_check(inventory),
+        cordon_webhook(inventory),
+        certificate(inventory),
+    ];
+    checks.into_iter().chain([pods_left_linked(inventory, left_linked)]).flatten().collect()
+}
+
+fn read_logs(inventory: &Inventory) -> String {
+    let namespace = inventory.install().namespace.as_deref().unwrap_or(APP);
+    format!("Look at the pods and their logs: kubectl -n {namespace} logs deployment/{APP}")
+}
+
+fn api_service(inventory: &Inventory) -> Option<Finding> {
+    let message = format!("The APIService {API_SERVICE} is not available: {}.", inventory.install().cause.as_ref()?);
+    let remedy = if message.contains("x509") {
+        format!(
+            "Its caBundle must have the CA of the served certificate, which must be valid for {APP}.NAMESPACE.svc. {}",
+            read_logs(inventory)
+        )
+    } else {
+        read_logs(inventory)
+    };
+    Some(Error.finding("APIServiceUnavailable", message, remedy))
+}
+
+fn webhook(inventory: &Inventory) -> Option<Finding> {
+    let install = inventory.install();
+    let rules = inventory.source.installed_rules()?;
+    let effect = if rules.link == Mode::Off {
+        "so DaemonSet PDBs fail"
+    } else {
+        "so a PDB fails while any of its pods is unlinked"
+    };
+    match install.fallback_webhook {
+        Health::Absent => Some(Error.finding("WebhookBroken", format!("The webhook is missing, {effect}."), REAPPLY)),
+        Health::Broken => Some(Error.finding(
+            "WebhookBroken",
+            match &install.webhook_cause {
+                Some(cause) => format!("The webhook does not work, {effect}: {cause}."),
+                None => format!("The webhook has no caBundle, {effect}."),
+            },
+            read_logs(inventory),
+        )),
+        Health::Healthy | Health::Unknown => None,
+    }
+}
+
+fn eviction_check(inventory: &Inventory) -> Option<Finding> {
+    inventory.source.installed_rules()?;
+    let install = inventory.install();
+    let (message, remedy) = match install.eviction_webhook {
+        Health::Absent => ("The eviction check is missing, so an eviction can go over a limit.".into(), REAPPLY.into()),
+        Health::Broken => {
+            let cause = install.eviction_cause.as_deref().unwrap_or("it has no caBundle");
+            (
+                format!("The eviction check does not work, so it lets no DaemonSet's PDB evict: {cause}."),
+                read_logs(inventory),
+            )
+        }
+        Health::Healthy | Health::Unknown => return None,
+    };
+    Some(Error.finding("EvictionCheckBroken", message, remedy))
+}
+
+fn cordon_webhook(inventory: &Inventory) -> Option<Finding> {
+    inventory.source.installed_rules().filter(|rules| rules.links())?;
+    let message = "The cordon webhook is missing or has no caBundle, so a drain can evict a pod before it is unlinked.";
+    matches!(inventory.install().cordon_webhook, Health::Absent | Health::Broken)
+        .then(|| Warning.finding("CordonWebhookBroken", message, REAPPLY))
+}
+
+fn certificate(inventory: &Inventory) -> Option<Finding> {
+    let expiry = inventory.install().expiry?;
+    let left = expiry.duration_since(inventory.now);
+    if left.is_negative() {
+        Some(Error.finding("CertificateExpired", format!("The certificate expired at {expiry}."), read_logs(inventory)))
+    } else if left < EXPIRY_NOTICE {
+        Some(Warning.finding(
+            "CertificateExpiring",
+            format!("The certificate expires at {expiry}."),
+            read_logs(inventory),
+        ))
+    } else {
+        None
+    }
+}
+
+fn pods_left_linked(inventory: &Inventory, left_linked: &[String]) -> Option<Finding> {
+    if left_linked.is_empty() {
+        return None;
+    }
+    let pods = format!("{} ({})", counted(left_linked.len(), "pod"), some_of(left_linked));
+    let finding = if inventory.install().api_service == Health::Absent {
+        let message =
+            format!("The APIService is gone, but the link is still on {pods}. They could outlive their DaemonSet.");
+        Error.finding("PodsLeftLinked", message, format!("Run {APP} unlink."))
+    } else if inventory.source.installed_rules().is_some_and(|rules| rules.link == Mode::Off) {
+        Warning.finding(
+            "PodsLeftLinked",
+            format!("Linking is off, but the link is still on {pods}."),
+            format!("Run {APP} unlink."),
+        )
+    } else {
+        let remedy =
+            "The server unlinks within seconds. If this stays, look for a LinkFailed Event on their DaemonSet.";
+        Warning.finding("PodsLeftLinked", format!("The link should no longer be on {pods}."), remedy)
+    };
+    Some(Finding { pods: left_linked.to_vec(), ..finding })
+}

@@ -1,0 +1,152 @@
+//! How daemonset-scale is installed, as far as the caller can see.
+
+use http::StatusCode;
+use k8s_openapi::{api::apps::v1::Deployment, jiff::Timestamp};
+use serde::{Serialize, de::IgnoredAny};
+
+use super::unseen::Unseen;
+use crate::{
+    k8s::{
+        client::Client,
+        objects::{ApiService, Endpoint, Kind, MutatingWebhooks, Resource, ValidatingWebhooks, WebhookConfiguration},
+    },
+    names,
+    runtime::tls::pem,
+    server::flags::Flags,
+};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub enum Health {
+    Healthy,
+    Broken,
+    Absent,
+    #[default]
+    Unknown,
+}
+
+#[derive(Default)]
+pub struct Install {
+    pub api_service: Health,
+    pub is_webhook_only: bool,
+    /// Why the APIService is broken.
+    pub cause: Option<String>,
+    pub namespace: Option<String>,
+    pub eviction_webhook: Health,
+    pub fallback_webhook: Health,
+    pub cordon_webhook: Health,
+    pub guard_webhook: Health,
+    /// Why a dry run found the fallback, the eviction check or the guard broken.
+    pub webhook_cause: Option<String>,
+    pub eviction_cause: Option<String>,
+    pub guard_cause: Option<String>,
+    /// Our Deployment has no ready replica.
+    pub is_down: bool,
+    /// Of the last CA in the APIService's bundle to expire. A self-managed certificate expires with it.
+    pub expiry: Option<Timestamp>,
+    /// `None` if we are not installed, or the caller may not read our Deployment.
+    pub flags: Option<Flags>,
+}
+
+impl Kind for Deployment {
+    const RESOURCE: Resource = Resource::DEPLOYMENTS;
+}
+
+impl Install {
+    pub async fn read(client: &Client, unseen: &mut Unseen) -> Self {
+        let mut install = Self::default();
+        let api_service = unseen.optional("our APIService", client.get::<ApiService>(None, names::API_SERVICE).await);
+        match &api_service {
+            Some(Some(found)) => install.learn_from(found),
+            Some(None) => install.api_service = Health::Absent,
+            None => {}
+        }
+        // The APIService's condition can be 30 s old, and any user may ask this.
+        if matches!(install.api_service, Health::Healthy | Health::Unknown) {
+            match client.read::<IgnoredAny>(&Resource::path(names::API_VERSION, None, &[])).await {
+                Ok(_) => install.api_service = Health::Healthy,
+                Err(error) if error.is(StatusCode::FORBIDDEN) => {}
+                Err(error) if error.is(StatusCode::NOT_FOUND) && api_service.is_none() => {
+                    install.api_service = Health::Absent
+                }
+                Err(error) => install.note_failure(&error),
+            }
+        }
+        if let Some(found) = unseen.optional("our webhooks", client.get::<MutatingWebhooks>(None, names::APP).await) {
+            if install.api_service == Health::Absent {
+                install.is_webhook_only = install.learn_from_fallback(found.as_ref());
+            }
+            install.fallback_webhook = health_of(found.as_ref(), names::FALLBACK_WEBHOOK);
+            if let Some(found) =
+                unseen.optional("our webhooks", client.get::<ValidatingWebhooks>(None, names::APP).await)
+            {
+                install.eviction_webhook = health_of(found.as_ref(), names::EVICTION_WEBHOOK);
+                install.cordon_webhook = health_of(found.as_ref(), names::CORDON_WEBHOOK);
+            }
+        }
+        if let Some(namespace) = &install.namespace {
+            let deployment = client.get::<Deployment>(Some(namespace), names::APP).await;
+            let deployment = unseen.optional("our Deployment's flags", deployment).flatten();
+            install.is_down = deployment
+                .as_ref()
+                .is_some_and(|it| it.status.as_ref().and_then(|it| it.ready_replicas).unwrap_or(0) == 0);
+            install.flags = deployment.and_then(|deployment| flags_of(deployment, unseen));
+        }
+        // Otherwise only the APIService of another install is missing, and that server has stopped all its work.
+        if install.is_webhook_only && install.flags.take_if(|flags| flags.rules().has_api_service).is_some() {
+            install.is_webhook_only = false;
+        }
+        if install.flags.as_ref().is_some_and(|flags| flags.rules().guard_drains)
+            && let Some(found) =
+                unseen.optional("the guard's webhook", client.get::<ValidatingWebhooks>(None, names::GUARD).await)
+        {
+            install.guard_webhook = health_of(found.as_ref(), names::GUARD_WEBHOOK);
+        }
+        install
+    }
+
+    pub fn note_failure(&mut self, cause: &impl ToString) {
+        self.api_service = Health::Broken;
+        self.cause = Some(cause.to_string());
+    }
+
+    pub fn is_present(&self) -> bool {
+        matches!(self.api_service, Health::Healthy | Health::Broken) || self.is_webhook_only
+    }
+
+    fn learn_from(&mut self, found: &ApiService) {
+        self.api_service = Health::Healthy;
+        if !found.is_available() {
+            self.note_failure(&found.availability().map_or("it has no status yet", |condition| &condition.message));
+        }
+        self.learn_from_endpoint(&found.spec);
+    }
+
+    /// Returns whether there is such a webhook.
+    fn learn_from_fallback(&mut self, configuration: Option<&MutatingWebhooks>) -> bool {
+        let fallback = configuration.and_then(|it| it.webhooks.iter().find(|it| it.name == names::FALLBACK_WEBHOOK));
+        fallback.inspect(|webhook| self.learn_from_endpoint(&webhook.client_config)).is_some()
+    }
+
+    fn learn_from_endpoint(&mut self, endpoint: &Endpoint) {
+        let authorities = pem::certificates(&endpoint.ca_bundle.0).unwrap_or_default();
+        self.expiry = authorities.iter().filter_map(|ca| pem::expiry(ca).ok()).max();
+        self.namespace = endpoint.service.as_ref().map(|service| service.namespace.clone());
+    }
+}
+
+fn health_of<const IS_MUTATING: bool>(configuration: Option<&WebhookConfiguration<IS_MUTATING>>, name: &str) -> Health {
+    match configuration.and_then(|it| it.webhooks.iter().find(|webhook| webhook.name == name)) {
+        Some(webhook) if pem::roots(&webhook.client_config.ca_bundle.0).is_ok() => Health::Healthy,
+        Some(_) => Health::Broken,
+        None => Health::Absent,
+    }
+}
+
+fn flags_of(deployment: Deployment, unseen: &mut Unseen) -> Option<Flags> {
+    let mut containers = deployment.spec.template.spec?.containers.into_iter().filter_map(|container| container.args);
+    let arguments = containers.find(|arguments| arguments.iter().any(|argument| argument == "serve"))?;
+    crate::cli::flags_of(&arguments).unwrap_or_else(|mistake| {
+        unseen.notes.push(format!("our Deployment's flags, which may be another release's: {mistake}"));
+        None
+    })
+}

@@ -1,0 +1,212 @@
+//! Everything that `check` and `explain` have read.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::{install::Install, source::Source, unseen::Unseen};
+use crate::{
+    eviction::decision::{self, Answer},
+    k8s::objects::{DaemonSet, Node, Nodes, OwnerReference, Pdb, Pod},
+    pdb::{
+        count::Purpose,
+        coverage::{Cluster, Coverage, Workloads},
+        owner_references,
+        pod_group::{PodGroup, Shape},
+        reservations::Reservations,
+        rules::Rules,
+    },
+};
+
+/// A collection is `None` if it could not be read.
+pub struct Inventory {
+    pub now: Timestamp,
+    pub source: Source,
+    pub rules: Rules,
+    pub pdbs: Option<Vec<Pdb>>,
+    /// By uid.
+    pub daemonsets: Option<BTreeMap<String, DaemonSet>>,
+    /// DaemonSet pods, and all pods that a PDB selects, by namespace.
+    pub pods: Option<BTreeMap<String, Vec<Pod>>>,
+    /// The same pods, as the core takes them.
+    groups: BTreeMap<String, Vec<PodGroup>>,
+    pub nodes: Option<Nodes>,
+    /// Only read where the drain guard is installed.
+    pub guard: Option<GuardObjects>,
+    pub workloads: Workloads,
+    /// The DaemonSet controller's last `FailedCreate` message. This and the next two are by DaemonSet uid.
+    pub failed_creates: HashMap<String, String>,
+    /// What admission said to a dry run of the link, and of the unlink.
+    pub link_refusals: HashMap<String, String>,
+    pub unlink_refusals: HashMap<String, String>,
+    /// The message of each PDB's last `NudgeRefused` Event, by its uid.
+    pub nudge_refusals: HashMap<String, String>,
+    pub unseen: Unseen,
+}
+
+pub struct GuardObjects {
+    /// The `Err` says why the server cannot read them either.
+    pub reservations: Result<Reservations, String>,
+    /// These two are by node: its guard pod, and the message of its last `GuardPodFailed` Event.
+    pub pods: HashMap<String, Pod>,
+    pub failures: HashMap<String, String>,
+}
+
+pub fn daemonset_of(pod: &Pod) -> Option<&OwnerReference> {
+    owner_references::daemonset(&pod.metadata.owner_references)
+}
+
+pub fn is_linked(pod: &Pod) -> bool {
+    owner_references::is_linked(&pod.metadata.owner_references)
+}
+
+/// An inventory under some rules, which need not be its own.
+pub struct Under<'a>(pub &'a Inventory, pub &'a Rules);
+
+impl Cluster for Under<'_> {
+    fn rules(&self) -> &Rules {
+        self.1
+    }
+
+    fn pdb(&self, namespace: &str, name: &str) -> Option<&Pdb> {
+        self.0.pdbs.iter().flatten().find(|pdb| pdb.metadata.name == name && pdb.metadata.namespace == namespace)
+    }
+
+    fn daemonset(&self, _namespace: &str, owner: &OwnerReference) -> Option<&DaemonSet> {
+        self.0.daemonsets.as_ref()?.get(&owner.uid)
+    }
+
+    fn nodes(&self) -> Option<&Nodes> {
+        self.0.nodes.as_ref()
+    }
+
+    fn reservations(&self) -> &Reservations {
+        static NONE: Reservations = Reservations::new();
+        self.0.guard.as_ref().and_then(|guard| guard.reservations.as_ref().ok()).unwrap_or(&NONE)
+    }
+}
+
+impl Under<'_> {
+    pub fn coverage<'a>(&'a self, pdb: &'a Pdb) -> Coverage<'a> {
+        let selected = self.0.groups_in(&pdb.metadata.namespace).filter(|group| pdb.selects(&group.shape.labels));
+        Coverage::of(self, pdb, selected.collect())
+    }
+}
+
+impl Inventory {
+    pub fn new(source: Source) -> Self {
+        Self {
+            now: Timestamp::now(),
+            rules: source.rules(),
+            source,
+            pdbs: None,
+            daemonsets: None,
+            pods: None,
+            groups: BTreeMap::new(),
+            nodes: None,
+            guard: None,
+            workloads: Workloads::new(),
+            failed_creates: HashMap::new(),
+            link_refusals: HashMap::new(),
+            unlink_refusals: HashMap::new(),
+            nudge_refusals: HashMap::new(),
+            unseen: Unseen::default(),
+        }
+    }
+
+    /// The PDBs must be set first.
+    pub fn set_pods(&mut self, pods: Vec<Pod>) {
+        let mut groups = HashMap::new();
+        for pod in &pods {
+            let shape =
+                Arc::new(Shape { labels: pod.metadata.labels.clone(), owners: pod.metadata.owner_references.clone() });
+            let pdbs = || self.pdbs_of(pod).iter().map(|pdb| pdb.metadata.name.as_str().into()).collect();
+            let group =
+                groups.entry((&pod.metadata.namespace, shape.clone())).or_insert_with(|| PodGroup::new(shape, pdbs()));
+            group.insert(pod.name().into(), pod.into());
+        }
+        for ((namespace, _), group) in groups {
+            self.groups.entry(namespace.clone()).or_default().push(group);
+        }
+
+        let by_namespace = self.pods.insert(BTreeMap::new());
+        pods.into_iter().for_each(|pod| by_namespace.entry(pod.metadata.namespace.clone()).or_default().push(pod));
+    }
+
+    pub fn install(&self) -> &Install {
+        self.source.install()
+    }
+
+    fn groups_in(&self, namespace: &str) -> impl Iterator<Item = &PodGroup> {
+        self.groups.get(namespace).into_iter().flatten()
+    }
+
+    /// What an eviction of each pod would get now.
+    pub fn eviction_answers(&self, pods: &[&Pod]) -> Vec<Answer> {
+        let under = Under(self, &self.rules);
+        let mut counts = HashMap::new();
+        let mut answers = Vec::new();
+        for pod in pods {
+            let pdbs = self.pdbs_of(pod);
+            let counted = pdbs.first().map(|pdb| {
+                &*counts.entry(&pdb.metadata.uid).or_insert_with(|| {
+                    let coverage = under.coverage(pdb);
+                    (coverage.count(&self.workloads, Purpose::Decision, self.now), coverage)
+                })
+            });
+            let refusal = match counted {
+                Some((Ok(count), coverage)) if coverage.is_checked() => decision::refusal(coverage, count, pod.name()),
+                _ => None,
+            };
+            answers.push(decision::answer(pod, &pdbs, refusal));
+        }
+        answers
+    }
+
+    pub fn all_pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.iter().flat_map(BTreeMap::values).flatten()
+    }
+
+    pub fn pods_in(&self, namespace: &str) -> &[Pod] {
+        self.pods.as_ref().and_then(|pods| pods.get(namespace)).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn pods_of<'a>(&'a self, daemonset: &'a DaemonSet) -> impl Iterator<Item = &'a Pod> {
+        let is_own = |pod: &&Pod| daemonset_of(pod).is_some_and(|owner| owner.uid == daemonset.metadata.uid);
+        self.pods_in(&daemonset.metadata.namespace).iter().filter(is_own)
+    }
+
+    pub fn pdbs_of(&self, pod: &Pod) -> Vec<&Pdb> {
+        let neighbours = self.pdbs.iter().flatten().filter(|pdb| pdb.metadata.namespace == pod.metadata.namespace);
+        neighbours.filter(|pdb| pdb.selects(&pod.metadata.labels)).collect()
+    }
+
+    pub fn daemonset(&self, pod: &Pod) -> Option<&DaemonSet> {
+        self.daemonsets.as_ref()?.get(&daemonset_of(pod)?.uid)
+    }
+
+    pub fn node(&self, pod: &Pod) -> Option<&Node> {
+        self.nodes.as_ref()?.get(pod.spec.node()?).map(AsRef::as_ref)
+    }
+
+    pub fn is_on_deleted_node(&self, pod: &Pod) -> bool {
+        self.nodes.is_some() && pod.spec.node_name.is_some() && self.node(pod).is_none()
+    }
+
+    /// Whether it gets the link on a node that is not cordoned.
+    pub fn wants_link(&self, rules: &Rules, pod: &Pod) -> bool {
+        let namespace = &pod.metadata.namespace;
+        let is_its =
+            |group: &&PodGroup| group.daemonset() == daemonset_of(pod) && group.pods().contains_key(pod.name());
+        let group = daemonset_of(pod).and_then(|_| self.groups_in(namespace).find(is_its));
+        group.is_some_and(|group| Under(self, rules).wants_link(namespace, group) != Some(false))
+    }
+
+    pub fn should_be_linked(&self, rules: &Rules, pod: &Pod) -> bool {
+        let is_cordoned = self.node(pod).is_some_and(|node| node.spec.unschedulable);
+        self.wants_link(rules, pod) && !is_cordoned
+    }
+}

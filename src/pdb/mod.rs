@@ -1,0 +1,13 @@
+//! What a PDB covers, and the one count of its room. Nothing here does I/O, reads a clock or counts a metric.
+
+pub mod count;
+pub mod coverage;
+pub mod mark;
+pub mod numbers;
+pub mod owner_references;
+pub mod placement;
+pub mod pod_group;
+pub mod reservations;
+pub mod rules;
+pub mod scale;
+pub mod sync_failure;

@@ -1,0 +1,9 @@
+//! What the mechanisms run on: HTTP, TLS and admission for their webhooks, and the Lease and a driver for their loops.
+
+pub mod admission;
+pub mod driver;
+pub mod events;
+pub mod http;
+pub mod lease;
+pub mod scheduler;
+pub mod tls;

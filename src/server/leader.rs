@@ -1,0 +1,59 @@
+//! The leader's loops. The [`linker`] brings pods in line with the link rule, the [`nudger`] wakes the disruption
+//! controller when a PDB's status is out of date, and the [`guard_keeper`] keeps the guard pods. Each is a planner with
+//! a [`scheduler`], which the [`driver`] runs.
+
+use std::{convert::Infallible, time::Duration};
+
+use crate::{
+    cache::{Caches, State},
+    fallback::nudger::Nudger,
+    guard::keeper::GuardKeeper,
+    k8s::client::Client,
+    link::linker::Linker,
+    metrics::METRICS,
+    runtime::{driver::drive, lease::Candidate},
+    scale::floor_reporter::FloorReporter,
+};
+
+/// Does the leader's work whenever this replica holds the Lease, until `stop`.
+pub async fn run(client: &Client, state: &State, namespace: &str, stop: impl Future<Output = ()>) {
+    let mut lease = Candidate::new(client, namespace);
+    let keeps_guard = state.read(|caches| caches.settings().rules.guard_drains);
+    let terms = async {
+        loop {
+            lease.acquire().await;
+            METRICS.leader.set(1);
+            tokio::select! {
+                biased;
+                () = lease.hold() => {}
+                _ = drive(Linker::new(), client, state) => {}
+                _ = drive(Nudger::new(), client, state) => {}
+                _ = drive(GuardKeeper::new(namespace), client, state), if keeps_guard => {}
+                _ = drive(FloorReporter::default(), client, state) => {}
+                _ = clear_gauges_while_stale(state) => {}
+            }
+            step_down();
+        }
+    };
+    tokio::select! {
+        () = stop => {}
+        () = terms => {}
+    }
+    step_down();
+    lease.release().await;
+}
+
+/// A cache can go stale by time alone, with no event.
+async fn clear_gauges_while_stale(state: &State) -> Infallible {
+    loop {
+        if !state.read(Caches::is_fresh) {
+            METRICS.clear_leader_gauges();
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+fn step_down() {
+    METRICS.leader.set(0);
+    METRICS.clear_leader_gauges();
+}

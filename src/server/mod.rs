@@ -1,0 +1,163 @@
+//! `daemonset-scale serve`: starts the parts in order, and stops them gracefully.
+
+pub mod flags;
+mod health;
+mod leader;
+mod logging;
+mod permissions;
+mod router;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::apimachinery::pkg::version::Info;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{Signal, SignalKind, signal},
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tracing::{info, warn};
+
+use self::{flags::Flags, router::Router};
+use crate::{
+    cache::{Caches, Settings, State},
+    k8s::client::{Client, Connection},
+    names,
+    runtime::tls,
+    scale::auth::FrontProxy,
+    tasks::Tasks,
+};
+
+/// A replica that turned ready without its pods would decline every status write. But the list of a very large
+/// cluster's pods must not keep the APIService down.
+const WAIT_FOR_PODS: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where to serve the API and the webhooks, over TLS
+    #[arg(long, value_name = "ADDRESS", default_value = "0.0.0.0:10250")]
+    listen: SocketAddr,
+    /// Where to serve /livez, /readyz and /metrics, over plain HTTP
+    #[arg(long, value_name = "ADDRESS", default_value = "0.0.0.0:8080")]
+    health_listen: SocketAddr,
+    /// How long to go on serving after SIGTERM, while the Service stops sending requests here
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = humantime::parse_duration)]
+    shutdown_delay: Duration,
+    #[command(flatten)]
+    tls: tls::Options,
+    #[command(flatten)]
+    logging: logging::Options,
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+/// Everything that is needed to serve.
+struct Started {
+    client: Client,
+    state: State,
+    tls: rustls::ServerConfig,
+    front_proxy: Option<FrontProxy>,
+}
+
+/// `namespace` is that of our Service, certificate Secret and Lease.
+pub async fn run(options: Options, namespace: Option<String>, connection: &Connection) -> Result<()> {
+    let Options { listen, health_listen, shutdown_delay, tls, logging, flags } = options;
+    if let Some(conflict) = flags.conflict() {
+        bail!(conflict);
+    }
+    let namespace = namespace.unwrap_or_else(|| names::APP.into());
+    logging.start();
+    let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let socket = bind(listen, "--listen").await?;
+    let ready = watch::Sender::new(false);
+    let mut tasks = Tasks::default();
+    tasks.spawn("health server", health::serve(bind(health_listen, "--health-listen").await?, ready.subscribe()));
+
+    let startup = async {
+        let started = start(connection, &namespace, &flags, tls, &mut tasks).await?;
+        tokio::select! {
+            () = until_synced(&started.state) => Ok(started),
+            death = tasks.failure() => Err(death),
+        }
+    };
+    let Started { client, state, tls, front_proxy } = tokio::select! {
+        started = startup => started?,
+        () = any_of(&mut signals) => return Ok(()),
+    };
+    ready.send_replace(true);
+    info!(version = env!("CARGO_PKG_VERSION"), address = %socket.local_addr()?, "ready");
+
+    let mut readiness = ready.subscribe();
+    let leading = async {
+        let stop = async { drop(readiness.wait_for(|ready| !ready).await) };
+        leader::run(&client, &state, &namespace, stop).await;
+    };
+    let stop = async {
+        any_of(&mut signals).await;
+        info!("shutting down");
+        ready.send_replace(false);
+        sleep(shutdown_delay).await;
+    };
+    let serving = Router::new(&client, &state, front_proxy, ready.subscribe()).serve(socket, Arc::new(tls), stop);
+    tokio::select! {
+        ((), ()) = async { tokio::join!(leading, serving) } => Ok(()),
+        death = tasks.failure() => Err(death),
+    }
+}
+
+async fn start(
+    connection: &Connection,
+    namespace: &str,
+    flags: &Flags,
+    tls: tls::Options,
+    tasks: &mut Tasks,
+) -> Result<Started> {
+    let (client, version) = connection.open().await?;
+    ensure_supported(&version)?;
+    let rules = flags.rules();
+    permissions::verify(&client, namespace, &rules, tls.is_self_managed()).await?;
+    let config = tls::CertConfig {
+        client: client.clone(),
+        namespace: namespace.to_owned(),
+        has_api_service: rules.has_api_service,
+        validating_webhooks: if rules.guard_drains { &[names::APP, names::GUARD] } else { &[names::APP] },
+    };
+    let state = State::start(&client, Settings { rules, namespace: namespace.into() }, tasks);
+    let front_proxy = if config.has_api_service { Some(FrontProxy::start(&client, tasks).await?) } else { None };
+    let tls = tls.start(config, tasks).await?;
+    Ok(Started { client, state, tls, front_proxy })
+}
+
+fn ensure_supported(version: &Info) -> Result<()> {
+    // Managed clusters report minors such as "30+".
+    let number = |text: &str| text.trim_end_matches('+').parse::<u32>().ok();
+    let is_too_old = number(&version.major).zip(number(&version.minor)).is_some_and(|found| found < (1, 30));
+    ensure!(!is_too_old, "this needs Kubernetes 1.30 or later, and the cluster runs {}", version.git_version);
+    Ok(())
+}
+
+async fn until_synced(state: &State) {
+    state.until(Caches::can_serve_scales).await;
+    if timeout(WAIT_FOR_PODS, state.until(Caches::is_fresh)).await.is_err() {
+        warn!("still listing pods or nodes; serving scales meanwhile");
+    }
+}
+
+async fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}; choose another {flag}"))
+}
+
+async fn any_of([first, second]: &mut [Signal; 2]) {
+    tokio::select! {
+        _ = first.recv() => {}
+        _ = second.recv() => {}
+    }
+}
+
+#[test]
+fn kubernetes_before_1_30_is_refused() {
+    let is_supported =
+        |minor: &str| ensure_supported(&Info { major: "1".into(), minor: minor.into(), ..Info::default() }).is_ok();
+    assert_eq!(["9", "29+", "30", "34+"].map(is_supported), [false, false, true, true]);
+}
