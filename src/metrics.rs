@@ -35,8 +35,8 @@ pub struct Metrics {
     closed_budgets: Family<Vec<(&'static str, String)>, Gauge>,
     pub nudges: Counter,
     pub nudges_refused: Counter,
-    pub eviction_decisions: Family<Label, Counter>,
-    pub guard_decisions: Family<Label, Counter>,
+    pub eviction_decisions: Decisions,
+    pub guard_decisions: Decisions,
     pub guard_pods: Gauge,
     pub unguarded_nodes: Gauge,
     pub reserved_nodes: Gauge,
@@ -46,6 +46,20 @@ pub struct Metrics {
     pub lists: Family<Label, Counter>,
     pub leader: Gauge,
     pub certificate_expiry: Gauge,
+}
+
+pub struct Decisions {
+    pub admitted: Counter,
+    pub no_room: Counter,
+    pub in_doubt: Counter,
+}
+
+impl Decisions {
+    fn added(registry: &mut Registry, name: &str, help: &str) -> Self {
+        let family: Family<Label, Counter> = added(registry, name, help);
+        let series = |decision| family.get_or_create_owned(&[("decision", decision)]);
+        Self { admitted: series("admitted"), no_room: series("no_room"), in_doubt: series("in_doubt") }
+    }
 }
 
 impl Metrics {
@@ -82,8 +96,12 @@ impl Metrics {
             lists: added(into, "watch_lists", "Full lists made to start or restart a watch"),
             nudges: added(into, "nudges", "Writes made to wake the disruption controller"),
             nudges_refused: added(into, "nudges_refused", "Nudges that admission or RBAC refused on every route"),
-            eviction_decisions: added(into, "eviction_decisions", "Evictions that the eviction check decided"),
-            guard_decisions: added(into, "guard_decisions", "Evictions of guard pods that were decided"),
+            eviction_decisions: Decisions::added(
+                into,
+                "eviction_decisions",
+                "Evictions that the eviction check decided",
+            ),
+            guard_decisions: Decisions::added(into, "guard_decisions", "Evictions of guard pods that were decided"),
             guard_pods: added(into, "guard_pods", "Guard pods that have not failed (leader only)"),
             unguarded_nodes: added(into, "unguarded_nodes", "Nodes that lack the guard pod they need (leader only)"),
             reserved_nodes: added(into, "reserved_nodes", "Nodes whose drain was admitted (leader only)"),

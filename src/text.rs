@@ -34,7 +34,9 @@ pub fn first_of(most: usize, names: &[impl AsRef<str>]) -> String {
 /// Checks the name of a namespace, node or workload before it goes into a selector. It is also a clap parser.
 pub fn object_name(text: &str) -> Result<String, &'static str> {
     let is_allowed = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit() || "-.".contains(letter);
-    if text.starts_with(|first: char| first.is_ascii_alphanumeric()) && text.chars().all(is_allowed) {
+    if text.len() > 253 {
+        Err("a name has at most 253 characters")
+    } else if text.starts_with(|first: char| first.is_ascii_alphanumeric()) && text.chars().all(is_allowed) {
         Ok(text.to_owned())
     } else {
         Err("a name has only lower-case letters, digits, '-' and '.'")

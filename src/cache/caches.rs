@@ -12,19 +12,12 @@ use super::{
 };
 use crate::{
     k8s::objects::{ApiService, ConfigMap, DaemonSet, MutatingWebhooks, Node, Partial, Pdb},
-    pdb::{reservations::Reservations, rules::Rules},
+    pdb::{install::Install, reservations::Reservations},
 };
-
-#[derive(Clone, Default)]
-pub struct Settings {
-    pub rules: Rules,
-    /// Our own.
-    pub namespace: String,
-}
 
 #[derive(Default)]
 pub struct Caches {
-    pub(super) settings: Settings,
+    pub(super) install: Install,
     /// Only one of these two is watched. While its object exists we are registered.
     pub(super) api_service: Store<ApiService>,
     pub(super) webhooks: Store<Partial<MutatingWebhooks>>,
@@ -45,8 +38,8 @@ pub struct Caches {
 }
 
 impl Caches {
-    pub fn new(settings: Settings) -> Self {
-        Self { settings, ..Self::default() }
+    pub fn new(install: Install) -> Self {
+        Self { install, ..Self::default() }
     }
 
     pub fn is_fresh(&self) -> bool {
@@ -58,8 +51,8 @@ impl Caches {
         (self.api_service.is_fresh() || self.webhooks.is_fresh()) && self.daemonsets.is_fresh() && self.pdbs.is_fresh()
     }
 
-    pub fn settings(&self) -> &Settings {
-        &self.settings
+    pub fn install(&self) -> &Install {
+        &self.install
     }
 
     pub fn revisions(&self) -> Revisions {

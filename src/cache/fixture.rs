@@ -4,7 +4,7 @@ use k8s_openapi::{DeepMerge, jiff::Timestamp};
 use serde_json::{Value, from_value, json};
 use tokio::time::Instant;
 
-use super::{Caches, Settings, Snapshot, guard_pods};
+use super::{Caches, Snapshot, guard_pods};
 use crate::{
     k8s::{
         client::watcher::Event,
@@ -12,9 +12,9 @@ use crate::{
     },
     names,
     pdb::{
+        install::Install,
         owner_references,
         reservations::{self, Reservations},
-        rules::Rules,
     },
 };
 
@@ -28,18 +28,18 @@ fn owner(daemonset: &str) -> OwnerReference {
 }
 
 impl Fixture {
-    pub fn new(rules: Rules) -> Self {
-        let mut caches = Caches::new(Settings { rules, namespace: "own".into() });
+    pub fn new(install: Install) -> Self {
+        let mut caches = Caches::new(Install { namespace: "own".into(), ..install });
         caches.apply_api_service(Event::Apply(from_value(json!({})).unwrap()));
         Self(caches)
     }
 
     /// The guarded DaemonSet "a" on that many nodes.
     pub fn guarded(nodes: usize, floor: Option<i32>) -> Self {
-        let mut cluster = Self::new(Rules::default());
+        let mut cluster = Self::new(Install::default());
         cluster.add("a", nodes, 0);
         let annotations =
-            json!({names::GUARD_ANNOTATION: "true", names::FLOOR_ANNOTATION: floor.map(|it| it.to_string())});
+            json!({names::GUARD_ANNOTATION: "true", names::FLOOR_ANNOTATION: floor.map(|floor| floor.to_string())});
         cluster.put_daemonset("a", annotations, nodes.try_into().unwrap());
         cluster
     }
@@ -152,7 +152,7 @@ impl Fixture {
 
 #[tokio::test(start_paused = true)]
 async fn after_a_list_of_pdbs_only_a_newer_view_of_the_pods_is_trusted() {
-    let mut caches = Caches::new(Settings::default());
+    let mut caches = Caches::new(Install::default());
     let start = Instant::now();
     caches.apply_api_service(Event::Confirmed(start));
     caches.apply_daemonset(Event::Confirmed(start));

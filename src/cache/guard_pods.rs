@@ -18,7 +18,10 @@ const NAME_LENGTH: usize = 253;
 /// One name for each node, so that no node gets two guard pods.
 pub fn pod_name(node: &str) -> String {
     let name = format!("{}-{node}", names::GUARD);
-    let Some(start) = name.get(..NAME_LENGTH - 17).filter(|_| name.len() > NAME_LENGTH) else { return name };
+    if name.len() <= NAME_LENGTH {
+        return name;
+    }
+    let start: String = name.chars().take(NAME_LENGTH - 17).collect();
     let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, node.as_bytes());
     let end: String = digest.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect();
     format!("{}-{end}", start.trim_end_matches('.'))

@@ -21,7 +21,7 @@ use tracing::warn;
 
 use self::pods::Listing;
 pub use self::{
-    caches::{Caches, Settings},
+    caches::Caches,
     changes::{ChangedPdbs, PdbKey, Revisions},
     guard_pods::GuardPod,
     pods::Unknown,
@@ -37,6 +37,7 @@ use crate::{
         objects::{DaemonSet, Object},
     },
     names,
+    pdb::install::Install,
     tasks::{Tasks, sleep_until_or_forever},
     text::some_of,
 };
@@ -56,9 +57,9 @@ impl Wakeups {
 }
 
 impl State {
-    pub fn start(client: &Client, settings: Settings, tasks: &mut Tasks) -> Self {
-        let state = Self(watch::Sender::new(Caches::new(settings.clone())));
-        if settings.rules.has_api_service {
+    pub fn start(client: &Client, install: &Install, tasks: &mut Tasks) -> Self {
+        let state = Self(watch::Sender::new(Caches::new(install.clone())));
+        if install.has_api_service {
             let query = Query::named(None, names::API_SERVICE);
             tasks.spawn("APIService watch", state.watch(client, query, Caches::apply_api_service));
         } else {
@@ -67,8 +68,8 @@ impl State {
         tasks.spawn("DaemonSet watch", state.watch(client, Query::default(), Caches::apply_daemonset));
         tasks.spawn("PDB watch", state.watch(client, Query::default(), Caches::apply_pdb));
         tasks.spawn("node watch", state.watch(client, Query::default(), Caches::apply_node));
-        if settings.rules.guard_drains {
-            let query = Query::named(Some(&settings.namespace), names::GUARD);
+        if install.guard_drains {
+            let query = Query::named(Some(&install.namespace), names::GUARD);
             tasks.spawn("watch of reservations", state.watch(client, query, Caches::apply_reservations));
         }
 

@@ -120,7 +120,9 @@ impl Namespace {
             && (&old.uid, &old.node, old.is_bound) == (&member.uid, &member.node, member.is_bound)
         {
             if (old.is_ready, old.is_terminating) != (member.is_ready, member.is_terminating) {
-                group.pdbs.iter().for_each(|pdb| changes.pdb(&self.name, pdb));
+                for pdb in group.pdbs.iter() {
+                    changes.pdb(&self.name, pdb);
+                }
             }
             return group.insert(name.clone(), member);
         }
@@ -152,7 +154,9 @@ impl Namespace {
     /// A pod has joined or left the group.
     fn note(&self, shape: &Shape, changes: &mut Changes) {
         let Some(group) = self.groups.get(shape) else { return };
-        group.pdbs.iter().for_each(|pdb| changes.pdb(&self.name, pdb));
+        for pdb in group.pdbs.iter() {
+            changes.pdb(&self.name, pdb);
+        }
         if group.daemonset().is_some() {
             changes.links();
         }
@@ -162,7 +166,7 @@ impl Namespace {
         let shape = Arc::new(shape);
         let mut group = PodGroup::new(shape.clone(), Vec::new());
         let mut needs_list = false;
-        for (name, tracked) in self.tracked.iter_mut().filter(|(_, it)| it.selector.matches(&shape.labels)) {
+        for (name, tracked) in self.tracked.iter_mut().filter(|(_, tracked)| tracked.selector.matches(&shape.labels)) {
             group.pdbs.push(name.clone());
             tracked.shapes.insert(shape.clone());
             tracked.has_daemonset_pods |= group.daemonset().is_some();

@@ -51,6 +51,12 @@ enum List {
     },
 }
 
+enum Due {
+    Now,
+    At(Instant),
+    AfterItsList,
+}
+
 pub struct Listing {
     id: u64,
     pub namespace: Name,
@@ -81,7 +87,7 @@ impl PodIndex {
     }
 
     pub fn owned_by(&self, namespace: &str, daemonset_uid: &str) -> Vec<&PodGroup> {
-        self.namespaces.get(namespace).map(|it| it.owned_by(daemonset_uid)).unwrap_or_default()
+        self.namespaces.get(namespace).map(|within| within.owned_by(daemonset_uid)).unwrap_or_default()
     }
 
     /// All of them if one is a DaemonSet's, and otherwise only those that are kept for another reason.
@@ -100,18 +106,23 @@ impl PodIndex {
 
     /// Starts to follow a PDB's pods, or with no selector stops.
     pub(super) fn track(&mut self, namespace: &str, pdb: &str, selector: Option<&Selector>, changes: &mut Changes) {
-        let old = self.namespaces.get(namespace).and_then(|it| it.tracked.get(pdb));
+        let old = self.namespaces.get(namespace).and_then(|within| within.tracked.get(pdb));
         if old.map(|tracked| &tracked.selector) != selector {
             self.edit(namespace, changes, |namespace, changes| {
                 namespace.untrack(pdb);
-                selector.into_iter().for_each(|selector| namespace.track(pdb.into(), selector.clone()));
+                if let Some(selector) = selector {
+                    namespace.track(pdb.into(), selector.clone());
+                }
                 changes.links();
             });
         }
     }
 
     pub(super) fn tracked(&self) -> Vec<(Name, Name)> {
-        let pairs = self.namespaces.values().flat_map(|it| it.tracked.keys().map(|pdb| (it.name.clone(), pdb.clone())));
+        let pairs = self
+            .namespaces
+            .values()
+            .flat_map(|within| within.tracked.keys().map(|pdb| (within.name.clone(), pdb.clone())));
         pairs.collect()
     }
 
@@ -119,7 +130,9 @@ impl PodIndex {
         self.waiting.clear();
         self.lists.clear();
         self.namespaces.retain(|_, namespace| !namespace.tracked.is_empty());
-        self.namespaces.values_mut().for_each(Namespace::forget_pods);
+        for namespace in self.namespaces.values_mut() {
+            namespace.forget_pods();
+        }
     }
 
     pub(super) fn put(&mut self, pod: Pod, changes: &mut Changes) {
@@ -156,8 +169,11 @@ impl PodIndex {
 
     pub(super) fn hurry(&mut self, namespace: &str, changes: &mut Changes) {
         let now = Instant::now();
-        if let Some(waiting) =
-            self.namespaces.get_mut(namespace).and_then(|it| it.waiting.as_mut()).filter(|it| it.latest > now)
+        if let Some(waiting) = self
+            .namespaces
+            .get_mut(namespace)
+            .and_then(|within| within.waiting.as_mut())
+            .filter(|waiting| waiting.latest > now)
         {
             *waiting = Waiting { due: now, latest: now };
             changes.has_news = true;
@@ -171,37 +187,55 @@ impl PodIndex {
         let mut listings = Vec::new();
         let mut alarm = None;
 
-        self.waiting.retain(|name| {
-            let Some(namespace) = self.namespaces.get_mut(name) else { return false };
-            let Some(waiting) = namespace.waiting else { return false };
-            let due = match self.lists.get(name) {
-                _ if running + listings.len() >= LISTS_IN_FLIGHT => return true,
-                Some(List::Running { .. }) => return true,
-                Some(List::Resting { until, .. }) => waiting.due.max(*until),
-                None => now,
-            };
-            if due > now {
-                alarm = earliest(alarm, Some(due));
-                return true;
+        for name in std::mem::take(&mut self.waiting) {
+            let Some(due) = self.due(&name, now) else { continue };
+            let has_room = running + listings.len() < LISTS_IN_FLIGHT;
+            match due {
+                Due::Now if has_room => listings.extend(self.begin_list(&name, now)),
+                Due::Now | Due::AfterItsList => {
+                    self.waiting.insert(name);
+                }
+                Due::At(moment) => {
+                    alarm = earliest(alarm, Some(moment));
+                    self.waiting.insert(name);
+                }
             }
-
-            namespace.waiting = None;
-            let mut unlisted = Vec::from_iter(namespace.tracked.iter_mut().filter(|(_, it)| it.listed == Listed::No));
-            // After a failure the selector is left out, since it may be the cause: too long, or invalid today.
-            let has_failed = matches!(self.lists.get(name), Some(List::Resting { has_failed: true, .. }));
-            let selector = match unlisted.as_slice() {
-                [] => return false,
-                [(_, only)] if !has_failed => Some(only.selector.to_string()),
-                _ => None,
-            };
-            unlisted.iter_mut().for_each(|(_, tracked)| tracked.listed = Listed::UnderWay);
-            let pdbs = unlisted.iter().map(|(pdb, _)| (*pdb).clone()).collect();
-            let id = fastrand::u64(..);
-            self.lists.insert(name.clone(), List::Running { id, started: now, watched: HashSet::new() });
-            listings.push(Listing { id, namespace: name.clone(), pdbs, selector });
-            false
-        });
+        }
         (listings, alarm)
+    }
+
+    /// `None` if the namespace waits for no list.
+    fn due(&self, name: &Name, now: Instant) -> Option<Due> {
+        let waiting = self.namespaces.get(name)?.waiting?;
+        let moment = match self.lists.get(name) {
+            Some(List::Running { .. }) => return Some(Due::AfterItsList),
+            Some(List::Resting { until, .. }) => waiting.due.max(*until),
+            None => now,
+        };
+        Some(if moment > now { Due::At(moment) } else { Due::Now })
+    }
+
+    fn begin_list(&mut self, name: &Name, now: Instant) -> Option<Listing> {
+        let namespace = self.namespaces.get_mut(name)?;
+        namespace.waiting = None;
+        let mut unlisted =
+            Vec::from_iter(namespace.tracked.iter_mut().filter(|(_, tracked)| tracked.listed == Listed::No));
+        // After a failure the selector is left out, since it may be the cause: too long, or invalid today.
+        let has_failed = matches!(self.lists.get(name), Some(List::Resting { has_failed: true, .. }));
+        let selector = match unlisted.as_slice() {
+            [] => return None,
+            [(_, only)] if !has_failed => Some(only.selector.to_string()),
+            _ => None,
+        };
+
+        let mut pdbs = Vec::new();
+        for (pdb, tracked) in &mut unlisted {
+            tracked.listed = Listed::UnderWay;
+            pdbs.push((*pdb).clone());
+        }
+        let id = fastrand::u64(..);
+        self.lists.insert(name.clone(), List::Running { id, started: now, watched: HashSet::new() });
+        Some(Listing { id, namespace: name.clone(), pdbs, selector })
     }
 
     /// The watch may yet replay older states of a listed pod, but it ends on the newest.
@@ -273,7 +307,9 @@ mod tests {
     fn settle(index: &mut PodIndex, pods: &[Pod]) -> usize {
         let mut lists = 0;
         while let Some(listing) = index.begin_lists(Instant::now()).0.pop() {
-            pods.iter().for_each(|pod| index.put_listed(&listing, pod.clone(), &mut Changes::default()));
+            for pod in pods.iter() {
+                index.put_listed(&listing, pod.clone(), &mut Changes::default());
+            }
             index.end_list(&listing, true, Instant::now(), &mut Changes::default());
             lists += 1;
         }
@@ -333,19 +369,27 @@ mod tests {
                         pods.insert(name.clone(), pod(&name, apps[at], if at < 2 { "DaemonSet" } else { "Job" }));
                         index.put(pods[&name].clone(), changes);
                     }
-                    3 => pods.remove(&name).into_iter().for_each(|_| index.remove("n", &name, changes)),
+                    3 => {
+                        pods.remove(&name);
+                        index.remove("n", &name, changes);
+                    }
                     4 => {
                         pdbs.insert(name.clone(), selector(&[apps[rng.usize(..4)], apps[rng.usize(..4)]]));
                         index.track("n", &name, pdbs.get(&name), changes);
                     }
-                    5 => pdbs.remove(&name).into_iter().for_each(|_| index.track("n", &name, None, changes)),
+                    5 => {
+                        pdbs.remove(&name);
+                        index.track("n", &name, None, changes);
+                    }
                     6 if running.is_none() => {
                         let listing = index.begin_lists(Instant::now()).0.pop();
                         running = listing.map(|listing| (listing, pods.values().cloned().collect()));
                     }
                     7 | 8 => {
                         if let Some((listing, listed)) = running.take() {
-                            listed.into_iter().for_each(|pod| index.put_listed(&listing, pod, changes));
+                            for pod in listed {
+                                index.put_listed(&listing, pod, changes);
+                            }
                             index.end_list(&listing, rng.u8(..5) > 0, Instant::now(), changes);
                         }
                     }

@@ -83,7 +83,9 @@ async fn list(client: &Client, namespace: &str, kinds: &[Resource]) -> Result<Ha
     for resource in BUILT_IN {
         if kinds.contains(&resource) || resource == Resource::DEPLOYMENTS && kinds.contains(&Resource::REPLICA_SETS) {
             client
-                .for_each_of(resource, &query, |it: Scalable| drop(listed.insert(it.metadata.uid.clone(), it)))
+                .for_each_of(resource, &query, |workload: Scalable| {
+                    listed.insert(workload.metadata.uid.clone(), workload);
+                })
                 .await?;
         }
     }
@@ -96,7 +98,7 @@ async fn discover(client: &Client, api_version: &str) -> Result<Vec<APIResource>
         Err(error) if error.is(StatusCode::NOT_FOUND) && api_version != "v1" => {
             let all: APIGroupList = client.read("/apis").await?;
             let is_served =
-                all.groups.iter().flat_map(|group| &group.versions).any(|it| it.group_version == api_version);
+                all.groups.iter().flat_map(|group| &group.versions).any(|version| version.group_version == api_version);
             if is_served { Err(error) } else { Ok(Vec::new()) }
         }
         answer => Ok(answer?.resources),
@@ -119,7 +121,7 @@ impl Reader<'_> {
         {
             return Ok(Workload { reference: owner.clone(), replicas: Ok(deployment.spec.replicas) });
         }
-        Ok(Workload { reference: controller, replicas: found.map(|it| it.spec.replicas) })
+        Ok(Workload { reference: controller, replicas: found.map(|scalable| scalable.spec.replicas) })
     }
 
     /// Of a kind that has a scale subresource.
@@ -128,9 +130,9 @@ impl Reader<'_> {
             return Ok(resource.plural);
         }
         let served = self.discovered.get(&owner.api_version).map(Vec::as_slice).unwrap_or_default();
-        let resource = served.iter().find(|it| it.kind == owner.kind && !it.name.contains('/'));
+        let resource = served.iter().find(|resource| resource.kind == owner.kind && !resource.name.contains('/'));
         let plural = &resource.ok_or(NoScale::UnknownKind)?.name;
-        if served.iter().any(|it| it.name.strip_suffix("/scale") == Some(plural)) {
+        if served.iter().any(|resource| resource.name.strip_suffix("/scale") == Some(plural)) {
             return Ok(plural);
         }
         let group = owner.api_version.split_once('/').map(|(group, _)| format!(".{group}"));
@@ -139,7 +141,9 @@ impl Reader<'_> {
 
     /// `None` if it is deleted, or another object has taken its name.
     async fn find(&self, owner: &OwnerReference, plural: &str) -> Result<Option<Scalable>, ApiError> {
-        if let Some(listed) = self.listed.as_ref().filter(|_| built_in(owner).is_some()) {
+        if built_in(owner).is_some()
+            && let Some(listed) = &self.listed
+        {
             return Ok(listed.get(&owner.uid).cloned());
         }
         // A ReplicaSet is read whole, for its owner.

@@ -15,8 +15,8 @@ use crate::{
     k8s::objects::{ApiService, ConfigMap, DaemonSet, Meta, Nodes, OwnerReference, Pdb},
     pdb::{
         coverage::{Cluster, Coverage},
+        install::{DO_NOTHING, Install, asks_for_guard},
         reservations::Reservations,
-        rules::{DO_NOTHING, Rules, asks_for_guard},
     },
 };
 
@@ -32,8 +32,8 @@ impl Caches {
 
 impl Cluster for Snapshot<'_> {
     /// An uninstall first deletes the APIService, or without one the fallback's webhook. That stops all our writes.
-    fn rules(&self) -> &Rules {
-        if self.is_registered() { &self.0.settings.rules } else { &DO_NOTHING }
+    fn install(&self) -> &Install {
+        if self.is_registered() { &self.0.install } else { &DO_NOTHING }
     }
 
     fn pdb(&self, namespace: &str, name: &str) -> Option<&Pdb> {
@@ -41,7 +41,11 @@ impl Cluster for Snapshot<'_> {
     }
 
     fn daemonset(&self, namespace: &str, owner: &OwnerReference) -> Option<&DaemonSet> {
-        self.0.daemonsets.get(namespace, &owner.name).map(AsRef::as_ref).filter(|it| it.metadata.uid == owner.uid)
+        self.0
+            .daemonsets
+            .get(namespace, &owner.name)
+            .map(AsRef::as_ref)
+            .filter(|daemonset| daemonset.metadata.uid == owner.uid)
     }
 
     fn nodes(&self) -> Option<&Nodes> {
@@ -88,8 +92,12 @@ impl<'a> Snapshot<'a> {
     }
 
     pub fn has_guard_annotations(self) -> bool {
-        let objects = self.pdbs().all().map(|it| &it.metadata).chain(self.daemonsets().all().map(|it| &it.metadata));
-        objects.filter(|it| asks_for_guard(it)).any(|it| self.rules().guards(&it.namespace))
+        let objects = self
+            .pdbs()
+            .all()
+            .map(|pdb| &pdb.metadata)
+            .chain(self.daemonsets().all().map(|daemonset| &daemonset.metadata));
+        objects.filter(|object| asks_for_guard(object)).any(|object| self.install().guards(&object.namespace))
     }
 
     /// The PDBs that the drain guard protects.
@@ -107,7 +115,7 @@ impl<'a> Snapshot<'a> {
 
     /// Whether pods on this node go without a link, because it is cordoned.
     pub fn is_kept_unlinked(self, node: Option<&str>) -> bool {
-        self.rules().links() && node.is_some_and(|node| self.cordons().is_cordoned(node))
+        self.install().links() && node.is_some_and(|node| self.cordons().is_cordoned(node))
     }
 
     /// Whether the linker could link this pod before a cordon that arrives now is stored.

@@ -37,15 +37,20 @@ impl Caches {
 
     pub(super) fn apply_daemonset(&mut self, event: Event<DaemonSet>) {
         let change = self.daemonsets.apply(event);
-        if change.alters(|it| &it.metadata.annotations.min_replicas) {
+        if change.alters(|daemonset| &daemonset.metadata.annotations.min_replicas) {
             self.changes.floors();
         }
-        if change.alters(|it| (&it.metadata.annotations.guard_drains, it.metadata.generation)) {
+        if change.alters(|daemonset| (&daemonset.metadata.annotations.guard_drains, daemonset.metadata.generation)) {
             self.changes.guard();
         }
-        let alters_links = change.alters(|it| (&it.metadata.uid, &it.metadata.annotations.link));
-        let alters_scale = change.alters(|it| {
-            (it.metadata.generation, scale::floor(it), scale::desired(it), &it.metadata.annotations.guard_drains)
+        let alters_links = change.alters(|daemonset| (&daemonset.metadata.uid, &daemonset.metadata.annotations.link));
+        let alters_scale = change.alters(|daemonset| {
+            (
+                daemonset.metadata.generation,
+                scale::floor(daemonset),
+                scale::desired(daemonset),
+                &daemonset.metadata.annotations.guard_drains,
+            )
         });
         if !alters_links && !alters_scale {
             return;
@@ -53,7 +58,9 @@ impl Caches {
 
         for DaemonSet { metadata: meta, .. } in change.old.iter().chain(&change.new).map(AsRef::as_ref) {
             for group in self.pods.owned_by(&meta.namespace, &meta.uid) {
-                group.pdbs.iter().for_each(|pdb| self.changes.pdb(&meta.namespace, pdb));
+                for pdb in group.pdbs.iter() {
+                    self.changes.pdb(&meta.namespace, pdb);
+                }
                 if alters_links {
                     self.changes.links();
                 }
@@ -77,8 +84,8 @@ impl Caches {
         if change.alters(|pdb| &pdb.metadata.annotations.guard_drains) {
             self.changes.guard();
         }
-        let rules = &self.settings.rules;
-        let tracked = change.new.as_deref().filter(|pdb| rules.serves(pdb) || rules.guards(&meta.namespace));
+        let install = &self.install;
+        let tracked = change.new.as_deref().filter(|pdb| install.serves(pdb) || install.guards(&meta.namespace));
         let selector = tracked.and_then(|pdb| pdb.spec.selector.as_ref());
         self.pods.track(&meta.namespace, &meta.name, selector, &mut self.changes);
         if selector.is_some()
@@ -119,19 +126,19 @@ impl Caches {
         }
 
         let is_cordoned = change.new.as_ref().is_some_and(|node| node.spec.unschedulable);
-        if self.cordons.note_node(name, is_cordoned) && self.settings.rules.links() {
+        if self.cordons.note_node(name, is_cordoned) && self.install.links() {
             self.changes.links();
         }
     }
 
     pub(super) fn apply_pod(&mut self, event: Event<Pod>) {
         self.pods.freshness.observe(&event);
-        if self.settings.rules.guard_drains && self.guard_pods.apply(&event, &self.settings.namespace) {
+        if self.install.guard_drains && self.guard_pods.apply(&event, &self.install.namespace) {
             self.changes.guard();
         }
         match event {
             Event::Init => self.pods.reset(),
-            Event::Apply(pod) if self.settings.rules.links() && self.pods.freshness.holds() => {
+            Event::Apply(pod) if self.install.links() && self.pods.freshness.holds() => {
                 self.put_and_hold(pod);
             }
             Event::Apply(pod) => self.pods.put(pod, &mut self.changes),

@@ -1,5 +1,6 @@
 //! The command line, and the exit codes.
 
+mod arguments;
 mod check;
 mod explain;
 mod global;
@@ -16,7 +17,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::global::{COULD_NOT_RUN, Global};
 use crate::{
     names,
-    server::{self, flags::Flags},
+    server::{self},
     text,
 };
 
@@ -50,22 +51,13 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// The flags of a container that runs `serve`.
-pub fn flags_of(arguments: &[String]) -> Result<Option<Flags>, String> {
-    let words = [names::APP].into_iter().chain(arguments.iter().map(String::as_str));
-    match CommandLine::try_parse_from(words).map_err(|mistake| one_line(&mistake))?.command {
-        Command::Serve(options) => Ok(Some(options.flags)),
-        _ => Ok(None),
-    }
-}
-
 pub async fn run() -> ExitCode {
     let outcome = match CommandLine::try_parse() {
         Ok(line) => dispatch(line).await,
         Err(help) if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             help.exit()
         }
-        Err(mistake) => Err(anyhow::anyhow!(one_line(&mistake))),
+        Err(mistake) => Err(anyhow::anyhow!(arguments::one_line(&mistake))),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {}", text::printable(&format!("{error:#}")));
@@ -99,22 +91,4 @@ async fn dispatch(CommandLine { command, global }: CommandLine) -> Result<ExitCo
             Ok(ExitCode::SUCCESS)
         }
     }
-}
-
-/// Clap's message and tip without the usage, so that it reads well as a container's last log line.
-fn one_line(mistake: &clap::Error) -> String {
-    let rendered = mistake.to_string();
-    let lines = rendered.trim_start_matches("error: ").lines().map(str::trim).filter(|line| !line.is_empty());
-    let kept: Vec<_> = lines.take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more")).collect();
-    format!("{} (see --help)", kept.join(" "))
-}
-
-#[test]
-fn the_binarys_defaults_are_the_charts() {
-    let server = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/manifests/base/server.yaml")).unwrap();
-    let items = server.lines().filter_map(|line| line.trim().strip_prefix("- "));
-    let arguments = Vec::from_iter(items.filter(|item| *item == "serve" || item.starts_with("--")).map(String::from));
-    let stated = flags_of(&arguments).unwrap().unwrap();
-    assert!(stated.link.is_some() && stated.guard_drains.is_some() && stated.api_service.is_some());
-    assert_eq!(stated.rules(), Flags::default().rules());
 }

@@ -89,7 +89,9 @@ impl Page {
     pub fn unseen(&mut self, unseen: &[String]) {
         if !unseen.is_empty() {
             self.heading("Could not see");
-            unseen.iter().for_each(|what| self.line(&format!("  {what}")));
+            for what in unseen.iter() {
+                self.line(&format!("  {what}"));
+            }
         }
     }
 }

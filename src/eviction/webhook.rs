@@ -3,28 +3,39 @@
 //! That write names the version of the PDB that it read, so evictions are decided one after another, on any replica.
 //! The check only ever refuses. In any doubt it does so with a 429, which every drainer retries.
 
-use std::cmp::Ordering;
+use std::{cmp::Ordering, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::decision;
 use crate::{
-    cache::{Caches, Snapshot, Unknown, scales},
-    k8s::objects::{OwnerReference, Pdb, compare_versions},
+    cache::{Caches, Snapshot, State, Unknown, scales},
+    k8s::{
+        client::{Client, pace::Pace},
+        objects::{OwnerReference, Pdb, compare_versions},
+    },
     metrics::METRICS,
     pdb::{
         count::Purpose,
         coverage::{Cluster, Uncounted, Workloads},
         sync_failure::{PROBE_ANSWER, PROBE_STALE},
     },
-    runtime::admission::{Admission, Response},
+    runtime::admission::{Response, Webhook},
+    timings::EVICTION_DEADLINE,
 };
+
+pub struct EvictionWebhook {
+    client: Client,
+    state: State,
+    /// Of the requests to kube-apiserver that it causes.
+    pace: Pace,
+}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct StatusReview {
+pub struct Request {
     #[serde(default)]
     dry_run: bool,
     old_object: Pdb,
@@ -46,50 +57,48 @@ enum Decision {
     InDoubt(String),
 }
 
-fn count(decision: &'static str, by: u64) {
-    METRICS.eviction_decisions.get_or_create(&[("decision", decision)]).inc_by(by);
-}
+impl Webhook for EvictionWebhook {
+    type Request = Request;
 
-pub fn register_metrics() {
-    for decision in ["admitted", "no_room", "in_doubt"] {
-        count(decision, 0);
-    }
-}
+    const TIME_LIMIT: Duration = EVICTION_DEADLINE;
 
-impl Admission {
-    pub async fn check_eviction(&self, review: Option<StatusReview>, deadline: Instant) -> Response {
-        let Some(review) = review else {
-            return Response::TryLater("daemonset-scale cannot decode this disruption budget.".into());
-        };
-        if review.dry_run && review.object.metadata.annotations.probe.is_some() {
+    async fn review(&self, request: Request, deadline: Instant) -> Response {
+        if request.dry_run && request.object.metadata.annotations.probe.is_some() {
             let answer = if self.state.read(Caches::is_fresh) { PROBE_ANSWER } else { PROBE_STALE };
             return Response::Refuse(answer.into());
         }
-
-        let decision = timeout_at(deadline, self.decide_eviction(&review, deadline)).await;
-        let decision = decision.unwrap_or_else(|_| Decision::InDoubt("its cache has not caught up".into()));
-        let (label, response) = match decision {
-            Decision::Admitted => ("admitted", Response::Admit),
-            Decision::NoRoom(message) => ("no_room", Response::TryLater(message)),
-            Decision::InDoubt(cause) => {
-                let pdb = &review.old_object.metadata;
-                let message = format!(
-                    "Cannot evict pod now: daemonset-scale cannot count the pod's disruption budget {}/{}, because {cause}.",
-                    pdb.namespace, pdb.name
-                );
-                ("in_doubt", Response::TryLater(message))
+        match self.decide(&request, deadline).await {
+            Decision::Admitted => {
+                METRICS.eviction_decisions.admitted.inc();
+                Response::Admit
             }
-        };
-        count(label, 1);
-        response
+            Decision::NoRoom(message) => {
+                METRICS.eviction_decisions.no_room.inc();
+                Response::TryLater(message)
+            }
+            Decision::InDoubt(cause) => self.in_doubt(&cause),
+        }
     }
 
-    async fn decide_eviction(&self, review: &StatusReview, deadline: Instant) -> Decision {
-        let namespace = &review.old_object.metadata.namespace;
+    fn in_doubt(&self, cause: &str) -> Response {
+        METRICS.eviction_decisions.in_doubt.inc();
+        Response::TryLater(format!(
+            "Cannot evict pod now: daemonset-scale cannot count its disruption budget, because {cause}."
+        ))
+    }
+}
+
+impl EvictionWebhook {
+    pub fn new(client: &Client, state: &State) -> Self {
+        Self { client: client.clone(), state: state.clone(), pace: Pace::after_burst_of(200) }
+    }
+
+    async fn decide(&self, request: &Request, deadline: Instant) -> Decision {
+        let namespace = &request.old_object.metadata.namespace;
         let mut wakeups = self.state.subscribe();
         let mut workloads = Workloads::new();
         loop {
-            match self.state.decide(|snapshot| next_step(snapshot, review, &workloads, Timestamp::now())) {
+            match self.state.decide(|snapshot| next_step(snapshot, request, &workloads, Timestamp::now())) {
                 None => return Decision::InDoubt(PROBE_STALE.into()),
                 Some(Step::Decided(decision)) => return decision,
                 Some(Step::Wait) => wakeups.changed().await,
@@ -98,7 +107,7 @@ impl Admission {
                     wakeups.changed().await;
                 }
                 Some(Step::ReadScales(controllers)) => {
-                    if !self.eviction_pace.admits(scales::requests(&controllers), deadline).await {
+                    if !self.pace.admits(scales::requests(&controllers), deadline).await {
                         return Decision::InDoubt("too many evictions need the scales of other workloads".into());
                     }
                     match scales::read(&self.client, namespace, controllers).await {
@@ -111,9 +120,9 @@ impl Admission {
     }
 }
 
-fn next_step(snapshot: Snapshot, review: &StatusReview, workloads: &Workloads, now: Timestamp) -> Step {
-    let stored = &review.old_object;
-    if !snapshot.rules().scope.contains(&stored.metadata.namespace) {
+fn next_step(snapshot: Snapshot, request: &Request, workloads: &Workloads, now: Timestamp) -> Step {
+    let stored = &request.old_object;
+    if !snapshot.install().scope.contains(&stored.metadata.namespace) {
         return Step::Decided(Decision::Admitted);
     }
 
@@ -137,7 +146,7 @@ fn next_step(snapshot: Snapshot, review: &StatusReview, workloads: &Workloads, n
         Err(uncounted) => return Step::Decided(Decision::InDoubt(uncounted.to_string())),
     };
 
-    let mut listed = review.object.status.disrupted_pods.iter();
+    let mut listed = request.object.status.disrupted_pods.iter();
     let evicted = listed.find(|(pod, at)| stored.status.disrupted_pods.get(*pod) != Some(at));
     let refusal = evicted.and_then(|(pod, _)| decision::refusal(&coverage, &count, pod));
     Step::Decided(refusal.map_or(Decision::Admitted, Decision::NoRoom))

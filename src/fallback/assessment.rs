@@ -87,7 +87,7 @@ pub fn assess(snapshot: Snapshot, pdb: &Pdb, now: Timestamp) -> Option<Assessmen
 
 fn selects_linked_pods(snapshot: Snapshot, pdb: &Pdb) -> bool {
     let mut groups = snapshot.pods().groups_in(&pdb.metadata.namespace);
-    snapshot.rules().serves(pdb) && groups.any(|group| group.is_linked() && pdb.selects(&group.shape.labels))
+    snapshot.install().serves(pdb) && groups.any(|group| group.is_linked() && pdb.selects(&group.shape.labels))
 }
 
 impl Assessment {

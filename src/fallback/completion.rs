@@ -80,7 +80,7 @@ mod tests {
     use super::*;
     use crate::{
         cache::fixture::Fixture,
-        pdb::{count::Purpose, coverage::Workloads, rules::Rules},
+        pdb::{count::Purpose, coverage::Workloads, install::Install},
     };
 
     fn at(second: i64) -> Timestamp {
@@ -95,7 +95,7 @@ mod tests {
     }
 
     fn cluster(linked: usize, status: Value) -> Fixture {
-        let mut cluster = Fixture::new(Rules::default());
+        let mut cluster = Fixture::new(Install::default());
         cluster.add("a", 3, linked);
         cluster.set_status("a", status);
         cluster

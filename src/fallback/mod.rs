@@ -5,7 +5,9 @@
 
 mod assessment;
 mod completion;
+mod decision;
 pub mod nudger;
-pub mod patience;
+mod patch;
+mod patience;
 pub mod webhook;
 pub mod writes;

@@ -26,7 +26,7 @@ use crate::{
     runtime::{
         driver::{Planner, Round},
         events::Event,
-        scheduler::{Outcome, Policy, Scheduler},
+        scheduler::{Outcome, Policy, Scheduler, Turn},
     },
     timings::{STALENESS_BOUND, TIME_TO_SYNC},
 };
@@ -126,8 +126,8 @@ impl Planner for Nudger {
             }
             METRICS.nudges_refused.inc();
             let history = self.histories.get_mut(&key)?;
-            let is_news =
-                !std::mem::replace(&mut history.is_refused, true) || attempts.failures.is_multiple_of(REPORT_EVERY);
+            let is_news = !history.is_refused || attempts.failures.is_multiple_of(REPORT_EVERY);
+            history.is_refused = true;
             let message = format!("Its count is out of date, and every write that would mend it is refused: {error}");
             return is_news.then(|| Event::warning(Resource::PDBS, write.pdb, "NudgeRefused", message));
         }
@@ -161,64 +161,74 @@ impl Nudger {
             self.changed.keys.extend(self.histories.keys().cloned());
             self.changed.keys.extend(snapshot.pdbs().all().map(|pdb| key_of(&(&pdb.metadata).into())));
         }
-        let is_due = |key: &&PdbKey| self.histories.get(*key).is_some_and(|it| it.recheck.is_some_and(|at| at <= now));
+        let is_due =
+            |key: &&PdbKey| self.histories.get(*key).is_some_and(|history| history.recheck.is_some_and(|at| at <= now));
         self.changed.keys.extend(self.active.iter().filter(is_due).cloned());
         for key in Vec::from_iter(self.changed.keys.iter().take(MOST_ASSESSED).cloned()) {
             self.changed.keys.remove(&key);
             self.reassess(snapshot, key, now, wall);
         }
 
-        let jobs = self.start(now);
+        let mut round = self.start(now);
+        round.has_backlog = !self.changed.keys.is_empty();
+        self.scheduler.forget_the_past(now);
         self.report();
-        let has_backlog = !self.changed.keys.is_empty();
-        Round { jobs, events: Vec::new(), alarm: self.scheduler.end_round(now), has_backlog }
+        round
     }
 
     /// Those that have waited longest go first.
-    fn start(&mut self, now: Instant) -> Vec<Write> {
-        let mut due = Vec::new();
-        self.active.retain(|key| {
-            let Some(history) = self.histories.get(key) else { return false };
-            self.scheduler.has_come(history.recheck.unwrap_or(now), now);
-            let Some(owed_from) = history.owed_from() else { return history.recheck.is_some() };
-            if self.scheduler.has_come(owed_from, now)
-                && self.scheduler.is_due(key, now)
-                && !self.changed.keys.contains(key)
-            {
-                due.push((self.scheduler.attempts(key), history));
-            }
-            true
-        });
-        due.sort_by_key(|(attempts, _)| attempts.map(|it| it.next));
-
+    fn start(&mut self, now: Instant) -> Round<Write> {
+        let mut round = Round::default();
+        self.active.retain(|key| self.histories.get(key).is_some_and(History::has_work_ahead));
         self.next_repeat.retain(|_, at| *at > now);
-        let mut writes = Vec::new();
-        for (attempts, History { pdb, assessment, .. }) in due {
-            let is_repeat = attempts.is_some_and(|it| it.count() >= 2);
-            let next_repeat = self.next_repeat.get(&pdb.namespace).copied().filter(|_| is_repeat);
-            if self.scheduler.has_come(next_repeat.unwrap_or(now), now) && self.scheduler.has_room(&pdb.namespace, now)
-            {
-                self.next_repeat.extend(is_repeat.then(|| (pdb.namespace.clone(), now + REPEAT_GAP)));
-                self.scheduler.start(key_of(pdb), &pdb.namespace);
-                let was_nudged = attempts.is_some_and(|attempts| attempts.successes > 0);
-                let action = match assessment.need {
-                    Need::Unmark => Action::Unmark,
-                    Need::Nudge(_) if was_nudged && assessment.may_stay_silent => {
-                        Action::DemandStatus(assessment.mark.clone())
-                    }
-                    _ => Action::Nudge(assessment.mark.clone()),
-                };
-                writes.push(Write { pdb: pdb.clone(), action, sent: now });
+
+        let mut due = Vec::new();
+        for key in &self.active {
+            let Some(history) = self.histories.get(key) else { continue };
+            round.wait_for(Turn::at(history.recheck, now));
+            let Some(owed_from) = history.owed_from() else { continue };
+            match Turn::at(Some(owed_from), now).max(self.scheduler.turn_of(key, now)) {
+                // It has changed again, and is assessed first.
+                Turn::Now if self.changed.keys.contains(key) => {}
+                Turn::Now => due.push((self.scheduler.attempts(key), history)),
+                later => round.wait_for(later),
             }
         }
-        writes
+        due.sort_by_key(|(attempts, _)| attempts.map(|attempts| attempts.next));
+
+        for (attempts, History { pdb, assessment, .. }) in due {
+            let is_repeat = attempts.is_some_and(|attempts| attempts.count() >= 2);
+            let mut turn = self.scheduler.turn_in(&pdb.namespace, now);
+            if is_repeat {
+                turn = turn.max(Turn::at(self.next_repeat.get(&pdb.namespace).copied(), now));
+            }
+            if turn != Turn::Now {
+                round.wait_for(turn);
+                continue;
+            }
+
+            if is_repeat {
+                self.next_repeat.insert(pdb.namespace.clone(), now + REPEAT_GAP);
+            }
+            let was_nudged = attempts.is_some_and(|attempts| attempts.successes > 0);
+            let action = match assessment.need {
+                Need::Unmark => Action::Unmark,
+                Need::Nudge(_) if was_nudged && assessment.may_stay_silent => {
+                    Action::DemandStatus(assessment.mark.clone())
+                }
+                _ => Action::Nudge(assessment.mark.clone()),
+            };
+            self.scheduler.start(key_of(pdb), &pdb.namespace);
+            round.jobs.push(Write { pdb: pdb.clone(), action, sent: now });
+        }
+        round
     }
 
     fn report(&self) {
         let count = |holds: fn(&Assessment) -> bool| {
-            gauge_value(self.histories.values().filter(|it| holds(&it.assessment)).count())
+            gauge_value(self.histories.values().filter(|history| holds(&history.assessment)).count())
         };
-        METRICS.budgets_out_of_sync.set(count(|it| it.is_out_of_sync));
+        METRICS.budgets_out_of_sync.set(count(|assessment| assessment.is_out_of_sync));
         let closed = self.histories.iter().filter(|(_, history)| history.assessment.is_closed);
         METRICS.set_closed_budgets(closed.map(|(key, _)| (key.namespace.as_str(), key.name.as_str())).collect());
     }
@@ -265,6 +275,10 @@ fn key_of(pdb: &ObjectRef) -> PdbKey {
 }
 
 impl History {
+    fn has_work_ahead(&self) -> bool {
+        self.recheck.is_some() || self.owed_from().is_some()
+    }
+
     /// From when it needs a write, if it does.
     fn owed_from(&self) -> Option<Instant> {
         // By then, a replica that had not seen the change has stopped trusting its cache.
@@ -287,7 +301,7 @@ mod tests {
     use crate::{
         cache::fixture::Fixture,
         fallback::assessment::PATIENCE,
-        pdb::rules::{Mode, Rules},
+        pdb::install::{Install, Mode},
     };
 
     const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
@@ -310,7 +324,7 @@ mod tests {
     }
 
     fn hands_off(status: Value) -> Fixture {
-        let mut cluster = Fixture::new(Rules { link: Mode::Off, ..Rules::default() });
+        let mut cluster = Fixture::new(Install { link: Mode::Off, ..Install::default() });
         cluster.add("a", 3, 0);
         cluster.set_status("a", status);
         cluster
@@ -365,7 +379,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_controller_that_finds_nothing_to_write_is_made_to() {
-        let mut cluster = Fixture::new(Rules::default());
+        let mut cluster = Fixture::new(Install::default());
         cluster.add("a", 3, 3);
         cluster.set_status("a", status(3, 3, 1));
         cluster.cordon("node-3", false);
@@ -389,7 +403,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn many_pdbs_that_stay_wrong_share_one_pace() {
         let mut cluster = hands_off(status(3, 3, 1));
-        (0..200).for_each(|at| cluster.add(&format!("wrong-{at}"), 1, 0));
+        for at in 0..200 {
+            cluster.add(&format!("wrong-{at}"), 1, 0);
+        }
         let in_a_minute = writes(&cluster).iter().filter(|at| (10..70).contains(&at.as_secs())).count();
         assert_eq!(in_a_minute, 300);
     }
@@ -397,7 +413,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn writes_that_hang_take_only_their_namespaces_share() {
         let mut cluster = hands_off(status(3, 3, 1));
-        (0..20).for_each(|at| cluster.add(&format!("wrong-{at}"), 1, 0));
+        for at in 0..20 {
+            cluster.add(&format!("wrong-{at}"), 1, 0);
+        }
         let mut nudger = Nudger::new();
         let writes = [(); 2].map(|()| nudger.plan(cluster.snapshot(), Instant::now()).jobs.len());
         assert_eq!(writes, [POLICY.in_flight_per_namespace, 0]);

@@ -30,7 +30,10 @@ pub fn nodes_to_guard<'a>(guarded: &[Coverage<'a>]) -> HashSet<&'a str> {
 
 /// Whether a guarded pod belongs on this node. Its guard pod then stays while that pod is replaced.
 pub fn expects_a_pod(guarded: &[Coverage], node: &Node) -> bool {
-    guarded.iter().flat_map(Coverage::known_daemonsets).any(|it| placement::is_wanted_in_service(it.pod_spec(), node))
+    guarded
+        .iter()
+        .flat_map(Coverage::known_daemonsets)
+        .any(|daemonset| placement::is_wanted_in_service(daemonset.pod_spec(), node))
 }
 
 #[derive(Debug, PartialEq)]
@@ -88,7 +91,10 @@ pub fn waits_for_own_replica(node: &Node, pods: &[Pod], own_namespace: &str) -> 
             && pod.is_ready()
             && !pod.is_terminating()
     };
-    let replica = pods.iter().find(is_replica).filter(|_| node.spec.unschedulable && !node.is_being_removed())?;
+    if !node.spec.unschedulable || node.is_being_removed() {
+        return None;
+    }
+    let replica = pods.iter().find(is_replica)?;
     Some(format!(
         "Node {} must wait until {own_namespace}/{} has been evicted from it.",
         node.metadata.name,

@@ -17,12 +17,12 @@ use crate::{
     metrics::{METRICS, gauge_value},
     pdb::{
         coverage::Cluster,
-        reservations::{self, Reservations},
+        reservations::{self, Reservation, Reservations},
     },
     runtime::{
         driver::{Planner, Round},
         events::Event,
-        scheduler::{Outcome, Policy, Scheduler},
+        scheduler::{Outcome, Policy, Scheduler, Turn},
     },
     timings::STALENESS_BOUND,
 };
@@ -45,15 +45,35 @@ enum Key {
     Reservations,
 }
 
-/// Each has its own share of the scheduler.
-const PODS: &str = "pods";
-const RESERVATIONS: &str = "reservations";
+/// What has become of a reserved node.
+enum Fate {
+    Out,
+    Back,
+    Deleted,
+    /// No PDB is guarded any more.
+    Unused,
+}
 
 #[derive(Debug)]
 pub enum Job {
     Create { config_map: ObjectRef, node: ObjectRef, replaces_failed: bool },
     Delete { namespace: String, node: String },
     Release { read: Box<Meta>, kept: Reservations, back_in_service: Vec<String> },
+}
+
+impl Job {
+    fn key(&self) -> Key {
+        match self {
+            Self::Create { node, .. } => Key::Node(node.name.clone()),
+            Self::Delete { node, .. } => Key::Node(node.clone()),
+            Self::Release { .. } => Key::Reservations,
+        }
+    }
+
+    /// Each has its own share of the writes in flight.
+    fn share(&self) -> &'static str {
+        if matches!(self, Self::Release { .. }) { "reservations" } else { "pods" }
+    }
 }
 
 pub struct GuardKeeper {
@@ -89,27 +109,28 @@ impl Planner for GuardKeeper {
         self.failing.retain(|node| to_guard.contains(node.as_str()));
         if let Some((stored, reservations)) = stored.zip(reservations) {
             round.events = self.announce(&reservations);
-            round.jobs.extend(self.release(snapshot, stored, reservations, &to_guard, now));
+            self.release(snapshot, stored, reservations, &to_guard, &mut round, now);
         }
 
-        let is_needed = |name: &str| {
-            nodes.get(name).is_some_and(|node| to_guard.contains(name) || decision::expects_a_pod(&guarded, node))
-        };
-        // A PDB whose pods are still being listed may need any of them.
-        let may_delete = !snapshot.pods().has_unlisted_pdbs();
-        if !may_delete {
-            self.scheduler.has_come(now + POLICY.first_wait, now);
-        }
-        for (node, _) in snapshot.guard_pods().all().filter(|(node, _)| may_delete && !is_needed(node)) {
-            if self.start(node, &round, now) {
-                round.jobs.push(Job::Delete { namespace: self.namespace.clone(), node: node.into() });
+        if snapshot.pods().has_unlisted_pdbs() {
+            // A PDB whose pods are still being listed may need any guard pod.
+            round.run_again_at(now + POLICY.first_wait);
+        } else {
+            for (name, _) in snapshot.guard_pods().all() {
+                let is_needed = nodes
+                    .get(name)
+                    .is_some_and(|node| to_guard.contains(name) || decision::expects_a_pod(&guarded, node));
+                if !is_needed {
+                    let job = Job::Delete { namespace: self.namespace.clone(), node: name.into() };
+                    self.offer(job, Turn::Now, &mut round, now);
+                }
             }
         }
         for node in to_guard.iter().filter_map(|name| nodes.get(*name)) {
             self.keep_pod(snapshot, node, &mut round, now);
         }
 
-        round.alarm = self.scheduler.end_round(now);
+        self.scheduler.forget_the_past(now);
         round
     }
 
@@ -139,17 +160,12 @@ impl Planner for GuardKeeper {
     }
 
     fn record(&mut self, job: Job, result: Result<Rewrite, ApiError>, now: Instant) -> Option<Event> {
-        let (key, outcome) = match (&job, &result) {
-            // A place that stays taken holds up drains, so a release has no back-off.
-            (Job::Release { .. }, _) => (Key::Reservations, Outcome::Void),
-            (Job::Create { node: ObjectRef { name: node, .. }, .. } | Job::Delete { node, .. }, result) => {
-                (Key::Node(node.clone()), Outcome::of(result))
-            }
-        };
+        // A place that stays taken holds up drains, so a release has no back-off.
+        let outcome = if matches!(job, Job::Release { .. }) { Outcome::Void } else { Outcome::of(&result) };
         let error = result.err();
         let pause =
             error.as_ref().and_then(|error| error.retry_after.or(error.is_refusal().then_some(PAUSE_AFTER_REFUSAL)));
-        self.scheduler.finish(&key, outcome, pause, now);
+        self.scheduler.finish(&job.key(), outcome, pause, now);
         match (job, error) {
             (Job::Create { node, .. }, Some(error)) => self.report_failure(node, &error.to_string()),
             _ => None,
@@ -170,7 +186,7 @@ fn report(snapshot: Snapshot, nodes: &Nodes, to_guard: &HashSet<&str>, reservati
     METRICS.guard_pods.set(gauge_value(snapshot.guard_pods().all().filter(|(node, _)| is_guarded(node)).count()));
     METRICS.unguarded_nodes.set(gauge_value(exposed.filter(|node| !is_guarded(node)).count()));
     METRICS.reserved_nodes.set(gauge_value(held().count()));
-    METRICS.oldest_reservation.set(held().map(|(_, it)| it.since.as_second()).min().unwrap_or(0));
+    METRICS.oldest_reservation.set(held().map(|(_, reservation)| reservation.since.as_second()).min().unwrap_or(0));
 }
 
 impl GuardKeeper {
@@ -184,14 +200,16 @@ impl GuardKeeper {
         }
     }
 
-    fn start(&mut self, node: &str, round: &Round<Job>, now: Instant) -> bool {
-        let key = Key::Node(node.into());
-        let may_start =
-            round.jobs.len() < BATCH && self.scheduler.is_due(&key, now) && self.scheduler.has_room(PODS, now);
-        if may_start {
-            self.scheduler.start(key, PODS);
+    /// Starts the job if its turn has come, and no sooner than `earliest`.
+    fn offer(&mut self, job: Job, earliest: Turn, round: &mut Round<Job>, now: Instant) {
+        let (key, share) = (job.key(), job.share());
+        match earliest.max(self.scheduler.turn_of(&key, now)).max(self.scheduler.turn_in(share, now)) {
+            Turn::Now => {
+                self.scheduler.start(key, share);
+                round.jobs.push(job);
+            }
+            later => round.wait_for(later),
         }
-        may_start
     }
 
     fn keep_pod(&mut self, snapshot: Snapshot, node: &Node, round: &mut Round<Job>, now: Instant) {
@@ -208,12 +226,15 @@ impl GuardKeeper {
         }
 
         // Deleting the guard pod is the way past the guard, so a node that is out of service gets no new one.
-        if let Some(stored) = snapshot.guard_config_map().filter(|_| node.is_in_service())
-            && self.scheduler.has_come(snapshot.guard_pods().preempted_until(name).unwrap_or(now), now)
-            && self.start(name, round, now)
+        if node.is_in_service()
+            && let Some(stored) = snapshot.guard_config_map()
         {
-            let (config_map, node) = ((&stored.metadata).into(), (&node.metadata).into());
-            round.jobs.push(Job::Create { config_map, node, replaces_failed: pod.is_some() });
+            let job = Job::Create {
+                config_map: (&stored.metadata).into(),
+                node: (&node.metadata).into(),
+                replaces_failed: pod.is_some(),
+            };
+            self.offer(job, Turn::at(snapshot.guard_pods().preempted_until(name), now), round, now);
         }
     }
 
@@ -226,53 +247,66 @@ impl GuardKeeper {
         &mut self,
         snapshot: Snapshot,
         stored: &ConfigMap,
-        mut kept: Reservations,
+        reservations: Reservations,
         to_guard: &HashSet<&str>,
+        round: &mut Round<Job>,
         now: Instant,
-    ) -> Option<Job> {
-        let before = kept.len();
+    ) {
+        let before = reservations.len();
+        let deleted_before = std::mem::take(&mut self.deleted);
+        let mut kept = Reservations::new();
         let mut back_in_service = Vec::new();
-        let mut deleted = HashMap::new();
-        let is_in_use = snapshot.has_guard_annotations();
-
-        kept.retain(|name, reservation| {
-            let node =
-                snapshot.nodes().and_then(|nodes| nodes.get(name)).filter(|it| it.metadata.uid == reservation.uid);
-            let Some(node) = node else {
-                // Until then, another replica may still have the node and its Ready pods.
-                let since = *deleted.entry(name.clone()).or_insert(self.deleted.get(name).copied().unwrap_or(now));
-                return is_in_use && !self.scheduler.has_come(since + STALENESS_BOUND, now);
-            };
-            // The new guard pod comes first, so that the next drain meets either that or the reservation.
-            let awaits_pod = to_guard.contains(name.as_str())
-                && snapshot.guard_pods().on(name).is_none()
-                && !self.failing.contains(name);
-            let is_back = is_in_use && node.is_in_service() && !awaits_pod && back_in_service.len() < BATCH;
-            back_in_service.extend(is_back.then(|| name.clone()));
-            is_in_use && !is_back
-        });
-        self.deleted = deleted;
-
-        if kept.len() == before
-            || !self.scheduler.is_due(&Key::Reservations, now)
-            || !self.scheduler.has_room(RESERVATIONS, now)
-        {
-            return None;
+        for (name, reservation) in reservations {
+            match self.fate(snapshot, &name, &reservation, to_guard) {
+                Fate::Unused => continue,
+                Fate::Back if back_in_service.len() < BATCH => {
+                    back_in_service.push(name);
+                    continue;
+                }
+                Fate::Back | Fate::Out => {}
+                Fate::Deleted => {
+                    let since = deleted_before.get(&name).copied().unwrap_or(now);
+                    self.deleted.insert(name.clone(), since);
+                    // Until then, another replica may still have the node and its Ready pods.
+                    if now >= since + STALENESS_BOUND {
+                        continue;
+                    }
+                    round.run_again_at(since + STALENESS_BOUND);
+                }
+            }
+            kept.insert(name, reservation);
         }
-        self.scheduler.start(Key::Reservations, RESERVATIONS);
-        Some(Job::Release { read: stored.metadata.clone().into(), kept, back_in_service })
+        if kept.len() < before {
+            let job = Job::Release { read: stored.metadata.clone().into(), kept, back_in_service };
+            self.offer(job, Turn::Now, round, now);
+        }
+    }
+
+    fn fate(&self, snapshot: Snapshot, name: &str, reservation: &Reservation, to_guard: &HashSet<&str>) -> Fate {
+        if !snapshot.has_guard_annotations() {
+            return Fate::Unused;
+        }
+        // The new guard pod comes first, so that the next drain meets either that or the reservation.
+        let awaits_pod =
+            to_guard.contains(name) && snapshot.guard_pods().on(name).is_none() && !self.failing.contains(name);
+        match snapshot.nodes().and_then(|nodes| nodes.get(name)) {
+            Some(node) if node.metadata.uid != reservation.uid => Fate::Deleted,
+            Some(node) if node.is_in_service() && !awaits_pod => Fate::Back,
+            Some(_) => Fate::Out,
+            None => Fate::Deleted,
+        }
     }
 
     fn announce(&mut self, current: &Reservations) -> Vec<Event> {
         let Some(earlier) = self.announced.replace(current.clone()) else { return Vec::new() };
         let news = |of: &Reservations, except: &Reservations, reason, message: &str| {
             let changed = of.iter().filter(|(name, _)| !except.contains_key(*name));
-            let node = |(name, it): (&String, &reservations::Reservation)| ObjectRef {
+            let node = |(name, reservation): (&String, &Reservation)| ObjectRef {
                 namespace: String::new(),
                 name: name.clone(),
-                uid: it.uid.clone(),
+                uid: reservation.uid.clone(),
             };
-            Vec::from_iter(changed.map(|it| Event::normal(Resource::NODES, node(it), reason, message.into())))
+            Vec::from_iter(changed.map(|entry| Event::normal(Resource::NODES, node(entry), reason, message.into())))
         };
         let mut events =
             news(current, &earlier, "NodeReserved", "Its drain was admitted, so its guarded pods count as down");
@@ -330,13 +364,17 @@ mod tests {
         cluster.reserve(&[]);
         assert_eq!(GuardKeeper::new("own").plan(cluster.snapshot(), Instant::now()).jobs.len(), BATCH);
 
-        (0..50).for_each(|at| cluster.put_guard_pod(&format!("node-{at}"), if at == 0 { "Failed" } else { "Running" }));
+        for at in 0..50 {
+            cluster.put_guard_pod(&format!("node-{at}"), if at == 0 { "Failed" } else { "Running" });
+        }
         let mut keeper = GuardKeeper::new("own");
         let (mut tries, mut events) = (0, 0);
         for now in (0..600).map(|second| Instant::now() + Duration::from_secs(second)) {
             let round = keeper.plan(cluster.snapshot(), now);
             (tries, events) = (tries + round.jobs.len(), events + round.events.len());
-            round.jobs.into_iter().for_each(|job| drop(keeper.record(job, Ok(Rewrite::Done), now)));
+            for job in round.jobs {
+                keeper.record(job, Ok(Rewrite::Done), now);
+            }
         }
         assert_eq!((tries, events), (10, 1));
     }

@@ -2,9 +2,11 @@
 //!
 //! In any doubt it answers 429, which every drainer retries.
 
+use std::time::Duration;
+
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
-use tokio::time::{Instant, timeout_at};
+use tokio::{sync::Mutex, time::Instant};
 use tracing::info;
 
 use super::{
@@ -12,25 +14,35 @@ use super::{
     writes,
 };
 use crate::{
-    cache::{Snapshot, guard_pods, scales},
+    cache::{Caches, Snapshot, State, guard_pods, scales},
     k8s::{
-        client::{ApiError, Query, Rewrite},
+        client::{ApiError, Client, Query, Rewrite, pace::Pace},
         objects::{ConfigMap, Node, Pod},
     },
     metrics::METRICS,
     names,
     pdb::{
         coverage::{Cluster, Workloads},
+        install::asks_for_guard,
         owner_references,
         reservations::{self, MOST_RESERVATIONS, Reservations},
-        rules::asks_for_guard,
     },
-    runtime::admission::{Admission, Response},
+    runtime::admission::{Response, Webhook},
     text::object_name,
+    timings::GUARD_DEADLINE,
 };
 
 /// The guard pod, its node, that node's pods, the reservations, and the write.
 const REQUESTS: usize = 5;
+
+pub struct GuardWebhook {
+    client: Client,
+    state: State,
+    /// Of the requests to kube-apiserver that it causes.
+    pace: Pace,
+    /// Two reservations at once would only conflict.
+    reserving: Mutex<()>,
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -68,53 +80,58 @@ fn doubt(cause: &str) -> Refusal {
     Refusal::Doubt(cause.into())
 }
 
-fn count(decision: &'static str, by: u64) {
-    METRICS.guard_decisions.get_or_create(&[("decision", decision)]).inc_by(by);
-}
+impl Webhook for GuardWebhook {
+    type Request = EvictionReview;
 
-pub fn register_metrics() {
-    ["admitted", "no_room", "in_doubt"].into_iter().for_each(|decision| count(decision, 0));
-}
+    const TIME_LIMIT: Duration = GUARD_DEADLINE;
 
-impl Admission {
-    pub async fn guard(&self, review: Option<EvictionReview>, deadline: Instant) -> Response {
+    async fn review(&self, review: EvictionReview, deadline: Instant) -> Response {
         // A webhook that is left from an install with the guard must stop no drain.
-        if !self.state.read(|caches| caches.settings().rules.guard_drains) {
+        if !self.state.read(|caches| caches.install().guard_drains) {
             return Response::Admit;
         }
-        let outcome = match &review {
-            Some(review) => timeout_at(deadline, self.admit(review, deadline)).await,
-            None => Ok(Err(doubt("it cannot decode the eviction"))),
-        };
-        let (decision, response) = match outcome.unwrap_or_else(|_| Err(doubt("it ran out of time"))) {
-            Ok(()) => ("admitted", Response::Admit),
-            Err(Refusal::NoRoom(message)) => ("no_room", Response::TryLater(message)),
-            Err(Refusal::Doubt(cause)) => (
-                "in_doubt",
-                Response::TryLater(format!("daemonset-scale cannot decide this drain now, because {cause}.")),
-            ),
-        };
-        count(decision, 1);
-        response
+        match self.admit(&review, deadline).await {
+            Ok(()) => {
+                METRICS.guard_decisions.admitted.inc();
+                Response::Admit
+            }
+            Err(Refusal::NoRoom(message)) => {
+                METRICS.guard_decisions.no_room.inc();
+                Response::TryLater(message)
+            }
+            Err(Refusal::Doubt(cause)) => self.in_doubt(&cause),
+        }
+    }
+
+    fn in_doubt(&self, cause: &str) -> Response {
+        METRICS.guard_decisions.in_doubt.inc();
+        Response::TryLater(format!("daemonset-scale cannot decide this drain now, because {cause}."))
+    }
+}
+
+impl GuardWebhook {
+    pub fn new(client: &Client, state: &State) -> Self {
+        Self {
+            client: client.clone(),
+            state: state.clone(),
+            pace: Pace::after_burst_of(500),
+            reserving: Mutex::default(),
+        }
     }
 
     async fn admit(&self, review: &EvictionReview, deadline: Instant) -> Result<(), Refusal> {
-        let namespace = self.state.read(|caches| caches.settings().namespace.clone());
+        let namespace = self.state.read(|caches| caches.install().namespace.clone());
         let is_ours = review.namespace == namespace && object_name(&review.name).is_ok();
-        let Some(node) =
-            review.name.strip_prefix(names::GUARD).and_then(|rest| rest.strip_prefix('-')).filter(|_| is_ours)
-        else {
+        if !is_ours {
+            return Ok(());
+        }
+        let Some(node) = review.name.strip_prefix(names::GUARD).and_then(|rest| rest.strip_prefix('-')) else {
             return Ok(());
         };
         let is_dry_run = review.dry_run || !review.object.delete_options.dry_run.is_empty();
 
         // Waiting drains ask again and again. Refusing is safe on old news, so it costs no request.
-        let foreseen = self.state.decide(|snapshot| {
-            snapshot.guard_pods().on(node)?;
-            let reservations = reservations::read(snapshot.guard_config_map()?).ok()?;
-            Some(decision::decide(&snapshot.guarded(), node, &reservations, &Workloads::new(), Timestamp::now()))
-        });
-        if let Some(Some(Decision::Wait(message))) = foreseen {
+        if let Some(message) = self.state.read(|caches| refusal_from_cache(caches, node)) {
             return Err(Refusal::NoRoom(message));
         }
         if self.state.decide(|snapshot| snapshot.has_guard_annotations()) == Some(false) {
@@ -123,7 +140,7 @@ impl Admission {
 
         let _one_at_a_time = self.reserving.lock().await;
         loop {
-            if !self.guard_pace.admits(REQUESTS, deadline).await {
+            if !self.pace.admits(REQUESTS, deadline).await {
                 return Err(doubt("too many nodes are being drained at once"));
             }
             if self.try_to_reserve(&namespace, &review.name, is_dry_run, deadline).await? == Rewrite::Done {
@@ -153,8 +170,9 @@ impl Admission {
         let mut reservations = reservations::read(&stored).map_err(Refusal::Doubt)?;
 
         let cost = self.cost_of(&node, &pods, &reservations, deadline).await?;
-        if let Some(message) =
-            decision::waits_for_own_replica(&node, &pods, namespace).filter(|_| cost > 0 && !is_dry_run)
+        if cost > 0
+            && !is_dry_run
+            && let Some(message) = decision::waits_for_own_replica(&node, &pods, namespace)
         {
             return Err(Refusal::NoRoom(message));
         }
@@ -193,7 +211,7 @@ impl Admission {
                 Decision::Go(cost) => return Ok(cost),
                 Decision::Wait(message) => return Err(Refusal::NoRoom(message)),
                 Decision::Read(namespace, controllers) => {
-                    if !self.guard_pace.admits(scales::requests(&controllers), deadline).await {
+                    if !self.pace.admits(scales::requests(&controllers), deadline).await {
                         return Err(doubt("too many nodes are being drained at once"));
                     }
                     workloads.extend(scales::read(&self.client, &namespace, controllers).await?);
@@ -203,18 +221,31 @@ impl Admission {
     }
 }
 
+fn refusal_from_cache(caches: &Caches, node: &str) -> Option<String> {
+    let snapshot = caches.snapshot()?;
+    snapshot.guard_pods().on(node)?;
+    match decision::decide(&snapshot.guarded(), node, snapshot.reservations(), &Workloads::new(), Timestamp::now()) {
+        Decision::Wait(message) => Some(message),
+        Decision::Go(_) | Decision::Read(..) => None,
+    }
+}
+
 /// A node would pass as costing nothing if the cache lacked it, or a healthy guarded pod that is on it now.
 fn is_behind(snapshot: Snapshot, node: &Node, pods: &[Pod]) -> bool {
     let is_missed = |pod: &Pod| {
         let namespace = &pod.metadata.namespace;
         let owner = owner_references::daemonset(&pod.metadata.owner_references);
-        let Some(owner) = owner.filter(|_| snapshot.rules().guards(namespace)) else { return false };
-        let is_asked_for = snapshot.daemonset(namespace, owner).is_some_and(|it| asks_for_guard(&it.metadata));
+        let Some(owner) = owner else { return false };
+        if !snapshot.install().guards(namespace) {
+            return false;
+        }
+        let is_asked_for =
+            snapshot.daemonset(namespace, owner).is_some_and(|daemonset| asks_for_guard(&daemonset.metadata));
         let cached = snapshot.pods().group_of(namespace, pod.name()).and_then(|group| group.pods().get(pod.name()));
 
         let mut selecting = snapshot.pdbs().within(namespace).filter(|pdb| pdb.selects(&pod.metadata.labels));
         selecting.any(|pdb| match snapshot.coverage(pdb) {
-            Ok(_) if cached.is_some_and(|it| it.is_healthy()) => false,
+            Ok(_) if cached.is_some_and(|cached| cached.is_healthy()) => false,
             Ok(coverage) if coverage.is_guarded() => true,
             _ => is_asked_for || asks_for_guard(&pdb.metadata),
         })

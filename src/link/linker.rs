@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{HashMap, HashSet},
+    collections::{HashMap, HashSet, VecDeque},
     time::Duration,
 };
 
@@ -25,9 +25,8 @@ use crate::{
     runtime::{
         driver::{Planner, Round},
         events::Event,
-        scheduler::{Outcome, Policy, Scheduler},
+        scheduler::{Attempts, Outcome, Policy, Scheduler, Turn},
     },
-    tasks::earliest,
 };
 
 /// Patches started in one round, which makes 100 a second.
@@ -95,6 +94,14 @@ impl Pending<'_> {
     fn key(&self) -> Key {
         (self.pod.uid.to_string(), self.direction)
     }
+
+    fn opposite_key(&self) -> Key {
+        let opposite = match self.direction {
+            Direction::Link => Direction::Unlink,
+            Direction::Unlink => Direction::Link,
+        };
+        (self.pod.uid.to_string(), opposite)
+    }
 }
 
 impl Planner for Linker {
@@ -116,17 +123,22 @@ impl Planner for Linker {
         }
         METRICS.pending_pods.set(gauge_value(pending.len()));
 
-        let unsettled: HashSet<&str> = pending.iter().filter_map(|it| Some(&*it.group.daemonset()?.uid)).collect();
+        let unsettled: HashSet<&str> =
+            pending.iter().filter_map(|pending| Some(&*pending.group.daemonset()?.uid)).collect();
         self.refusals.retain(|(uid, _), _| unsettled.contains(uid.as_str()));
-        let mut round = Round { jobs: self.start(snapshot, pending, now), ..Round::default() };
+        let mut round = self.start(snapshot, pending, now);
         if round.jobs.len() == BATCH {
-            round.alarm = Some(now);
+            round.run_again_at(now);
         }
-        if self.pods.has_come(self.announced.map_or(now, |last| last + ANNOUNCE_EVERY), now) {
-            round.events = self.announcer.news(snapshot, &unsettled);
-            self.announced = Some(now);
+        match Turn::at(self.announced.map(|last| last + ANNOUNCE_EVERY), now) {
+            Turn::Now => {
+                round.events = self.announcer.news(snapshot, &unsettled);
+                self.announced = Some(now);
+            }
+            later => round.wait_for(later),
         }
-        round.alarm = earliest(round.alarm, earliest(self.pods.end_round(now), self.probes.end_round(now)));
+        self.pods.forget_the_past(now);
+        self.probes.forget_the_past(now);
         round
     }
 
@@ -202,7 +214,7 @@ impl Linker {
         if is_settled {
             return;
         }
-        if let Some(owner) = group.daemonset().filter(|_| !wants_link) {
+        if !wants_link && let Some(owner) = group.daemonset() {
             self.announcer.note_unlinking(&owner.uid);
         }
 
@@ -223,40 +235,48 @@ impl Linker {
     }
 
     /// The namespaces take turns, and in each the pods that were tried least go first.
-    fn start(&mut self, snapshot: Snapshot, pending: Vec<Pending>, now: Instant) -> Vec<Job> {
+    fn start(&mut self, snapshot: Snapshot, pending: Vec<Pending>, now: Instant) -> Round<Job> {
+        let mut round = Round::default();
         let mut queues = HashMap::<&str, Vec<Pending>>::new();
         for pending in pending {
-            if self.is_due(snapshot, &pending, now) {
-                queues.entry(pending.namespace).or_default().push(pending);
+            self.pods.forget(&pending.opposite_key());
+            match self.turn_of(snapshot, &pending, now) {
+                Turn::Now => queues.entry(pending.namespace).or_default().push(pending),
+                later => round.wait_for(later),
             }
         }
         for queue in queues.values_mut() {
-            queue.sort_by_cached_key(|it| Reverse(self.pods.attempts(&it.key()).map_or(0, |it| it.count())));
+            queue.sort_by_cached_key(|pending| Reverse(self.pods.attempts(&pending.key()).map_or(0, Attempts::count)));
         }
 
-        let mut jobs = Vec::new();
-        while !queues.is_empty() {
-            queues.retain(|namespace, queue| {
-                let has_room = jobs.len() < BATCH && self.pods.has_room(namespace, now);
-                let Some(pending) = queue.pop().filter(|_| has_room) else { return false };
-                jobs.extend(self.job(snapshot, pending, now));
-                true
-            });
+        let mut queues = VecDeque::from_iter(queues);
+        while round.jobs.len() < BATCH {
+            let Some((namespace, mut queue)) = queues.pop_front() else { break };
+            let Some(pending) = queue.pop() else { continue };
+            let turn = self.pods.turn_in(namespace, now);
+            if turn != Turn::Now {
+                round.wait_for(turn);
+                continue;
+            }
+            let probe = self.probe_for(snapshot, &pending);
+            match probe.as_ref().map_or(Turn::Now, |key| self.probes.turn_of(key, now)) {
+                Turn::Now => round.jobs.push(self.start_job(pending, probe)),
+                later => round.wait_for(later),
+            }
+            queues.push_back((namespace, queue));
         }
-        jobs
+        round
     }
 
-    fn is_due(&mut self, snapshot: Snapshot, pending: &Pending, now: Instant) -> bool {
-        let uid = &pending.pod.uid;
-        let (opposite, held_until) = match pending.direction {
-            Direction::Link => (Direction::Unlink, snapshot.cordons().held_until(uid)),
-            Direction::Unlink => (Direction::Link, None),
+    fn turn_of(&self, snapshot: Snapshot, pending: &Pending, now: Instant) -> Turn {
+        if self.pods.is_in_flight(&pending.opposite_key()) {
+            return Turn::AfterAnother;
+        }
+        let held_until = match pending.direction {
+            Direction::Link => snapshot.cordons().held_until(&pending.pod.uid),
+            Direction::Unlink => None,
         };
-        let opposite = (uid.to_string(), opposite);
-        self.pods.forget(&opposite);
-        !self.pods.is_in_flight(&opposite)
-            && self.pods.has_come(held_until.unwrap_or(now), now)
-            && self.pods.is_due(&pending.key(), now)
+        Turn::at(held_until, now).max(self.pods.turn_of(&pending.key(), now))
     }
 
     /// The key of its DaemonSet, if this pod may only go as that DaemonSet's probe.
@@ -266,17 +286,13 @@ impl Linker {
         self.refusals.get(&key).filter(|refusals| refusals.pods.len() >= PROBE_AFTER)?;
         let siblings = snapshot.pods().owned_by(pending.namespace, &key.0);
         let has_got_through = siblings.iter().any(|group| group.is_linked() == (pending.direction == Direction::Link));
-        (!has_got_through || self.pods.attempts(&pending.key()).is_some_and(|it| it.failures > 0)).then_some(key)
+        (!has_got_through || self.pods.attempts(&pending.key()).is_some_and(|attempts| attempts.failures > 0))
+            .then_some(key)
     }
 
-    /// `None` if it must wait for its DaemonSet's next probe.
-    fn job(&mut self, snapshot: Snapshot, pending: Pending, now: Instant) -> Option<Job> {
+    fn start_job(&mut self, pending: Pending, probe: Option<Key>) -> Job {
         let Pending { namespace, group, name, pod, direction } = pending;
-        let probe = self.probe_for(snapshot, &pending);
         if let Some(key) = &probe {
-            if !self.probes.is_due(key, now) {
-                return None;
-            }
             self.probes.start(key.clone(), namespace);
         }
         self.pods.start(pending.key(), namespace);
@@ -289,20 +305,20 @@ impl Linker {
             Direction::Unlink => owner_references::unlinked(&old),
         };
         let link = cordon::Link { node: pod.node.as_deref().map(Into::into), pod_version: pod.version.to_string() };
-        Some(Job {
+        Job {
             patch: OwnerPatch { pod: object(name, &pod.uid), old, new, version: None },
             link: (direction == Direction::Link).then_some(link),
             direction,
             daemonset: group.daemonset().map(|owner| object(&owner.name, &owner.uid)),
             is_probe: probe.is_some(),
-        })
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{cache::fixture::Fixture, pdb::rules::Rules, timings::HOLD_AFTER_UNLINK};
+    use crate::{cache::fixture::Fixture, pdb::install::Install, timings::HOLD_AFTER_UNLINK};
 
     fn names(round: &Round<Job>) -> Vec<(&str, Direction)> {
         round.jobs.iter().map(|job| (job.patch.pod.name.as_str(), job.direction)).collect()
@@ -323,7 +339,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_refused_daemonset_is_reported_once_and_probed_by_one_pod() {
-        let mut cluster = Fixture::new(Rules::default());
+        let mut cluster = Fixture::new(Install::default());
         cluster.add("a", 500, 0);
         let mut linker = Linker::new();
         let (patches, events) = refuse_for(600, &mut linker, &cluster);
@@ -339,7 +355,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_new_pod_goes_at_once_beside_refused_siblings() {
         for (pods, linked) in [(1, 0), (2, 1), (9, 4)] {
-            let mut cluster = Fixture::new(Rules::default());
+            let mut cluster = Fixture::new(Install::default());
             cluster.add("a", pods, linked);
             let mut linker = Linker::new();
             refuse_for(100, &mut linker, &cluster);
@@ -351,7 +367,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn no_pod_is_linked_before_its_pdb_is_marked() {
-        let mut cluster = Fixture::new(Rules::default());
+        let mut cluster = Fixture::new(Install::default());
         cluster.add("a", 2, 1);
         assert_eq!(names(&Linker::new().plan(cluster.snapshot(), Instant::now())), [("a-1", Direction::Link)]);
         cluster.unmark("a");
@@ -360,7 +376,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn patches_that_hang_take_one_batch_and_no_more() {
-        let mut cluster = Fixture::new(Rules::default());
+        let mut cluster = Fixture::new(Install::default());
         cluster.add("a", 50, 20);
         let mut linker = Linker::new();
         assert_eq!([(); 2].map(|()| linker.plan(cluster.snapshot(), Instant::now()).jobs.len()), [BATCH, 0]);
@@ -368,7 +384,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_cordon_unlinks_and_a_pod_unlinked_for_one_is_left_alone_until_it_shows() {
-        let mut cluster = Fixture::new(Rules::default());
+        let mut cluster = Fixture::new(Install::default());
         cluster.add("a", 3, 3);
         cluster.start_watching();
         let plan = |cluster: &Fixture, wait| Linker::new().plan(cluster.snapshot(), Instant::now() + wait);

@@ -6,51 +6,80 @@
 //!
 //! In doubt this webhook refuses, unlike the others: the collector repeats a refused write, but an orphan is for good.
 
-use kube::core::NotUsed;
-use tokio::time::{Instant, timeout_at};
+use std::time::Duration;
+
+use serde::Deserialize;
+use tokio::time::Instant;
 
 use crate::{
+    cache::State,
     k8s::{
-        client::with_retries,
-        objects::{DaemonSet, Meta, Partial},
+        client::{Client, with_retries},
+        objects::{DaemonSet, Meta, Partial, Pod},
     },
     pdb::owner_references,
-    runtime::admission::{Admission, Response, Review},
+    runtime::admission::{Response, Webhook},
+    timings::OWNERS_DEADLINE,
 };
 
-impl Admission {
-    pub async fn guard_owners(&self, review: Review<NotUsed>, deadline: Instant) -> Response {
-        let (Some(namespace), Some(old), Some(new)) = (review.namespace, review.old_object, review.object) else {
+pub struct OwnersWebhook {
+    client: Client,
+    state: State,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Request {
+    namespace: String,
+    old_object: Partial<Pod>,
+    object: Partial<Pod>,
+}
+
+impl OwnersWebhook {
+    pub fn new(client: &Client, state: &State) -> Self {
+        Self { client: client.clone(), state: state.clone() }
+    }
+}
+
+impl Webhook for OwnersWebhook {
+    type Request = Request;
+
+    const TIME_LIMIT: Duration = OWNERS_DEADLINE;
+
+    async fn review(&self, request: Request, _deadline: Instant) -> Response {
+        let Request { namespace, old_object: old, object: new } = request;
+        let Some(link) = owner_references::link(&old.metadata.owner_references) else { return Response::Admit };
+        if !new.metadata.owner_references.is_empty() {
             return Response::Admit;
-        };
-        let keeps_an_owner = new.metadata.owner_references.is_some_and(|owners| !owners.is_empty());
-        let before = old.metadata.owner_references.unwrap_or_default();
-        let Some(link) = owner_references::link(&before).filter(|_| !keeps_an_owner) else { return Response::Admit };
+        }
         let name = &link.name;
 
         // An orphaning delete keeps the DaemonSet until its pods are released, so it needs no live read to finish.
-        let cached = self.state.read(|caches| caches.daemonsets()?.get(&namespace, name).cloned());
-        if cached.is_some_and(|it| it.metadata.uid == link.uid && is_deleted_with(&it.metadata, "orphan")) {
+        if let Some(cached) = self.state.read(|caches| caches.daemonsets()?.get(&namespace, name).cloned())
+            && cached.metadata.uid == link.uid
+            && is_deleted_with(&cached.metadata, "orphan")
+        {
             return Response::Admit;
         }
 
-        let read = with_retries(|| self.client.get::<Partial<DaemonSet>>(Some(&namespace), name));
-        match timeout_at(deadline, read).await {
-            Ok(Ok(Some(Partial { metadata, .. })))
-                if metadata.uid == link.uid && !is_deleted_with(&metadata, "foregroundDeletion") =>
+        match with_retries(|| self.client.get::<Partial<DaemonSet>>(Some(&namespace), name)).await {
+            Ok(Some(live))
+                if live.metadata.uid == link.uid && !is_deleted_with(&live.metadata, "foregroundDeletion") =>
             {
                 Response::Admit
             }
-            Ok(Ok(_)) => {
+            Ok(_) => {
                 Response::Refuse(format!("DaemonSet {name} is deleted, so its pod is to be collected and not orphaned"))
             }
-            Ok(Err(_)) | Err(_) => Response::Refuse(format!(
-                "daemonset-scale cannot tell whether DaemonSet {name} is deleted, so its pod keeps its owners; try again"
-            )),
+            Err(_) => self.in_doubt(&format!("it cannot tell whether DaemonSet {name} is deleted")),
         }
+    }
+
+    fn in_doubt(&self, cause: &str) -> Response {
+        Response::Refuse(format!("daemonset-scale lets this pod keep its owners, because {cause}; try again"))
     }
 }
 
 fn is_deleted_with(object: &Meta, finalizer: &str) -> bool {
-    object.deletion_timestamp.is_some() && object.finalizers.iter().any(|it| it == finalizer)
+    object.deletion_timestamp.is_some() && object.finalizers.iter().any(|held| held == finalizer)
 }

@@ -41,7 +41,8 @@ impl OwnerPatch {
             patches::test(&owners, &self.old),
             patches::replace(&owners, &self.new),
         ];
-        operations.extend(self.version.iter().map(|it| patches::replace(&["metadata", "resourceVersion"], it)));
+        operations
+            .extend(self.version.iter().map(|version| patches::replace(&["metadata", "resourceVersion"], version)));
 
         let patch = Patch::Json(json_patch::Patch(operations));
         match client.patch::<Partial<Pod>>(Some(namespace), name, &patch).await {

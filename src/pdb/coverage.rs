@@ -8,11 +8,11 @@ use std::{
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
+    install::{Choice, Install, asks_for_guard},
     numbers::DELETION_TIMEOUT,
     owner_references,
     pod_group::{Member, PodGroup},
     reservations::Reservations,
-    rules::{Choice, Rules, asks_for_guard},
     scale,
     sync_failure::{self, NoScale},
 };
@@ -20,7 +20,7 @@ use crate::k8s::objects::{DaemonSet, Nodes, OwnerReference, Pdb};
 
 /// A view of a cluster: the server's caches, or what a command has read.
 pub trait Cluster {
-    fn rules(&self) -> &Rules;
+    fn install(&self) -> &Install;
 
     fn pdb(&self, namespace: &str, name: &str) -> Option<&Pdb>;
 
@@ -42,11 +42,12 @@ pub trait Cluster {
     /// `None` when the answer hangs on a DaemonSet that is unknown.
     fn wants_link(&self, namespace: &str, group: &PodGroup) -> Option<bool> {
         let pdbs = || group.pdbs.iter().filter_map(|name| self.pdb(namespace, name));
-        let Some(owner) = group.daemonset().filter(|_| self.rules().wants_link(Choice::In, pdbs())) else {
+        let Some(owner) = group.daemonset() else { return Some(false) };
+        if !self.install().wants_link(Choice::In, pdbs()) {
             return Some(false);
-        };
+        }
         let choice = Choice::of(&self.daemonset(namespace, owner)?.metadata);
-        Some(self.rules().wants_link(choice, pdbs()))
+        Some(self.install().wants_link(choice, pdbs()))
     }
 }
 
@@ -131,12 +132,12 @@ impl<'a> Coverage<'a> {
 
     /// Whether its status depends on us.
     pub fn is_served(&self) -> bool {
-        !self.daemonsets.is_empty() && self.cluster.rules().serves(self.pdb)
+        !self.daemonsets.is_empty() && self.cluster.install().serves(self.pdb)
     }
 
     pub fn is_guarded(&self) -> bool {
         let is_asked_for = asks_for_guard(&self.pdb.metadata) || self.guarding_daemonset().is_some();
-        is_asked_for && !self.daemonsets.is_empty() && self.cluster.rules().guards(&self.pdb.metadata.namespace)
+        is_asked_for && !self.daemonsets.is_empty() && self.cluster.install().guards(&self.pdb.metadata.namespace)
     }
 
     /// Whether its evictions pass the eviction check.

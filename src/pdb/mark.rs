@@ -13,7 +13,7 @@ pub struct Mark {
 impl Mark {
     /// `None` if it should carry nothing.
     pub fn due(coverage: &Coverage) -> Option<Self> {
-        let asking = coverage.guarding_daemonset().filter(|_| coverage.is_guarded());
+        let asking = if coverage.is_guarded() { coverage.guarding_daemonset() } else { None };
         coverage.is_checked().then(|| Self { guarded_by: asking.map(|daemonset| daemonset.metadata.name.clone()) })
     }
 

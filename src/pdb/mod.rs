@@ -2,12 +2,12 @@
 
 pub mod count;
 pub mod coverage;
+pub mod install;
 pub mod mark;
 pub mod numbers;
 pub mod owner_references;
 pub mod placement;
 pub mod pod_group;
 pub mod reservations;
-pub mod rules;
 pub mod scale;
 pub mod sync_failure;

@@ -57,7 +57,7 @@ pub fn linked(owners: &[OwnerReference]) -> Vec<OwnerReference> {
 
 pub fn unlinked(owners: &[OwnerReference]) -> Vec<OwnerReference> {
     let twin = |of: &OwnerReference, wanted: fn(&OwnerReference) -> bool| {
-        owners.iter().find(|it| wanted(it) && it.uid == of.uid)
+        owners.iter().find(|owner| wanted(owner) && owner.uid == of.uid)
     };
     let restore = |owner: &OwnerReference| {
         if is_ours(owner) {

@@ -58,8 +58,11 @@ fn meets_affinity(pod: &PodSpec, node: &Node) -> bool {
 }
 
 fn unmet_requirement<'a>(term: &'a NodeSelectorTerm, node: &Node) -> Option<&'a Requirement> {
-    let by_label = term.match_expressions.iter().find(|it| !it.admits(node.metadata.labels.get(&it.key)));
-    by_label.or_else(|| term.match_fields.iter().find(|it| !it.admits(Some(&node.metadata.name))))
+    let by_label = term
+        .match_expressions
+        .iter()
+        .find(|requirement| !requirement.admits(node.metadata.labels.get(&requirement.key)));
+    by_label.or_else(|| term.match_fields.iter().find(|requirement| !requirement.admits(Some(&node.metadata.name))))
 }
 
 fn untolerated<'a>(pod: &'a PodSpec, node: &'a Node) -> impl Iterator<Item = &'a Taint> {
@@ -79,7 +82,8 @@ pub fn tolerates(pod: &PodSpec, taint: &Taint) -> bool {
 }
 
 fn covers(toleration: &Toleration, taint: &Taint) -> bool {
-    let is_any_or = |field: &Option<String>, wanted| field.as_deref().is_none_or(|it| it.is_empty() || it == wanted);
+    let is_any_or =
+        |field: &Option<String>, wanted| field.as_deref().is_none_or(|stated| stated.is_empty() || stated == wanted);
     let value = toleration.value.as_deref().unwrap_or_default();
     let numbers = || taint.value.parse::<i64>().ok().zip(value.parse::<i64>().ok());
     let covers_value = match toleration.operator.as_deref().unwrap_or_default() {

@@ -24,7 +24,9 @@ impl Eq for Shape {}
 impl Hash for Shape {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         self.labels.hash(hasher);
-        self.owners.iter().for_each(|owner| owner.uid.hash(hasher));
+        for owner in self.owners.iter() {
+            owner.uid.hash(hasher);
+        }
     }
 }
 

@@ -22,7 +22,10 @@ pub fn floor(daemonset: &DaemonSet) -> Option<i32> {
 
 /// What is wrong with its `min-replicas` annotation, if anything.
 pub fn floor_mistake(daemonset: &DaemonSet) -> Option<String> {
-    let value = daemonset.metadata.annotations.min_replicas.as_deref().filter(|_| floor(daemonset).is_none())?;
+    if floor(daemonset).is_some() {
+        return None;
+    }
+    let value = daemonset.metadata.annotations.min_replicas.as_deref()?;
     let value: String = value.chars().take(40).collect();
     let name = crate::names::FLOOR_ANNOTATION;
     Some(format!("{name} is {value:?}, which is no count from 0 to {HIGHEST_FLOOR}, so it is ignored"))

@@ -8,11 +8,11 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::events::Event;
+use super::{events::Event, scheduler::Turn};
 use crate::{
     cache::{ChangedPdbs, Revisions, Snapshot, State},
     k8s::client::{ApiError, Client},
-    tasks::sleep_until_or_forever,
+    tasks::{earliest, sleep_until_or_forever},
 };
 
 /// Decides what to write. Only [`Planner::send`] does I/O.
@@ -39,6 +39,7 @@ pub trait Planner {
 pub struct Round<Job> {
     pub jobs: Vec<Job>,
     pub events: Vec<Event>,
+    /// When to plan again, even if nothing changes.
     pub alarm: Option<Instant>,
     /// The next round follows as soon as requests have had their turn.
     pub has_backlog: bool,
@@ -47,6 +48,18 @@ pub struct Round<Job> {
 impl<Job> Default for Round<Job> {
     fn default() -> Self {
         Self { jobs: Vec::new(), events: Vec::new(), alarm: None, has_backlog: false }
+    }
+}
+
+impl<Job> Round<Job> {
+    pub fn run_again_at(&mut self, moment: Instant) {
+        self.alarm = earliest(self.alarm, Some(moment));
+    }
+
+    pub fn wait_for(&mut self, turn: Turn) {
+        if let Turn::At(moment) = turn {
+            self.run_again_at(moment);
+        }
     }
 }
 

@@ -205,7 +205,7 @@ mod tests {
     async fn another_takes_over_only_after_the_holder_has_stopped_renewing() {
         let (client, _) = server();
         let [mut first, mut second] =
-            ["a", "b"].map(|it| Candidate { identity: it.into(), ..Candidate::new(&client, "n") });
+            ["a", "b"].map(|identity| Candidate { identity: identity.into(), ..Candidate::new(&client, "n") });
         first.acquire().await;
         tokio::select! {
             () = first.hold() => panic!("the Lease was lost"),

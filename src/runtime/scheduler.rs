@@ -5,10 +5,7 @@ use std::{collections::HashMap, hash::Hash, time::Duration};
 use http::StatusCode;
 use tokio::time::Instant;
 
-use crate::{
-    k8s::client::{ApiError, Rewrite},
-    tasks::earliest,
-};
+use crate::k8s::client::{ApiError, Rewrite};
 
 /// An object that has needed no write for this long after its back-off is forgotten.
 const MEMORY: Duration = Duration::from_secs(60);
@@ -30,7 +27,6 @@ pub struct Scheduler<Key> {
     in_flight: HashMap<Key, String>,
     /// The namespaces for which kube-apiserver has sent a `Retry-After`.
     paused: HashMap<String, Instant>,
-    alarm: Option<Instant>,
 }
 
 /// An object's recent writes. Successes count too: that is how a write that keeps being undone slows down.
@@ -40,6 +36,24 @@ pub struct Attempts {
     pub failures: u32,
     last: Instant,
     pub next: Instant,
+}
+
+/// When a write may start. A later variant is a longer wait.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Turn {
+    Now,
+    At(Instant),
+    /// A write in flight must end first, which starts a new round by itself.
+    AfterAnother,
+}
+
+impl Turn {
+    pub fn at(moment: Option<Instant>, now: Instant) -> Self {
+        match moment {
+            Some(moment) if moment > now => Self::At(moment),
+            _ => Self::Now,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -75,7 +89,7 @@ impl Attempts {
 
 impl<Key: Clone + Eq + Hash> Scheduler<Key> {
     pub fn new(policy: Policy) -> Self {
-        Self { policy, attempts: HashMap::new(), in_flight: HashMap::new(), paused: HashMap::new(), alarm: None }
+        Self { policy, attempts: HashMap::new(), in_flight: HashMap::new(), paused: HashMap::new() }
     }
 
     pub fn attempts(&self, key: &Key) -> Option<Attempts> {
@@ -86,23 +100,19 @@ impl<Key: Clone + Eq + Hash> Scheduler<Key> {
         self.in_flight.contains_key(key)
     }
 
-    /// Whether that moment has come. If not, the next round is set for it.
-    pub fn has_come(&mut self, moment: Instant, now: Instant) -> bool {
-        if moment > now {
-            self.alarm = earliest(self.alarm, Some(moment));
+    pub fn turn_of(&self, key: &Key, now: Instant) -> Turn {
+        if self.is_in_flight(key) {
+            return Turn::AfterAnother;
         }
-        moment <= now
+        Turn::at(self.attempts(key).map(|attempts| attempts.next), now)
     }
 
-    pub fn is_due(&mut self, key: &Key, now: Instant) -> bool {
-        !self.is_in_flight(key) && self.has_come(self.attempts(key).map_or(now, |it| it.next), now)
-    }
-
-    pub fn has_room(&mut self, namespace: &str, now: Instant) -> bool {
+    pub fn turn_in(&self, namespace: &str, now: Instant) -> Turn {
         let neighbours = self.in_flight.values().filter(|other| *other == namespace).count();
-        self.in_flight.len() < self.policy.in_flight
-            && neighbours < self.policy.in_flight_per_namespace
-            && self.has_come(self.paused.get(namespace).copied().unwrap_or(now), now)
+        if self.in_flight.len() >= self.policy.in_flight || neighbours >= self.policy.in_flight_per_namespace {
+            return Turn::AfterAnother;
+        }
+        Turn::at(self.paused.get(namespace).copied(), now)
     }
 
     pub fn start(&mut self, key: Key, namespace: &str) {
@@ -137,13 +147,11 @@ impl<Key: Clone + Eq + Hash> Scheduler<Key> {
         self.attempts.remove(key);
     }
 
-    /// Ends a round, and returns when the next is due.
-    pub fn end_round(&mut self, now: Instant) -> Option<Instant> {
+    pub fn forget_the_past(&mut self, now: Instant) {
         self.paused.retain(|_, until| *until > now);
-        self.attempts.retain(|_, it| now < it.next + (it.next - it.last) + MEMORY);
+        self.attempts.retain(|_, attempts| now < attempts.next + (attempts.next - attempts.last) + MEMORY);
         if self.attempts.is_empty() {
             self.attempts.shrink_to_fit();
         }
-        self.alarm.take()
     }
 }

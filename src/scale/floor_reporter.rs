@@ -36,8 +36,10 @@ impl Planner for FloorReporter {
     fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Infallible> {
         let mut round = Round::default();
         let earlier = std::mem::take(&mut self.0);
-        for daemonset in
-            snapshot.daemonsets().all().filter(|it| snapshot.rules().scope.contains(&it.metadata.namespace))
+        for daemonset in snapshot
+            .daemonsets()
+            .all()
+            .filter(|daemonset| snapshot.install().scope.contains(&daemonset.metadata.namespace))
         {
             let Some(mistake) = scale::floor_mistake(daemonset) else { continue };
             if earlier.get(&daemonset.metadata.uid) != Some(&mistake) {

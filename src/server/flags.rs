@@ -1,7 +1,7 @@
 //! The flags that decide what the server does. `check` and `explain` take the same ones to preview them.
 
 use crate::{
-    pdb::rules::{Mode, Rules, Scope},
+    pdb::install::{Install, Mode, Scope},
     text::object_name,
 };
 
@@ -60,11 +60,13 @@ impl Flags {
             .then_some("--api-service=false links nothing, because a link points to the APIService; leave --link out")
     }
 
-    pub fn rules(&self) -> Rules {
-        let defaults = Rules::default();
+    /// `namespace` is the server's own.
+    pub fn complete(&self, namespace: Option<&str>) -> Install {
+        let defaults = Install::default();
         let has_api_service = self.api_service.unwrap_or(defaults.has_api_service);
         let include = self.include_namespaces.clone().map(|Names(names)| names).filter(|names| !names.is_empty());
-        Rules {
+        Install {
+            namespace: namespace.map_or(defaults.namespace, String::from),
             link: if has_api_service { self.link.unwrap_or(defaults.link) } else { Mode::Off },
             guard_drains: self.guard_drains.unwrap_or(defaults.guard_drains),
             has_api_service,

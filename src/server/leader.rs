@@ -1,6 +1,4 @@
-//! The leader's loops. The [`linker`] brings pods in line with the link rule, the [`nudger`] wakes the disruption
-//! controller when a PDB's status is out of date, and the [`guard_keeper`] keeps the guard pods. Each is a planner with
-//! a [`scheduler`], which the [`driver`] runs.
+//! Runs the mechanisms' loops while this replica holds the Lease.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -11,14 +9,14 @@ use crate::{
     k8s::client::Client,
     link::linker::Linker,
     metrics::METRICS,
+    pdb::install::Install,
     runtime::{driver::drive, lease::Candidate},
     scale::floor_reporter::FloorReporter,
 };
 
 /// Does the leader's work whenever this replica holds the Lease, until `stop`.
-pub async fn run(client: &Client, state: &State, namespace: &str, stop: impl Future<Output = ()>) {
-    let mut lease = Candidate::new(client, namespace);
-    let keeps_guard = state.read(|caches| caches.settings().rules.guard_drains);
+pub async fn run(client: &Client, state: &State, install: &Install, stop: impl Future<Output = ()>) {
+    let mut lease = Candidate::new(client, &install.namespace);
     let terms = async {
         loop {
             lease.acquire().await;
@@ -28,7 +26,7 @@ pub async fn run(client: &Client, state: &State, namespace: &str, stop: impl Fut
                 () = lease.hold() => {}
                 _ = drive(Linker::new(), client, state) => {}
                 _ = drive(Nudger::new(), client, state) => {}
-                _ = drive(GuardKeeper::new(namespace), client, state), if keeps_guard => {}
+                _ = drive(GuardKeeper::new(&install.namespace), client, state), if install.guard_drains => {}
                 _ = drive(FloorReporter::default(), client, state) => {}
                 _ = clear_gauges_while_stale(state) => {}
             }

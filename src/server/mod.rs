@@ -21,9 +21,9 @@ use tracing::{info, warn};
 
 use self::{flags::Flags, router::Router};
 use crate::{
-    cache::{Caches, Settings, State},
+    cache::{Caches, State},
     k8s::client::{Client, Connection},
-    names,
+    pdb::install::Install,
     runtime::tls,
     scale::auth::FrontProxy,
     tasks::Tasks,
@@ -66,7 +66,7 @@ pub async fn run(options: Options, namespace: Option<String>, connection: &Conne
     if let Some(conflict) = flags.conflict() {
         bail!(conflict);
     }
-    let namespace = namespace.unwrap_or_else(|| names::APP.into());
+    let install = flags.complete(namespace.as_deref());
     logging.start();
     let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
     let socket = bind(listen, "--listen").await?;
@@ -75,7 +75,7 @@ pub async fn run(options: Options, namespace: Option<String>, connection: &Conne
     tasks.spawn("health server", health::serve(bind(health_listen, "--health-listen").await?, ready.subscribe()));
 
     let startup = async {
-        let started = start(connection, &namespace, &flags, tls, &mut tasks).await?;
+        let started = start(connection, &install, tls, &mut tasks).await?;
         tokio::select! {
             () = until_synced(&started.state) => Ok(started),
             death = tasks.failure() => Err(death),
@@ -90,8 +90,10 @@ pub async fn run(options: Options, namespace: Option<String>, connection: &Conne
 
     let mut readiness = ready.subscribe();
     let leading = async {
-        let stop = async { drop(readiness.wait_for(|ready| !ready).await) };
-        leader::run(&client, &state, &namespace, stop).await;
+        let stop = async {
+            let _ = readiness.wait_for(|ready| !ready).await;
+        };
+        leader::run(&client, &state, &install, stop).await;
     };
     let stop = async {
         any_of(&mut signals).await;
@@ -106,26 +108,13 @@ pub async fn run(options: Options, namespace: Option<String>, connection: &Conne
     }
 }
 
-async fn start(
-    connection: &Connection,
-    namespace: &str,
-    flags: &Flags,
-    tls: tls::Options,
-    tasks: &mut Tasks,
-) -> Result<Started> {
+async fn start(connection: &Connection, install: &Install, tls: tls::Options, tasks: &mut Tasks) -> Result<Started> {
     let (client, version) = connection.open().await?;
     ensure_supported(&version)?;
-    let rules = flags.rules();
-    permissions::verify(&client, namespace, &rules, tls.is_self_managed()).await?;
-    let config = tls::CertConfig {
-        client: client.clone(),
-        namespace: namespace.to_owned(),
-        has_api_service: rules.has_api_service,
-        validating_webhooks: if rules.guard_drains { &[names::APP, names::GUARD] } else { &[names::APP] },
-    };
-    let state = State::start(&client, Settings { rules, namespace: namespace.into() }, tasks);
-    let front_proxy = if config.has_api_service { Some(FrontProxy::start(&client, tasks).await?) } else { None };
-    let tls = tls.start(config, tasks).await?;
+    permissions::verify(&client, install, tls.is_self_managed()).await?;
+    let state = State::start(&client, install, tasks);
+    let front_proxy = if install.has_api_service { Some(FrontProxy::start(&client, tasks).await?) } else { None };
+    let tls = tls.start(&client, install, tasks).await?;
     Ok(Started { client, state, tls, front_proxy })
 }
 

@@ -11,7 +11,7 @@ use crate::{
         objects::Resource,
     },
     names,
-    pdb::rules::Rules,
+    pdb::install::Install,
     scale::auth::{CONFIG_MAP, CONFIG_MAP_NAMESPACE},
 };
 
@@ -19,8 +19,8 @@ const WATCH: &[&str] = &["list", "watch"];
 const READ: &[&str] = &["get", "list", "watch"];
 const KEEP: &[&str] = &["get", "list", "watch", "patch"];
 
-pub async fn verify(client: &Client, namespace: &str, rules: &Rules, keeps_certificate: bool) -> Result<()> {
-    let needed = needed(namespace, rules, keeps_certificate);
+pub async fn verify(client: &Client, install: &Install, keeps_certificate: bool) -> Result<()> {
+    let needed = needed(install, keeps_certificate);
     let lacking = missing(client, &needed).await.context("cannot ask for our own permissions")?;
     ensure!(
         lacking.is_empty(),
@@ -30,12 +30,13 @@ pub async fn verify(client: &Client, namespace: &str, rules: &Rules, keeps_certi
     Ok(())
 }
 
-fn needed<'a>(namespace: &'a str, rules: &Rules, keeps_certificate: bool) -> Vec<Permission<'a>> {
+fn needed(install: &Install, keeps_certificate: bool) -> Vec<Permission<'_>> {
+    let namespace = &install.namespace;
     let mut needed = vec![
         Permission::to(READ, Resource::DAEMONSETS),
         Permission::to(WATCH, Resource::PDBS),
         Permission::to(WATCH, Resource::PODS),
-        Permission::to(if rules.links() || rules.guard_drains { READ } else { WATCH }, Resource::NODES),
+        Permission::to(if install.links() || install.guard_drains { READ } else { WATCH }, Resource::NODES),
         Permission::to(&["create"], Resource::EVENTS),
         Permission::to(&["get", "patch"], Resource::LEASES).within(namespace).named(names::APP),
         Permission::to(&["get", "list"], Resource::REPLICA_SETS),
@@ -43,7 +44,7 @@ fn needed<'a>(namespace: &'a str, rules: &Rules, keeps_certificate: bool) -> Vec
         Permission::to(&["list"], Resource::STATEFUL_SETS),
         Permission::to(&["get"], Resource::DEPLOYMENTS).subresource("scale"),
     ];
-    if rules.has_api_service {
+    if install.has_api_service {
         needed.extend([
             Permission::to(&["create"], Resource::ACCESS_REVIEWS),
             Permission::to(READ, Resource::CONFIG_MAPS).within(CONFIG_MAP_NAMESPACE).named(CONFIG_MAP),
@@ -55,14 +56,14 @@ fn needed<'a>(namespace: &'a str, rules: &Rules, keeps_certificate: bool) -> Vec
     }
 
     // With a list of namespaces, the rights to write are granted in each, and some may not exist yet.
-    if rules.scope.include.is_none() {
+    if install.scope.include.is_none() {
         needed.push(Permission::to(&["patch"], Resource::PDBS));
         needed.push(Permission::to(&["patch"], Resource::PDBS).subresource("status"));
-        if rules.links() {
+        if install.links() {
             needed.push(Permission::to(&["get", "patch"], Resource::PODS));
         }
     }
-    if rules.guard_drains {
+    if install.guard_drains {
         needed.extend([
             Permission::to(&["get", "create", "delete"], Resource::PODS).within(namespace),
             Permission::to(KEEP, Resource::CONFIG_MAPS).within(namespace).named(names::GUARD),
@@ -72,10 +73,9 @@ fn needed<'a>(namespace: &'a str, rules: &Rules, keeps_certificate: bool) -> Vec
         needed.extend([
             Permission::to(KEEP, Resource::SECRETS).within(namespace).named(names::TLS_SECRET),
             Permission::to(KEEP, Resource::MUTATING_WEBHOOKS).named(names::APP),
-            Permission::to(KEEP, Resource::VALIDATING_WEBHOOKS).named(names::APP),
         ]);
-        if rules.guard_drains {
-            needed.push(Permission::to(KEEP, Resource::VALIDATING_WEBHOOKS).named(names::GUARD));
+        for name in install.validating_webhooks() {
+            needed.push(Permission::to(KEEP, Resource::VALIDATING_WEBHOOKS).named(name));
         }
     }
     needed

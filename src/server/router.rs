@@ -14,11 +14,15 @@ use tracing::debug;
 
 use crate::{
     cache::State,
+    eviction::webhook::EvictionWebhook,
+    fallback::webhook::FallbackWebhook,
+    guard::webhook::GuardWebhook,
     k8s::client::Client,
+    link::{cordon_webhook::CordonWebhook, owners_webhook::OwnersWebhook},
     metrics::METRICS,
     names,
     runtime::{
-        admission::{Admission, Webhook},
+        admission::Admission,
         http::{Reply, RequestInfo, StatusError, limits, listener},
     },
     scale::{
@@ -30,6 +34,11 @@ use crate::{
 pub struct Router {
     api: BoxCloneSyncService<(Arc<Peer>, Parts), Reply, BoxError>,
     admission: Admission,
+    cordon: CordonWebhook,
+    eviction: EvictionWebhook,
+    fallback: FallbackWebhook,
+    guard: GuardWebhook,
+    owners: OwnersWebhook,
     /// `None` in the webhook-only install, which serves no API.
     front_proxy: Option<FrontProxy>,
     is_ready: watch::Receiver<bool>,
@@ -61,8 +70,17 @@ impl Router {
             .concurrency_limit(limits::REQUESTS)
             .filter_async(authorize)
             .service_fn(move |request| api.clone().answer(request));
-        let admission = Admission::new(client.clone(), state.clone());
-        Self { api: BoxCloneSyncService::new(layers), admission, front_proxy, is_ready }
+        Self {
+            api: BoxCloneSyncService::new(layers),
+            admission: Admission::new(),
+            cordon: CordonWebhook::new(client, state),
+            eviction: EvictionWebhook::new(client, state),
+            fallback: FallbackWebhook::new(client, state),
+            guard: GuardWebhook::new(client, state),
+            owners: OwnersWebhook::new(client, state),
+            front_proxy,
+            is_ready,
+        }
     }
 
     pub async fn serve(self, socket: TcpListener, tls: Arc<rustls::ServerConfig>, stop: impl Future<Output = ()>) {
@@ -75,7 +93,7 @@ impl Router {
                 match handshake.await.unwrap_or_else(|late| Err(late.into())) {
                     Ok(stream) => {
                         let peer = Arc::new(Peer::new(stream.get_ref().1.peer_certificates()));
-                        if router.front_proxy.as_ref().is_some_and(|it| it.trusts(&peer)) {
+                        if router.front_proxy.as_ref().is_some_and(|proxy| proxy.trusts(&peer)) {
                             slot.protect();
                         }
                         listener::serve_connection(stream, slot, |request| {
@@ -93,14 +111,16 @@ impl Router {
     async fn answer(self: Arc<Self>, peer: Arc<Peer>, request: Request<Incoming>) -> Reply {
         let started = Instant::now();
         let version = request.version();
-        let webhook = Webhook::at(request.uri().path());
-        let route = webhook.map_or_else(|| route_label(request.uri().path()), Webhook::route);
-        let outcome = match webhook {
-            Some(webhook) => Box::pin(self.admission.answer(webhook, request)).await,
-            None if route == "scale" => {
-                self.call_api(peer, request, limits::SCALE_TIME).await.map_err(StatusError::for_the_controller)
-            }
-            None => self.call_api(peer, request, limits::REQUEST_TIME).await,
+        let route = route_label(request.uri().path());
+        // Boxing keeps this future as small as a scale read needs it.
+        let outcome = match route {
+            "cordon" => Box::pin(self.admission.answer(&self.cordon, request)).await,
+            "eviction" => Box::pin(self.admission.answer(&self.eviction, request)).await,
+            "fallback" => Box::pin(self.admission.answer(&self.fallback, request)).await,
+            "guard" => Box::pin(self.admission.answer(&self.guard, request)).await,
+            "owners" => Box::pin(self.admission.answer(&self.owners, request)).await,
+            "scale" => self.call_api(peer, request, limits::SCALE_TIME).await.map_err(StatusError::for_the_controller),
+            _ => self.call_api(peer, request, limits::REQUEST_TIME).await,
         };
         let mut reply = outcome.unwrap_or_else(|error| {
             debug!(route, code = error.code().as_u16(), detail = error.to_string(), "refused a request");
@@ -135,7 +155,7 @@ fn status_error(error: BoxError) -> StatusError {
     }
 }
 
-/// For metrics, so it comes from a fixed set whatever the path is.
+/// Also for metrics, so it comes from a fixed set whatever the path is.
 fn route_label(path: &str) -> &'static str {
     let segments: Vec<&str> = path.trim_matches('/').splitn(9, '/').collect();
     match segments.as_slice() {
@@ -143,6 +163,11 @@ fn route_label(path: &str) -> &'static str {
         ["apis", _, _, "namespaces", _, names::RESOURCE, _] => "parent",
         ["apis", _, _, "namespaces", _, names::RESOURCE] | ["apis", _, _, names::RESOURCE] => "list",
         ["apis"] | ["apis", _] | ["apis", _, _] => "discovery",
+        ["cordon"] => "cordon",
+        ["eviction"] => "eviction",
+        ["fallback"] => "fallback",
+        ["guard"] => "guard",
+        ["owners"] => "owners",
         ["openapi", ..] => "openapi",
         _ => "other",
     }

@@ -49,7 +49,9 @@ fn pods_that_are_missing_pending_or_terminating_are_named() {
     eventually("the quota to be enforced", true, || {
         scene.kubectl("run probe --image=x:1 --dry-run=server -n quota").stderr.contains("exceeded quota")
     });
-    scene.pods("agent")[..2].iter().for_each(|pod| scene.admin.delete(&pod_path(pod)));
+    for pod in scene.pods("agent")[..2].iter() {
+        scene.admin.delete(&pod_path(pod));
+    }
     eventually("the controller's words", true, || check(&scene, "").stdout.contains("exceeded quota"));
     let missing = await_findings(&scene, "MissingPods", [5, 3, 4, 0]).remove(0);
     assert_eq!(missing["nodes"], json!(nodes.iter().filter(|node| scene.pods_on(node).is_empty()).collect::<Vec<_>>()));
@@ -78,7 +80,7 @@ fn pods_that_are_missing_pending_or_terminating_are_named() {
     let pending = await_findings(&scene, "PendingPods PacesNothing", [7, 5, 6, 0]).remove(0);
     assert_eq!(
         pending["nodes"].items().iter().map(Json::text).collect::<BTreeSet<_>>(),
-        serverless.iter().map(|it| &**it).collect()
+        serverless.iter().map(|node| &**node).collect()
     );
     assert!(!check(&scene, "").stdout.contains("AlwaysAllow"));
 }
@@ -89,7 +91,9 @@ fn dead_nodes_use_it_up_and_a_tainted_one_changes_nothing() {
     let nodes = pool(&scene, "big", 24, json!({}));
     enter(&mut scene, "dead-nodes", "big");
     scene.await_numbers("agent", [24, 24, 22, 2]);
-    nodes[..3].iter().for_each(|node| scene.kill_node(node));
+    for node in nodes[..3].iter() {
+        scene.kill_node(node);
+    }
     scene.set_taints(&nodes[3], json!([{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]));
     eventually("the count", 20, || scene.resync("agent")["desiredNumberScheduled"].int());
     let findings = await_findings(&scene, "DeadNodes", [24, 21, 22, 0]);
@@ -151,13 +155,13 @@ fn generated_scenes_are_accounted_for() {
         scene.await_numbers("agent", [8, healthy, desired, (healthy - desired).max(0)]);
 
         let report = wait_for("the served count", || {
-            Some(check(&scene, "-o json").json()).filter(|it| it["verdict"] == "Healthy").ok_or(seed)
+            Some(check(&scene, "-o json").json()).filter(|report| report["verdict"] == "Healthy").ok_or(seed)
         });
         let accounting = &report["budgets"][0]["accounting"];
         let names =
             |entry: &Value| entry["pods"].items().iter().map(|name| name.text().to_owned()).collect::<BTreeSet<_>>();
         let found: BTreeMap<_, _> =
-            accounting["causes"].items().iter().map(|it| (it["cause"].text().to_owned(), names(it))).collect();
+            accounting["causes"].items().iter().map(|entry| (entry["cause"].text().to_owned(), names(entry))).collect();
         assert_eq!(found, expected, "seed {seed}");
         let sum: i64 = accounting["causes"].items().iter().map(|entry| entry["effect"].int()).sum();
         assert_eq!(
@@ -165,8 +169,12 @@ fn generated_scenes_are_accounted_for() {
             report["budgets"][0]["now"]["disruptionsAllowed"].int()
         );
         let text = check(&scene, "").success();
-        expected.values().flatten().for_each(|pod| assert_has(&text, pod));
-        held.iter().for_each(|pod| drop(scene.admin.merge(&pod_path(pod), &json!({"metadata": {"finalizers": null}}))));
+        for pod in expected.values().flatten() {
+            assert_has(&text, pod);
+        }
+        for pod in held.iter() {
+            scene.admin.merge(&pod_path(pod), &json!({"metadata": {"finalizers": null}}));
+        }
         seen.extend(expected.into_keys());
     }
     assert_eq!(seen.len(), 3, "{seen:?}");

@@ -38,7 +38,11 @@ fn assert_agreement(scene: &Scene) {
     eventually("the PDBs that check foresees", PDBS, || {
         let report = check(scene, "-o json").json();
         Vec::from_iter(
-            report["budgets"].items().iter().filter(|it| foreseen(it)).map(|it| it["name"].text().to_owned()),
+            report["budgets"]
+                .items()
+                .iter()
+                .filter(|budget| foreseen(budget))
+                .map(|budget| budget["name"].text().to_owned()),
         )
     });
 }

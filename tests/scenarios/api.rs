@@ -258,7 +258,7 @@ fn selectors_are_spelled_as_a_deployments_scale_spells_them() {
         for _ in 0..rng.usize(1..9) {
             let key = rng.choice(keys).unwrap();
             let mut others: Vec<_> =
-                (0..rng.usize(1..4)).map(|_| json!(rng.choice(values))).filter(|it| *it != labels[key]).collect();
+                (0..rng.usize(1..4)).map(|_| json!(rng.choice(values))).filter(|value| *value != labels[key]).collect();
             others.push(json!("zz"));
             match (labels[key].is_null(), rng.u8(..4)) {
                 (false, 0) => exact[key] = labels[key].clone(),

@@ -95,8 +95,9 @@ fn concurrent_callers_share_a_review_and_a_failed_one_never_allows() {
     });
 
     let replica = scene.follower();
-    let reviews =
-        || scene.audit().iter().filter(|it| it.user == OUR_ACCOUNT && it.resource == "subjectaccessreviews").count();
+    let reviews = || {
+        scene.audit().iter().filter(|call| call.user == OUR_ACCOUNT && call.resource == "subjectaccessreviews").count()
+    };
     let (reader, before) = (scene.proxied(&replica, "reader"), reviews());
     let calls = (0..200).map(|_| reader.exchange("GET", &parent, "", &serde_json::Value::Null));
     let answers = testbed::RUNTIME.block_on(futures::future::join_all(calls));

@@ -123,7 +123,7 @@ fn the_budget_follows_the_count_and_then_we_rest() {
 
     eventually("budgets out of sync", 0.0, || scene.leader().metric("budgets_out_of_sync"));
     let activity = || {
-        let writes = scene.audit().iter().filter(|it| it.is_our_write() && it.resource != "leases").count();
+        let writes = scene.audit().iter().filter(|call| call.is_our_write() && call.resource != "leases").count();
         (writes, scene.replicas().iter().map(|replica| scene.log(replica.name())).collect::<Vec<_>>())
     };
     // Longer than a turn of a watch.

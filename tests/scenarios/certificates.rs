@@ -29,7 +29,8 @@ fn await_agreement(scene: &Scene) -> Value {
             scene.admin.get(API_SERVICE)["spec"].take(),
             scene.admin.get(WEBHOOK)["webhooks"][0]["clientConfig"].take(),
         ];
-        let is_published = bundles.iter().all(|it| it["caBundle"].is_string() && it["caBundle"] == data["ca.crt"]);
+        let is_published =
+            bundles.iter().all(|endpoint| endpoint["caBundle"].is_string() && endpoint["caBundle"] == data["ca.crt"]);
         let ByteString(pem) = serde_json::from_value(data["tls.crt"].clone()).unwrap_or_default();
         let leaf = certificates(&String::from_utf8_lossy(&pem)).first().map(|leaf| leaf.to_vec());
         let is_served = leaf.is_some() && scene.replicas().iter().all(|replica| served(scene, replica) == leaf);

@@ -137,7 +137,9 @@ fn values_reach_valid_objects_and_render_the_same_each_time() {
     ] {
         assert_eq!(all[&format!("{object}/daemonset-scale")].pointer(field), Some(&value), "{object}{field}");
     }
-    all.iter().for_each(|(name, object)| assert_eq!(object["metadata"]["annotations"]["owner"], "platform", "{name}"));
+    for (name, object) in all.iter() {
+        assert_eq!(object["metadata"]["annotations"]["owner"], "platform", "{name}");
+    }
     assert!(!all.contains_key("Secret/daemonset-scale-tls"));
 
     // The bed has neither cert-manager's definitions nor the Prometheus operator's.

@@ -83,7 +83,9 @@ fn it_warns_of_each_trap() {
         ("web", both("web", "caught"), "MixedOwners"),
         ("typo", one(), "UnknownAnnotationValue"),
     ];
-    traps.iter().for_each(|(name, spec, _)| scene.budget(name, spec.clone()));
+    for (name, spec, _) in traps.iter() {
+        scene.budget(name, spec.clone());
+    }
     eventually("the findings", traps.each_ref().map(|(.., found)| *found), || {
         let report = check(&scene, "-o json").json();
         traps.each_ref().map(|(name, ..)| codes(&report, &format!("/{name}")).join(" "))
@@ -112,7 +114,7 @@ fn it_says_what_it_could_not_see() {
         .success();
     let report = testbed::wait_for("the right", || {
         Some(check(&scene, &format!("{kubeconfig} -o json")).json())
-            .filter(|it| it["unseen"].items().len() == 3)
+            .filter(|report| report["unseen"].items().len() == 3)
             .ok_or("none")
     });
     assert_eq!(

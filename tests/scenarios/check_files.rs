@@ -58,7 +58,9 @@ fn it_says_which_pdbs_need_us_and_what_is_wrong_with_them() {
     let list = json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string();
     let outcome = check_input(&list, "-o json");
     let report = outcome.json();
-    traps.iter().for_each(|(name, _, found)| assert_eq!(codes(&report, &format!("/{name}")).join(" "), *found));
+    for (name, _, found) in traps.iter() {
+        assert_eq!(codes(&report, &format!("/{name}")).join(" "), *found);
+    }
     let left_out =
         ["", " --ignore-left-out"].map(|more| check_input(&list, &format!("--exclude-namespaces=default{more}")).code);
     assert_eq!((outcome.code, left_out), (0, [1, 0]));
@@ -142,7 +144,9 @@ fn no_unsafe_manifest_passes_and_a_known_finding_can_be_accepted() {
         let outcome = check("");
         if code.is_empty() {
             assert_eq!(outcome.code, 2);
-            [file, words].iter().for_each(|part| assert_has(&outcome.stderr, part));
+            for part in [file, words].iter() {
+                assert_has(&outcome.stderr, part);
+            }
         } else {
             assert_has(&outcome.stdout, words);
             assert_eq!((outcome.code, codes(&check("-o json").json(), "/agent")), (1, vec![code]));

@@ -37,7 +37,9 @@ pub fn start(scene: &Scene, kind: &str, name: &str) {
             template(name),
             json!({"metadata": {"generateName": format!("{name}-"), "ownerReferences": [owner]}}),
         );
-        (0..5).for_each(|_| drop(scene.create("pods", &pod)));
+        for _ in 0..5 {
+            scene.create("pods", &pod);
+        }
     }
 }
 
@@ -79,7 +81,9 @@ fn every_kind_of_owner_gets_the_same_status_and_answers() {
 #[test]
 fn a_half_linked_daemonset_gets_what_a_deployment_gets() {
     let scene = shared(5);
-    (0..2).for_each(|at| scene.set_cordoned(&format!("worker-{at}"), true));
+    for at in 0..2 {
+        scene.set_cordoned(&format!("worker-{at}"), true);
+    }
     run_table(&scene, &["deployment", "daemonset"], 3);
 }
 
@@ -105,15 +109,23 @@ fn run_table(scene: &Scene, kinds: &[&'static str], linked: usize) {
         .flat_map(|(at, case)| kinds.iter().map(move |kind| (format!("{kind}-{at}"), *kind, case)))
         .collect();
     // The fallback waits only a second for the list of a new PDB's pods, so the PDBs come while there are none.
-    runs.iter().for_each(|(name, _, case)| scene.budget(name, case.spec.clone()));
-    runs.iter().for_each(|(name, ..)| eventually("the PDB's first status", true, || scene.numbers(name).is_some()));
+    for (name, _, case) in runs.iter() {
+        scene.budget(name, case.spec.clone());
+    }
+    for (name, ..) in runs.iter() {
+        eventually("the PDB's first status", true, || scene.numbers(name).is_some());
+    }
     for (name, kind, case) in &runs {
         start(scene, kind, name);
         scene.await_pods(name, 5);
-        scene.pods(name).iter().take(case.unready).for_each(|pod| scene.set_ready(pod, false));
+        for pod in scene.pods(name).iter().take(case.unready) {
+            scene.set_ready(pod, false);
+        }
     }
     scene.hold_new_pods();
-    runs.iter().for_each(|(name, _, case)| scene.await_numbers(name, case.numbers));
+    for (name, _, case) in runs.iter() {
+        scene.await_numbers(name, case.numbers);
+    }
     for (at, case) in cases.iter().enumerate() {
         let name = format!("daemonset-{at}");
         eventually("linked pods", if case.spec["minAvailable"].is_number() { 0 } else { linked }, || {
@@ -125,7 +137,9 @@ fn run_table(scene: &Scene, kinds: &[&'static str], linked: usize) {
     // What `check` and `explain` predict must be what happens.
     let predicted = scene.cli(&format!("check -o json -n {}", scene.namespace)).json();
     assert_eq!(predicted["budgets"].items().len(), cases.len());
-    predicted["budgets"].items().iter().for_each(|budget| assert_eq!(budget["withScale"], budget["now"], "{budget}"));
+    for budget in predicted["budgets"].items().iter() {
+        assert_eq!(budget["withScale"], budget["now"], "{budget}");
+    }
     for (name, kind, case) in &runs {
         let mut pods = scene.pods(name);
         pods.sort_by_key(is_healthy);
@@ -139,10 +153,9 @@ fn run_table(scene: &Scene, kinds: &[&'static str], linked: usize) {
         if *kind == "daemonset" {
             let explained = scene.cli(&format!("explain {name} -o json -n {}", scene.namespace)).json();
             let is_allowed = |pod: &Value| {
-                explained["evictions"]
-                    .items()
-                    .iter()
-                    .any(|it| it["allowed"] == true && it["pods"].items().contains(&json!(pod.name())))
+                explained["evictions"].items().iter().any(|eviction| {
+                    eviction["allowed"] == true && eviction["pods"].items().contains(&json!(pod.name()))
+                })
             };
             assert_eq!(
                 pods.iter().map(|pod| if is_allowed(pod) { 201 } else { 429 }).collect::<Vec<_>>(),
@@ -176,7 +189,9 @@ fn an_owner_without_a_scale_needs_an_integer_min_available() {
 #[test]
 fn one_budget_sums_the_scales_of_several_kinds() {
     let scene = prepared();
-    KINDS.iter().for_each(|kind| start(&scene, kind, kind));
+    for kind in KINDS.iter() {
+        start(&scene, kind, kind);
+    }
     scene.budget("all", json!({"maxUnavailable": "10%", "selector": {}}));
     scene.await_numbers("all", [20, 20, 18, 2]);
     let report = scene.cli(&format!("check -o json -n {}", scene.namespace)).json();

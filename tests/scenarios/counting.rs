@@ -22,7 +22,9 @@ fn pods_of_deleted_nodes_do_not_widen_it() {
     let scene = shared(10);
     scene.budgeted_agent(10);
     let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
-    (0..3).for_each(|at| scene.admin.delete(&format!("/api/v1/nodes/worker-{at}")));
+    for at in 0..3 {
+        scene.admin.delete(&format!("/api/v1/nodes/worker-{at}"));
+    }
     scene.add_node(json!({}));
     eventually("the DaemonSet's own count", 8, || scene.resync("agent")["desiredNumberScheduled"].int());
     scene.await_numbers("agent", [11, 11, 10, 1]);
@@ -36,12 +38,16 @@ fn pods_of_deleted_nodes_do_not_widen_it() {
 fn collecting_the_pods_of_deleted_nodes_does_not_widen_it() {
     let scene = shared(4);
     let agents = Vec::from_iter((0..10).map(|at| format!("agent-{at}")));
-    agents.iter().for_each(|agent| scene.daemonset(agent, 4, json!({})));
+    for agent in agents.iter() {
+        scene.daemonset(agent, 4, json!({}));
+    }
     scene.budget("all", json!({"maxUnavailable": 1, "selector": {}}));
     eventually("linked pods", 40, || agents.iter().map(|agent| scene.linked(agent)).sum::<usize>());
     scene.await_numbers("all", [40, 40, 39, 1]);
     let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
-    (1..4).for_each(|at| scene.admin.delete(&format!("/api/v1/nodes/worker-{at}")));
+    for at in 1..4 {
+        scene.admin.delete(&format!("/api/v1/nodes/worker-{at}"));
+    }
     for agent in &agents {
         eventually("the DaemonSet's own count", 1, || scene.resync(agent)["desiredNumberScheduled"].int());
     }
@@ -71,7 +77,9 @@ fn a_dead_node_uses_it_up_and_a_viewer_sees_the_same_count() {
 #[test]
 fn a_widened_selector_does_not_widen_it_and_a_blind_replica_still_serves_the_scale() {
     let scene = Scene::new(Lease::bare(Options { has_default_qps: true, ..options() }), 10);
-    (0..190).for_each(|_| drop(scene.add_node(json!({"metadata": {"labels": {"pool": "later"}}}))));
+    for _ in 0..190 {
+        scene.add_node(json!({"metadata": {"labels": {"pool": "later"}}}));
+    }
     scene.install("manifests");
     scene.daemonset("agent", 10, json!({"spec": {"updateStrategy": {"type": "OnDelete"}}}));
     scene.budget("agent", json!({"maxUnavailable": 0}));
@@ -96,7 +104,9 @@ fn tainted_nodes_leave_the_scale_and_stay_in_the_status_also_when_the_pdb_is_rep
     let scene = shared(7);
     scene.budgeted_agent(7);
     let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
-    (0..3).for_each(|at| scene.set_tainted(&format!("worker-{at}"), true, "agent"));
+    for at in 0..3 {
+        scene.set_tainted(&format!("worker-{at}"), true, "agent");
+    }
     eventually("the scale", 4, || scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"].int());
     let path = scene.path("poddisruptionbudgets/agent");
     eventually("a corrected status", true, || {

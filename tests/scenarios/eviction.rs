@@ -59,7 +59,9 @@ fn checks(scene: &Scene) -> f64 {
 
 fn assert_one_eviction_right_after_a_taint(scene: &Scene) {
     agent(scene, 7);
-    (0..3).for_each(|at| scene.set_tainted(&format!("worker-{at}"), true, "agent"));
+    for at in 0..3 {
+        scene.set_tainted(&format!("worker-{at}"), true, "agent");
+    }
     assert_eq!(codes(&evict_together(scene, 3..7)), [201, 429, 429, 429]);
 }
 
@@ -159,6 +161,10 @@ fn none_goes_in_doubt_or_while_we_are_down_and_other_pdbs_never_need_us() {
     let answer = scene.eviction(&pod, "");
     assert!(answer.code == 500 && answer.message().contains("eviction.daemonset-scale.io"), "{answer:?}");
     assert_eq!(evict_others(), [201; 2]);
+    assert_has(
+        &scene.cli(&format!("explain pdb/agent -n {}", scene.namespace)).success(),
+        "the eviction check does not work",
+    );
 
     // The way out needs no server, although nobody has removed the mark.
     scene.merge("poddisruptionbudgets/agent", json!({"spec": {"maxUnavailable": null, "minAvailable": 2}}));

@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use testbed::{
     Json, Lease, NAMESPACE, Options, Scene, eventually, holds_for,
-    objects::{is_healthy, is_linked, merged, numbers, template, workload},
+    objects::{is_healthy, merged, numbers, template, workload},
     tap::Fault,
 };
 
@@ -51,7 +51,9 @@ fn assert_rests(scene: &Scene, budget: &str, app: &str) {
     // Managed fields take a sync to settle, which is a change. Their times alone are none.
     let content = |state: &Value| {
         let mut state = merged(state.clone(), json!({"metadata": {"resourceVersion": null}}));
-        state["metadata"]["managedFields"].as_array_mut().unwrap().iter_mut().for_each(|it| it["time"] = Value::Null);
+        for entry in state["metadata"]["managedFields"].as_array_mut().unwrap().iter_mut() {
+            entry["time"] = Value::Null;
+        }
         state
     };
     let states = [vec![first], states.states()].concat();
@@ -70,7 +72,7 @@ fn with_every_pod_linked_the_controller_does_the_sums() {
             scene.await_numbers("agent", numbers);
         }
     };
-    let reads = || scene.audit().iter().filter(|it| it.resource == "daemonsets/scale" && it.code == 200).count();
+    let reads = || scene.audit().iter().filter(|call| call.resource == "daemonsets/scale" && call.code == 200).count();
     // After this the controller knows our API, and its own cache shows every link.
     let earlier = reads();
     eventually("a read of the scale", true, || {
@@ -93,7 +95,7 @@ fn it_covers_a_scale_that_the_controller_cannot_reach() {
     eventually("a write completed for that reason", true, || {
         wake(&scene, "agent");
         scene.metric(r#"fallback_completed_total{reason="scale_unreachable""#) > 0.0
-            && scene.audit().iter().any(|it| it.resource == "daemonsets/scale" && it.code == 500)
+            && scene.audit().iter().any(|call| call.resource == "daemonsets/scale" && call.code == 500)
     });
     scene.set_floor("agent", 4);
     scene.await_numbers("agent", [4, 3, 3, 0]);
@@ -245,9 +247,10 @@ fn it_waits_for_a_new_daemonset_that_its_watch_shows_late() {
     let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
     scene.inject(Fault::LagWatchesUntilRead("/daemonsets"));
     scene.create("daemonsets", &workload("new"));
-    eventually("the recording", true, || states.states().iter().any(|it| numbers(it) == [2, 2, 1, 1]));
+    eventually("the recording", true, || states.states().iter().any(|state| numbers(state) == [2, 2, 1, 1]));
     assert_never_failed(&states);
-    let is_live_read = |it: &testbed::Audited| it.verb == "get" && it.name == "new" && it.namespace == scene.namespace;
+    let is_live_read =
+        |call: &testbed::Audited| call.verb == "get" && call.name == "new" && call.namespace == scene.namespace;
     assert!(scene.audit().iter().any(is_live_read), "the lag was never met");
 }
 
@@ -318,7 +321,7 @@ fn assert_no_eviction_too_many(scene: &Scene) {
             wake(scene, "agent");
             granted += race(scene);
         }
-        assert!(answered() > before || scene.pods("agent").iter().any(is_linked));
+        assert!(answered() > before);
         assert_eq!(granted, 1, "{:?}", states.states().iter().map(numbers).collect::<Vec<_>>());
         lagging.tap().inject(Fault::None);
         scene.release_pods();
@@ -335,7 +338,9 @@ fn a_replica_with_a_stalled_pod_watch_allows_no_eviction_too_many() {
     scene.budgeted_agent(6);
     assert_no_eviction_too_many(&scene);
     for nodes in [0..4, 4..6] {
-        nodes.clone().for_each(|at| scene.set_cordoned(&format!("worker-{at}"), true));
+        for at in nodes.clone() {
+            scene.set_cordoned(&format!("worker-{at}"), true);
+        }
         eventually("linked pods", 6 - nodes.end, || scene.linked("agent"));
         assert_no_eviction_too_many(&scene);
     }

@@ -73,13 +73,17 @@ fn the_lease_gets_its_owner_although_the_first_try_fails() {
 fn pods_are_created_while_we_are_frozen() {
     let (scene, uids) = budgeted();
     scene.spare_frozen_replicas();
-    scene.replicas().iter().for_each(|replica| replica.signal("STOP"));
+    for replica in scene.replicas().iter() {
+        replica.signal("STOP");
+    }
     for _ in 0..2 {
         scene.add_node(json!({}));
     }
     scene.await_pods("agent", 5);
     assert_eq!(scene.linked("agent"), 3);
-    scene.replicas().iter().for_each(|replica| replica.signal("CONT"));
+    for replica in scene.replicas().iter() {
+        replica.signal("CONT");
+    }
     scene.await_agent(5);
     assert!(scene.uids("agent").is_superset(&uids));
 }

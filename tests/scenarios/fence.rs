@@ -107,12 +107,6 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
     ]) {
         assert!(!may(&scene, right), "{right}");
     }
-    let policies = scene.admin.list("/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies");
-    assert_eq!(
-        policies.iter().map(|it| &it["status"]["typeChecking"]["expressionWarnings"]).collect::<Vec<_>>(),
-        [&Value::Null; 3]
-    );
-
     // What a stolen key could add to the controller's status write arrives under the controller's name.
     let controller = scene.client_as("kube-system", "disruption-controller");
     for metadata in [

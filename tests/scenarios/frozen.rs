@@ -39,7 +39,9 @@ fn the_liveness_probe_kills_a_frozen_replica_and_other_pdbs_go_on() {
     let starts = [frozen.starts(), other.starts()];
     frozen.signal("STOP");
     wake(&scene, "agent");
-    scene.pods("web").iter().take(2).for_each(|pod| scene.set_ready(pod, false));
+    for pod in scene.pods("web").iter().take(2) {
+        scene.set_ready(pod, false);
+    }
     eventually("its starts", starts[0] + 1, || frozen.starts());
     scene.await_numbers("web", [5, 3, 4, 0]);
     scene.await_agent(2);

@@ -21,7 +21,7 @@ pub fn drain_all(scene: &Scene, most: usize) -> Vec<Vec<String>> {
     let (waves, printed) = scene.drain_together(&FOUR, || scene.guard_refusals());
     assert_has(&printed, &format!("must wait for PodDisruptionBudget {}/", scene.namespace));
     assert_has(&printed, "Being drained: worker-");
-    assert_eq!(stored.states().iter().map(|it| reserved_in(it).len()).max(), Some(most), "{waves:?}");
+    assert_eq!(stored.states().iter().map(|state| reserved_in(state).len()).max(), Some(most), "{waves:?}");
     assert_eq!((waves.concat().len(), before.len(), uids()), (4, 4, before));
     assert!(waves.iter().all(|wave| wave.len() <= most), "{waves:?}");
 
@@ -59,7 +59,11 @@ fn four_drains_go_as_each_kind_of_limit_allows_and_nothing_is_written_at_rest() 
     }
 
     let writes = || {
-        scene.audit().iter().filter(|it| it.is_our_write() && !["leases", "events"].contains(&&*it.resource)).count()
+        scene
+            .audit()
+            .iter()
+            .filter(|call| call.is_our_write() && !["leases", "events"].contains(&&*call.resource))
+            .count()
     };
     eventually("linked pods", 0, || scene.linked("storage"));
     holds_for(8, "our writes", writes(), writes);
@@ -88,7 +92,9 @@ fn a_node_is_reserved_for_all_its_pdbs_or_for_none() {
     assert_has(scene.ask_to_drain("worker-1").message(), &format!("{}/other", scene.namespace));
     scene.await_admission("worker-0");
     assert_eq!(scene.reserved(), ["worker-0", "worker-2"]);
-    FOUR.iter().for_each(|node| scene.set_cordoned(node, false));
+    for node in FOUR.iter() {
+        scene.set_cordoned(node, false);
+    }
     eventually("reservations", 0, || scene.reserved().len());
     scene.await_guard_pods(4);
 
@@ -128,7 +134,7 @@ fn a_place_is_taken_only_by_a_real_eviction_and_freed_when_its_node_is_back_or_g
     assert_has(&check(&scene, "").stdout, "Node worker-0 has been reserved since 20");
     let leader = scene.leader();
     eventually("the gauges", [1.0, 3.0, 0.0], || {
-        ["reserved_nodes", "guard_pods", "unguarded_nodes"].map(|it| leader.metric(it))
+        ["reserved_nodes", "guard_pods", "unguarded_nodes"].map(|gauge| leader.metric(gauge))
     });
     assert!(leader.metric("oldest_reservation_timestamp_seconds") > 0.0);
 
@@ -148,14 +154,20 @@ fn a_broken_node_can_always_be_drained_and_other_workloads_count() {
     let scene = with_guard(4);
     scene.guarded_agent(4, json!({"maxUnavailable": 1}));
     let pods = FOUR.map(|node| scene.pods_on(node).remove(0));
-    pods[..2].iter().for_each(|pod| scene.set_ready(pod, false));
+    for pod in pods[..2].iter() {
+        scene.set_ready(pod, false);
+    }
     eventually("the refusal", true, || {
         scene.decided_eviction("worker-3", "dryRun=All").message().contains("Not healthy: agent-")
     });
-    FOUR[..2].iter().for_each(|node| assert_has(&scene.drain(node, 60).success(), "drained"));
+    for node in FOUR[..2].iter() {
+        assert_has(&scene.drain(node, 60).success(), "drained");
+    }
 
     // A node that is back counts by its pod's readiness again.
-    FOUR[..2].iter().for_each(|node| scene.set_cordoned(node, false));
+    for node in FOUR[..2].iter() {
+        scene.set_cordoned(node, false);
+    }
     eventually("reservations", 0, || scene.reserved().len());
     assert_eq!(scene.ask_to_drain("worker-3").code, 429);
 
@@ -203,8 +215,9 @@ fn a_full_node_is_reported_and_a_guard_pod_gives_way_to_a_users_pod() {
 
 /// One pass of Karpenter's termination controller over a tainted node: ordinary pods, then daemons, then the node.
 fn terminate(scene: &Scene, node: &str) -> bool {
-    let is_daemon = |pod: &Value| pod["metadata"]["ownerReferences"].items().iter().any(|it| it["kind"] == "DaemonSet");
-    let tolerates = |it: &Value| it["key"].is_null() && it["effect"] != "NoExecute";
+    let is_daemon =
+        |pod: &Value| pod["metadata"]["ownerReferences"].items().iter().any(|owner| owner["kind"] == "DaemonSet");
+    let tolerates = |toleration: &Value| toleration["key"].is_null() && toleration["effect"] != "NoExecute";
     let mut pods = scene.admin.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName={node},status.phase!=Failed"));
     pods.retain(|pod| !pod["spec"]["tolerations"].items().iter().any(tolerates));
     let Some(tier) = pods.iter().map(is_daemon).min() else {
@@ -236,7 +249,7 @@ fn karpenter_replaces_three_nodes_one_at_a_time_under_a_floor() {
         holds_for(2, "nodes left with no replacement", left, &mut pass);
         let new = scene.add_node(json!({}));
         eventually("its pod", "Running", || {
-            scene.pods_on(&new).first().map_or(String::new(), |it| it["status"]["phase"].text().into())
+            scene.pods_on(&new).first().map_or(String::new(), |pod| pod["status"]["phase"].text().into())
         });
         holds_for(2, "nodes left while the replacement is not Ready", left, &mut pass);
         scene.set_ready(&scene.pods_on(&new)[0], true);

@@ -18,7 +18,9 @@ fn two_replicas_that_decide_at_once_admit_one_drain() {
     let scene = with_guard(2);
     scene.guarded_agent(2, json!({"maxUnavailable": 1}));
     scene.kubectl("cordon -l pool=worker").success();
-    FOUR[..2].iter().for_each(|node| assert_eq!(scene.decided_eviction(node, "dryRun=All").code, 201));
+    for node in FOUR[..2].iter() {
+        assert_eq!(scene.decided_eviction(node, "dryRun=All").code, 201);
+    }
 
     let replicas = scene.replicas();
     scene.inject(Fault::DelayPatches("/configmaps/"));
@@ -29,7 +31,7 @@ fn two_replicas_that_decide_at_once_admit_one_drain() {
             scope.spawn(move || client.create("/guard", &json!({"request": request}))["response"]["allowed"] == true)
         };
         let calls = [0, 1].map(ask);
-        eventually("the writes that wait", 2, || replicas.iter().map(|it| it.tap().held()).sum::<usize>());
+        eventually("the writes that wait", 2, || replicas.iter().map(|replica| replica.tap().held()).sum::<usize>());
         scene.inject(Fault::None);
         calls.map(|call| call.join().unwrap())
     });
@@ -123,7 +125,7 @@ fn its_own_replicas_are_drained_and_start_again_on_two_guarded_nodes() {
     );
     scene.await_guard_pods(2);
     let (uids, stored) = (scene.uids("agent"), scene.admin.record(CONFIG_MAPS));
-    let before = Vec::from_iter(scene.replicas().iter().map(|it| it.name().to_owned()));
+    let before = Vec::from_iter(scene.replicas().iter().map(|replica| replica.name().to_owned()));
 
     // With both cordoned, the first replica to go has nowhere to start until its node is back.
     scene.kubectl("cordon -l pool=system").success();
@@ -138,9 +140,9 @@ fn its_own_replicas_are_drained_and_start_again_on_two_guarded_nodes() {
     });
     scene.await_install();
     scene.await_guard_pods(2);
-    assert!(scene.replicas().iter().all(|it| !before.iter().any(|name| name == it.name())));
+    assert!(scene.replicas().iter().all(|replica| !before.iter().any(|name| name == replica.name())));
     assert_eq!(
-        (stored.states().iter().map(|it| testbed::guard::reserved_in(it).len()).max(), scene.uids("agent")),
+        (stored.states().iter().map(|state| testbed::guard::reserved_in(state).len()).max(), scene.uids("agent")),
         (Some(1), uids)
     );
 }

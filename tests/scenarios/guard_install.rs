@@ -123,7 +123,10 @@ fn kubectl_removes_all_of_it_by_annotation_and_by_uninstall() {
     set_annotation(Value::Null);
     eventually("guard pods and stored state", (0, Value::Null), stored);
 
-    set_annotation(json!("true"));
+    scene.merge("daemonsets/agent", testbed::guard::annotated());
+    eventually("the mark", json!("agent"), || {
+        scene.get("poddisruptionbudgets/agent")["metadata"]["annotations"]["daemonset-scale.io/guarded-by"].take()
+    });
     reserve();
     scene.shell(&snippet("docs/operations.md", "uninstall")).success();
     assert_nothing_left(&scene, &owners(&scene, "agent"));

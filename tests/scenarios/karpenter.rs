@@ -15,8 +15,9 @@ fn taint(scene: &Scene, nodes: &[String]) {
 
 /// One pass of the termination controller. Returns how many of the nodes remain.
 fn terminate(scene: &Scene, nodes: &[String]) -> usize {
-    let tolerates =
-        |pod: &Value| pod["spec"]["tolerations"].items().iter().any(|it| it["key"] == "karpenter.sh/disrupted");
+    let tolerates = |pod: &Value| {
+        pod["spec"]["tolerations"].items().iter().any(|toleration| toleration["key"] == "karpenter.sh/disrupted")
+    };
     let exists = |node: &&String| scene.admin.fetch(&format!("/api/v1/nodes/{node}")).code == 200;
     for node in nodes.iter().filter(exists) {
         let (staying, leaving): (Vec<_>, Vec<_>) = scene.pods_on(node).into_iter().partition(tolerates);

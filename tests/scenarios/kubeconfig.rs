@@ -127,26 +127,27 @@ fn proxy(scene: &Scene) -> (String, Arc<AtomicUsize>) {
 }
 
 #[test]
-fn it_takes_a_proxy_exactly_when_kubectl_does() {
+fn it_takes_a_proxy_unless_no_proxy_names_the_server() {
     let scene = shared(0);
     let (url, tunnels) = proxy(&scene);
     let host = scene.admin.address.ip().to_string();
-    let kubectl = testbed::tools::Tool::kubernetes("kubectl", &scene.options.kubernetes).unwrap().path();
-    for (stated, https_proxy, no_proxy, is_used) in [
-        (None, &*url, "", false),
-        (None, &url, "example.com,,", false),
-        (Some(&url), "", "", true),
-        (Some(&url), "", &host, true),
-        (Some(&url), &url, ", ,*", true),
-    ] {
+    let check = |stated: Option<&String>, https_proxy: &str, no_proxy: &str| {
         let kubeconfig = kubeconfig_with(&scene, json!({"proxy-url": stated}), Value::Null);
-        for (program, argument) in [(&kubectl, "version"), (&scene.options.binary, "check")] {
-            let before = tunnels.load(Relaxed);
-            let variables = [("KUBECONFIG", &*kubeconfig), ("HTTPS_PROXY", https_proxy), ("NO_PROXY", no_proxy)];
-            run(scene.command(program).arg(argument).envs(variables)).success();
-            assert_eq!(tunnels.load(Relaxed) > before, is_used, "{argument}: {stated:?} {variables:?}");
-        }
+        let variables = [("KUBECONFIG", &*kubeconfig), ("HTTPS_PROXY", https_proxy), ("NO_PROXY", no_proxy)];
+        run(scene.command(&scene.options.binary).arg("check").envs(variables))
+    };
+    for (stated, https_proxy, no_proxy, is_used) in [
+        (None, &*url, "example.com", true),
+        (None, &url, &host, false),
+        (None, "", "example.com,,", false),
+        (Some(&url), "", "", true),
+        (Some(&url), "", &host, false),
+    ] {
+        let before = tunnels.load(Relaxed);
+        check(stated, https_proxy, no_proxy).success();
+        assert_eq!(tunnels.load(Relaxed) > before, is_used, "{stated:?} {https_proxy} {no_proxy}");
     }
+    crate::assert_has(&check(None, &url, "example.com,,").failure(), "NO_PROXY has an entry that cannot be read");
 }
 
 #[test]

@@ -108,7 +108,7 @@ fn every_form_that_kubectl_reads_means_the_same() {
         let theirs = apply(&scene, &file);
         assert_eq!(theirs.code, 0, "form {at}: {}", theirs.stderr);
         let mut stored = serde_json::Deserializer::from_str(&theirs.stdout).into_iter::<Value>().map(Result::unwrap);
-        let stored = stored.find(|it| it["kind"] == "PodDisruptionBudget").unwrap();
+        let stored = stored.find(|object| object["kind"] == "PodDisruptionBudget").unwrap();
         let limit = merged(stored["spec"].clone(), json!({"selector": null}));
 
         let ours = scene.cli(&format!("check -o json -f {file}"));
@@ -126,7 +126,7 @@ fn what_kube_apiserver_refuses_is_refused_by_its_field() {
     let pod = |spec: Value| json!({"spec": {"template": {"spec": spec}}});
     let container = |extra: Value| pod(json!({"containers": [merged(json!({"name": "c", "image": "x"}), extra)]}));
     let rolling = |update: Value| json!({"spec": {"updateStrategy": {"rollingUpdate": update}}});
-    let expression = |it: Value| json!({"spec": {"selector": {"matchExpressions": [it]}}});
+    let expression = |requirement: Value| json!({"spec": {"selector": {"matchExpressions": [requirement]}}});
     let of_pdb = [
         (json!({"spec": {"maxUnavailable": -1}}), "spec.maxUnavailable"),
         (json!({"spec": {"maxUnavailable": "101%"}}), "spec.maxUnavailable"),

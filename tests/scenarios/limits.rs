@@ -29,7 +29,7 @@ fn status(stream: &mut Stream) -> u16 {
 }
 
 fn announcing(bytes: usize) -> String {
-    format!("POST /owners HTTP/1.1\r\nhost: x\r\ncontent-length: {bytes}\r\n\r\n")
+    format!("POST /cordon HTTP/1.1\r\nhost: x\r\ncontent-length: {bytes}\r\n\r\n")
 }
 
 #[test]
@@ -37,12 +37,12 @@ fn large_and_malformed_requests_are_refused() {
     let scene = shared(0);
     let (admin, anyone) = (scene.proxied_admin(&scene.leader()), scene.direct(&scene.leader(), None));
     assert_eq!(status(&mut send(&anyone, &announcing(1024 * 1024 + 1))), 413, "before any of the body is sent");
-    assert_eq!(anyone.call("POST", "/owners", &json!("x".repeat(1024 * 1024))).code, 413);
-    assert_eq!(anyone.call("POST", "/owners", &json!({"request": 1})).body["reason"], "BadRequest");
+    assert_eq!(anyone.call("POST", "/cordon", &json!("x".repeat(1024 * 1024))).code, 413);
+    assert_eq!(anyone.call("POST", "/cordon", &json!({"request": 1})).body["reason"], "BadRequest");
     assert_eq!(anyone.call("POST", "/fallback", &json!(vec![0; 60_000])).code, 413);
-    assert_eq!(anyone.fetch("/owners").code, 405);
+    assert_eq!(anyone.fetch("/cordon").code, 405);
     let review = anyone
-        .call("POST", "/owners", &json!({"request": {"uid": "u", "object": {"spec": "x".repeat(1_000_000)}}}))
+        .call("POST", "/cordon", &json!({"request": {"uid": "u", "object": {"spec": "x".repeat(1_000_000)}}}))
         .ok();
     assert_eq!(review["response"], json!({"uid": "u", "allowed": true}));
 

@@ -25,7 +25,7 @@ fn only_pods_whose_budget_needs_a_scale_are_written_to() {
 
     assert!(states.states().iter().all(|pod| pod.name().starts_with("agent-") || !is_linked(pod)));
     let mut writes = scene.audit();
-    writes.retain(|it| it.is_our_write() && it.namespace == scene.namespace && it.resource != "events");
+    writes.retain(|call| call.is_our_write() && call.namespace == scene.namespace && call.resource != "events");
     assert!(!writes.is_empty() && writes.iter().all(|write| write.name.starts_with("agent")), "{writes:?}");
 }
 

@@ -12,7 +12,7 @@ use testbed::{
 use crate::{assert_has, owners, shared};
 
 fn patches_of(scene: &Scene, pod: &str) -> usize {
-    scene.audit().iter().filter(|it| it.is_our_write() && it.resource == "pods" && it.name == pod).count()
+    scene.audit().iter().filter(|call| call.is_our_write() && call.resource == "pods" && call.name == pod).count()
 }
 
 #[test]

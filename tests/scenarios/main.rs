@@ -111,7 +111,7 @@ fn may(scene: &Scene, permission: &str) -> bool {
 fn webhooks(scene: &Scene) -> Vec<String> {
     let configurations = [testbed::WEBHOOK, testbed::VALIDATING_WEBHOOK, testbed::GUARD_WEBHOOK]
         .map(|path| scene.admin.fetch(path).body);
-    let all = configurations.iter().flat_map(|it| it["webhooks"].items());
+    let all = configurations.iter().flat_map(|configuration| configuration["webhooks"].items());
     all.map(|webhook| webhook["name"].text().trim_end_matches(".daemonset-scale.io").into()).collect()
 }
 
@@ -158,8 +158,11 @@ fn has_mark(scene: &Scene, budget: &str) -> bool {
 
 /// The codes that the garbage collector got for this scene's "agent". A shared cluster's log has earlier scenes too.
 fn collector_lookups(scene: &Scene) -> Vec<i64> {
-    let by_collector = scene.audit().into_iter().filter(|it| it.user.ends_with("garbage-collector"));
-    by_collector.filter(|it| it.namespace == scene.namespace && it.name == "agent").map(|it| it.code).collect()
+    let by_collector = scene.audit().into_iter().filter(|call| call.user.ends_with("garbage-collector"));
+    by_collector
+        .filter(|call| call.namespace == scene.namespace && call.name == "agent")
+        .map(|call| call.code)
+        .collect()
 }
 
 /// The lines of a table, with single spaces between the cells.

@@ -23,7 +23,7 @@ fn dashboard_queries() -> Vec<String> {
         .items()
         .iter()
         .flat_map(|panel| panel["targets"].items())
-        .map(|it| it["expr"].text().into())
+        .map(|target| target["expr"].text().into())
         .collect()
 }
 
@@ -142,7 +142,7 @@ fn metrics_are_bounded_and_logs_hold_no_secret() {
 
     let log = scene.log(leader.name());
     assert!(
-        log.lines().all(|line| serde_json::from_str::<Value>(line).is_ok_and(|it| it["level"].is_string())),
+        log.lines().all(|line| serde_json::from_str::<Value>(line).is_ok_and(|entry| entry["level"].is_string())),
         "{log}"
     );
     assert_has(&log, "refused a request");

@@ -31,7 +31,7 @@ fn both_versions_are_taken_up_and_describe_real_answers() {
     scene.install("manifests");
     let after = wait_for("our paths in v2", || {
         Some(scene.admin.get("/openapi/v2"))
-            .filter(|it| it["paths"].get(format!("{API}/daemonsets")).is_some())
+            .filter(|document| document["paths"].get(format!("{API}/daemonsets")).is_some())
             .ok_or("none")
     });
     let definitions = after["definitions"].as_object().unwrap().clone().into_iter();

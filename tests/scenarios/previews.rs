@@ -39,7 +39,7 @@ fn budgets_are_chosen_by_name_or_label_and_printed_as_kubectl_would() {
         check(&scene, &format!("{flags} -o json")).json()["budgets"]
             .items()
             .iter()
-            .map(|it| it["name"].clone())
+            .map(|budget| budget["name"].clone())
             .collect::<Vec<_>>()
     };
     assert_eq!([names("agent"), names("pdb/nfd"), names("-l team=nodes")], [["agent"], ["nfd"], ["nfd"]]);

@@ -90,11 +90,17 @@ fn a_providers_namespace_selector_causes_no_conflict_and_no_refusal() {
     scene.admin.delete("/api/v1/namespaces/daemonset-scale/secrets/daemonset-scale-tls");
     eventually("a new bundle everywhere", true, || {
         let wanted = scene.admin.get(testbed::API_SERVICE)["spec"]["caBundle"].take();
-        let has_it =
-            |path| scene.admin.get(path)["webhooks"].items().iter().all(|it| it["clientConfig"]["caBundle"] == wanted);
+        let has_it = |path| {
+            scene.admin.get(path)["webhooks"]
+                .items()
+                .iter()
+                .all(|webhook| webhook["clientConfig"]["caBundle"] == wanted)
+        };
         scene.ca_bundle() != bundle && has_it(WEBHOOK) && has_it(VALIDATING_WEBHOOK)
     });
-    places.iter().for_each(|(path, field)| assert_eq!(scene.admin.get(path).pointer(field), Some(&selector), "{path}"));
+    for (path, field) in places.iter() {
+        assert_eq!(scene.admin.get(path).pointer(field), Some(&selector), "{path}");
+    }
     scene.budgeted_agent(2);
 }
 

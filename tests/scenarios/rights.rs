@@ -26,8 +26,10 @@ fn granted(scene: &Scene) -> BTreeSet<String> {
     // That one is for our users.
     for rule in roles.iter().filter(|role| role.name() != "daemonset-scale:view").flat_map(|role| role["rules"].items())
     {
-        for (verb, resource) in
-            rule["verbs"].items().iter().flat_map(|verb| rule["resources"].items().iter().map(move |it| (verb, it)))
+        for (verb, resource) in rule["verbs"]
+            .items()
+            .iter()
+            .flat_map(|verb| rule["resources"].items().iter().map(move |resource| (verb, resource)))
         {
             rights.insert(format!("{} {}", verb.text(), resource.text()));
         }
@@ -38,7 +40,7 @@ fn granted(scene: &Scene) -> BTreeSet<String> {
 
 fn unused(scene: &Scene) -> Vec<String> {
     let mut rights = granted(scene);
-    for call in scene.audit().iter().filter(|it| it.user == OUR_ACCOUNT && it.code != 403) {
+    for call in scene.audit().iter().filter(|call| call.user == OUR_ACCOUNT && call.code != 403) {
         rights.remove(&format!(
             "{} {}",
             call.verb,
@@ -58,7 +60,9 @@ fn exercise(scene: &Scene) {
     scene.create("statefulsets", &workload("store"));
     scene.budget("all", json!({"maxUnavailable": 1, "selector": {}}));
     scene.await_numbers("all", [4, 4, 3, 1]);
-    (0..8).for_each(|at| drop(scene.create("deployments", &workload(&format!("more-{at}")))));
+    for at in 0..8 {
+        scene.create("deployments", &workload(&format!("more-{at}")));
+    }
     scene.await_numbers("all", [12, 12, 11, 1]);
 
     annotate("daemonsets/agent", "daemonset-scale.io/min-replicas", "many");

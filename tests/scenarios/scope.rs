@@ -13,7 +13,7 @@ fn outside_the_scope_we_link_nudge_and_complete_nothing() {
     let original = link_and_mark(&scene);
     for right in ["patch pods", "patch pdb"] {
         assert_eq!(
-            [&**name, "default", "other"].map(|it| may(&scene, &format!("{right} -n {it}"))),
+            [&**name, "default", "other"].map(|namespace| may(&scene, &format!("{right} -n {namespace}"))),
             [true, false, false]
         );
     }

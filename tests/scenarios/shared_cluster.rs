@@ -47,7 +47,9 @@ fn failing_pdbs_of_other_workloads_never_reach_us() {
         widget(&scene, name, name, json!({}));
         scene.budget(name, json!({"maxUnavailable": 1}));
     }
-    names.iter().for_each(|name| assert_has(&scene.await_failure(name), "replicas"));
+    for name in names.iter() {
+        assert_has(&scene.await_failure(name), "replicas");
+    }
     assert_eq!(calls(&scene), before);
 
     // One that borrows our annotation gets here, and is turned away without a wait.
@@ -91,7 +93,9 @@ fn a_tenants_pdbs_that_cannot_be_completed_get_a_bounded_share_of_the_worker() {
     assert!((1.0..20.0).contains(&(timed_out() - long_before)), "{} calls waited in full", timed_out() - long_before);
 
     replica.tap().inject(Fault::None);
-    (0..60).for_each(|at| scene.await_numbers(&format!("b{at}"), [2, 2, 1, 1]));
+    for at in 0..60 {
+        scene.await_numbers(&format!("b{at}"), [2, 2, 1, 1]);
+    }
 }
 
 fn assert_follows_under_a_policy(scene: &Scene) {
@@ -142,9 +146,11 @@ fn an_unlinked_pdb_follows_the_count_under_a_policy_that_refuses_the_nudge() {
 fn a_pdb_with_a_hundred_deployments_settles_and_one_past_the_limit_names_it() {
     let scene = with_widgets(2);
     scene.daemonset("agent", 2, json!({}));
-    (0..100).for_each(|at| drop(scene.create("deployments", &workload(&format!("web-{at}")))));
+    for at in 0..100 {
+        scene.create("deployments", &workload(&format!("web-{at}")));
+    }
     eventually("healthy pods", 102, || {
-        scene.admin.list(&scene.path("pods")).iter().filter(|it| testbed::objects::is_healthy(it)).count()
+        scene.admin.list(&scene.path("pods")).iter().filter(|pod| testbed::objects::is_healthy(pod)).count()
     });
     scene.budget("all", json!({"maxUnavailable": 1, "selector": {}}));
     scene.await_numbers("all", [102, 102, 101, 1]);
@@ -162,7 +168,9 @@ fn a_pdb_with_a_hundred_deployments_settles_and_one_past_the_limit_names_it() {
     }
     assert_never_failed(&states);
 
-    (0..33).for_each(|at| widget(&scene, &format!("w{at}"), "widget", json!({"replicas": 1})));
+    for at in 0..33 {
+        widget(&scene, &format!("w{at}"), "widget", json!({"replicas": 1}));
+    }
     eventually("the failure", true, || scene.await_failure("all").contains("of which 32 may be custom resources"));
     assert!(codes(&check(&scene, "-o json").json(), "/all").contains(&"TooManyOwners"));
 }

@@ -74,12 +74,14 @@ fn a_burst_of_pdbs_costs_a_few_lists() {
     scene.daemonset("agent", 2, json!({}));
     // However slowly they are made, they reach the replicas as one burst.
     scene.inject(Fault::LagWatches("/poddisruptionbudgets"));
-    (0..100).for_each(|at| scene.budget(&format!("other-{at}"), json!({"maxUnavailable": 1})));
+    for at in 0..100 {
+        scene.budget(&format!("other-{at}"), json!({"maxUnavailable": 1}));
+    }
     scene.budget("agent", json!({"maxUnavailable": 1}));
     scene.inject(Fault::None);
     scene.await_agent(2);
     let is_list =
-        |it: &&testbed::Audited| it.user == OUR_ACCOUNT && it.verb == "list" && it.namespace == scene.namespace;
+        |call: &&testbed::Audited| call.user == OUR_ACCOUNT && call.verb == "list" && call.namespace == scene.namespace;
     let lists = scene.audit().iter().filter(is_list).count();
     assert!((2..=4).contains(&lists), "{lists} lists, and not one or two for each replica");
 }

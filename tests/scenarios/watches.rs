@@ -113,7 +113,7 @@ fn a_proxy_that_keeps_cutting_watches_causes_no_list_and_stops_no_work() {
     let scene = own(3);
     scene.budgeted_agent(3);
     // A list for one name only asks for the current version.
-    let is_list = |it: &&Audited| it.user == testbed::OUR_ACCOUNT && it.verb == "list" && it.name.is_empty();
+    let is_list = |call: &&Audited| call.user == testbed::OUR_ACCOUNT && call.verb == "list" && call.name.is_empty();
     let lists = || scene.audit().iter().filter(is_list).count();
     let before = (lists(), scene.metric("watch_lists_total"));
     scene.inject(Fault::CutWatchesAfter(3));

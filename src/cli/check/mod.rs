@@ -15,8 +15,8 @@ use super::{
         cluster, files,
         findings::{self, Finding},
         guard::GuardReport,
-        install::Health,
         inventory::{Inventory, is_linked},
+        observed::Health,
     },
     output,
 };
@@ -93,8 +93,11 @@ pub async fn run(options: Options, global: &Global) -> Result<ExitCode> {
 
 async fn check_cluster(options: &Options, global: &Global) -> Result<ExitCode> {
     let (client, _) = global.connection.open().await?;
-    let namespace =
-        Some(global.namespace.as_deref().unwrap_or(client.default_namespace())).filter(|_| !options.all_namespaces);
+    let namespace = if options.all_namespaces {
+        None
+    } else {
+        Some(global.namespace.as_deref().unwrap_or(client.default_namespace()))
+    };
     cluster::ensure_namespace_exists(&client, namespace).await?;
     let labelled = match &options.selector {
         Some(selector) => {
@@ -178,7 +181,10 @@ impl Options {
         is_chosen: impl Fn(&Pdb) -> bool,
     ) -> Vec<Finding> {
         found.extend(
-            analyses.iter().filter(|it| !(self.ignore_left_out && it.is_left_out())).flat_map(findings::of_pdb),
+            analyses
+                .iter()
+                .filter(|analysis| !(self.ignore_left_out && analysis.is_left_out()))
+                .flat_map(findings::of_pdb),
         );
         let chosen = inventory.pdbs.iter().flatten().filter(|pdb| is_chosen(pdb));
         found.extend(chosen.filter_map(|pdb| findings::selects_nothing(pdb, inventory, !self.names.is_empty())));
@@ -201,13 +207,13 @@ impl Options {
 async fn left_linked(client: &Client, inventory: &Inventory, namespace: Option<&str>) -> Option<Vec<String>> {
     let name = |pod: &Meta| format!("{}/{}", pod.namespace, pod.name);
     let linked = inventory.pods.as_ref().map(|_| inventory.all_pods().filter(|pod| is_linked(pod)));
-    if inventory.install().api_service != Health::Absent {
-        let rules = inventory
-            .source
-            .installed_rules()
-            .filter(|_| inventory.pdbs.is_some() && inventory.daemonsets.is_some())?;
+    if inventory.observed().api_service != Health::Absent {
+        if inventory.pdbs.is_none() || inventory.daemonsets.is_none() {
+            return None;
+        }
+        let install = inventory.source.installed()?;
         return Some(
-            linked?.filter(|pod| !inventory.should_be_linked(&rules, pod)).map(|pod| name(&pod.metadata)).collect(),
+            linked?.filter(|pod| !inventory.should_be_linked(&install, pod)).map(|pod| name(&pod.metadata)).collect(),
         );
     }
     let has_link = |pod: &Partial<Pod>| owner_references::is_linked(&pod.metadata.owner_references);

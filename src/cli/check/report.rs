@@ -9,11 +9,11 @@ use crate::{
         analysis::{PdbAnalysis, State},
         findings::{Finding, Severity},
         guard::GuardReport,
-        install::Health,
         inventory::{Inventory, is_linked},
+        observed::Health,
     },
     k8s::objects::Limit,
-    pdb::{numbers::Numbers, rules::Mode},
+    pdb::{install::Mode, numbers::Numbers},
 };
 
 #[derive(Serialize)]
@@ -113,18 +113,18 @@ impl Report {
         findings: Vec<Finding>,
         pods_left_linked: Option<usize>,
     ) -> Self {
-        let rules = &inventory.rules;
+        let install = &inventory.install;
         let install = InstallReport {
-            api_service: inventory.install().api_service,
-            webhook: inventory.install().fallback_webhook,
-            eviction_check: inventory.install().eviction_webhook,
-            webhook_only: inventory.install().is_webhook_only,
-            certificate_expiry: inventory.install().expiry.map(Time),
+            api_service: inventory.observed().api_service,
+            webhook: inventory.observed().fallback_webhook,
+            eviction_check: inventory.observed().eviction_webhook,
+            webhook_only: inventory.observed().is_webhook_only,
+            certificate_expiry: inventory.observed().expiry.map(Time),
             flags_known: !inventory.source.are_flags_unknown(),
-            link: rules.link,
-            guard_drains: rules.guard_drains,
-            include_namespaces: rules.scope.include.clone().unwrap_or_default(),
-            exclude_namespaces: rules.scope.exclude.clone(),
+            link: install.link,
+            guard_drains: install.guard_drains,
+            include_namespaces: install.scope.include.clone().unwrap_or_default(),
+            exclude_namespaces: install.scope.exclude.clone(),
             pods_left_linked,
         };
         Self {
@@ -166,9 +166,9 @@ impl BudgetSpec {
 impl BudgetReport {
     fn of(analysis: &PdbAnalysis) -> Self {
         let PdbAnalysis { inventory, pods, .. } = analysis;
-        let rules = &inventory.rules;
+        let install = &inventory.install;
         let sees_pods = inventory.pods.is_some();
-        let to_link = || pods.iter().filter(|pod| inventory.should_be_linked(rules, pod)).count();
+        let to_link = || pods.iter().filter(|pod| inventory.should_be_linked(install, pod)).count();
         Self {
             spec: BudgetSpec::of(analysis),
             state: analysis.state(),

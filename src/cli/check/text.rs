@@ -6,7 +6,7 @@ use crate::{
         inspect::{
             analysis::limit_text,
             findings::{self, Finding},
-            install::Health,
+            observed::Health,
         },
         output::{Colour, Page},
     },
@@ -44,8 +44,8 @@ pub fn write(report: &Report, page: &mut Page) {
 
 pub fn write_for_files(report: &FilesReport, page: &mut Page) {
     let heading = SPEC_COLUMNS.into_iter().chain(["NEEDS-DAEMONSET-SCALE"]).map(String::from).collect();
-    let row = |it: &BudgetSpec| {
-        spec_cells(it).into_iter().chain([if it.needs_scale { "yes" } else { "no" }.into()]).collect()
+    let row = |budget: &BudgetSpec| {
+        spec_cells(budget).into_iter().chain([if budget.needs_scale { "yes" } else { "no" }.into()]).collect()
     };
     if report.budgets.is_empty() {
         page.line("No budget selects DaemonSet pods.");
@@ -99,12 +99,12 @@ fn row(budget: &BudgetReport) -> Vec<String> {
     let unknown = || "<unknown>".to_owned();
     let cells = [
         format!("{:?}", budget.state),
-        number(|it| it.expected_pods),
-        number(|it| it.current_healthy),
-        number(|it| it.desired_healthy),
-        number(|it| it.disruptions_allowed),
+        number(|numbers| numbers.expected_pods),
+        number(|numbers| numbers.current_healthy),
+        number(|numbers| numbers.desired_healthy),
+        number(|numbers| numbers.disruptions_allowed),
         budget.pods_linked.map_or_else(unknown, |linked| change(linked, budget.pods_to_link)),
-        budget.accounting.as_ref().map_or_else(unknown, |it| it.limit_allows.to_string()),
+        budget.accounting.as_ref().map_or_else(unknown, |accounting| accounting.limit_allows.to_string()),
         if budget.uses_fallback { "fallback" } else { "controller" }.into(),
     ];
     spec_cells(&budget.spec).into_iter().chain(cells).collect()

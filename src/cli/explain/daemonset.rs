@@ -120,9 +120,11 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
     let daemonset = daemonset.with_context(absent)?;
 
     let mut inventory = cluster::read(&client, &[Some(namespace)], supposed).await;
-    let is_its = |analysis: &PdbAnalysis| analysis.daemonset_names().iter().any(|it| it == name);
-    let pdbs: Vec<_> =
-        PdbAnalysis::all(&inventory, |_| true).filter(is_its).map(|it| it.pdb.metadata.uid.clone()).collect();
+    let is_its = |analysis: &PdbAnalysis| analysis.daemonset_names().iter().any(|owner| owner == name);
+    let pdbs: Vec<_> = PdbAnalysis::all(&inventory, |_| true)
+        .filter(is_its)
+        .map(|analysis| analysis.pdb.metadata.uid.clone())
+        .collect();
     let is_chosen = |pdb: &Pdb| pdbs.contains(&pdb.metadata.uid);
     cluster::read_details(&client, &mut inventory, is_chosen).await;
     cluster::dry_run_links(&client, &mut inventory, is_chosen).await;
@@ -142,7 +144,7 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
         nodes: inventory.nodes.as_ref().map(|nodes| Nodes::of(nodes, &daemonset)),
         pods: pods.as_ref().map(|pods| Pods::of(pods, &daemonset, &inventory)),
         budgets: inventory.pdbs.as_ref().map(|_| analyses.iter().map(BudgetReport::of).collect()),
-        evictions: pods.as_ref().filter(|_| inventory.pdbs.is_some()).map(|pods| evictions(pods, &inventory)),
+        evictions: inventory.pdbs.as_ref().and(pods.as_ref()).map(|pods| evictions(pods, &inventory)),
         findings,
         unseen: inventory.unseen.notes.clone(),
     })
@@ -215,8 +217,9 @@ impl Pods {
             let is_unhealthy = |pdb: &&Pdb| accounting::why_unhealthy(pod, pdb, inventory).is_some();
             pod.is_ready() && (pod.is_terminating() || inventory.pdbs_of(pod).iter().any(is_unhealthy))
         };
-        let names =
-            |chosen: &dyn Fn(&Pod) -> bool| pods.iter().filter(|pod| chosen(pod)).map(|it| it.name().into()).collect();
+        let names = |chosen: &dyn Fn(&Pod) -> bool| {
+            pods.iter().filter(|pod| chosen(pod)).map(|pod| pod.name().into()).collect()
+        };
         let place = |pod: &&Pod| {
             let node = inventory.node(pod)?;
             let taints: Vec<_> = node.hard_taints().map(ToString::to_string).collect();
@@ -228,7 +231,7 @@ impl Pods {
                 misscheduled: !comes_back,
                 comes_back,
             };
-            Some(placed).filter(|it| it.misscheduled || !it.taints.is_empty())
+            Some(placed).filter(|placed| placed.misscheduled || !placed.taints.is_empty())
         };
         Self {
             total: pods.len(),

@@ -79,9 +79,15 @@ fn pods(pods: &Pods, page: &mut Page) {
     }
     if !placed.is_empty() {
         let yes_no = |yes| if yes { "yes" } else { "no" }.to_owned();
-        let row = |it: &Placed| {
-            let taints = if it.taints.is_empty() { "<none>".into() } else { it.taints.join(",") };
-            vec![it.pod.clone(), it.node.clone(), yes_no(it.misscheduled), yes_no(it.comes_back), taints]
+        let row = |placed: &Placed| {
+            let taints = if placed.taints.is_empty() { "<none>".into() } else { placed.taints.join(",") };
+            vec![
+                placed.pod.clone(),
+                placed.node.clone(),
+                yes_no(placed.misscheduled),
+                yes_no(placed.comes_back),
+                taints,
+            ]
         };
         let heading = ["POD", "NODE", "MISSCHEDULED", "COMES BACK IF EVICTED", "TAINTS"].map(String::from).to_vec();
         page.table(
@@ -123,7 +129,7 @@ pub fn evictions(evictions: &[Eviction], page: &mut Page) {
 /// So that it can be pasted.
 fn as_yaml(toleration: &Toleration) -> String {
     let [key, operator, effect] =
-        [&toleration.key, &toleration.operator, &toleration.effect].map(|it| it.as_deref().unwrap_or_default());
+        [&toleration.key, &toleration.operator, &toleration.effect].map(|field| field.as_deref().unwrap_or_default());
     let value = toleration.value.as_ref().map(|value| format!(" value: {value:?},")).unwrap_or_default();
     format!("{{key: {key:?}, operator: {operator},{value} effect: {effect}}}")
 }

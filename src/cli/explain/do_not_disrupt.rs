@@ -1,6 +1,8 @@
 //! Karpenter's `karpenter.sh/do-not-disrupt` on a pod: "true", or a duration from the pod's start.
 
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
 
 use crate::k8s::objects::Pod;
 
@@ -12,39 +14,21 @@ pub enum Protection {
 
 /// `None` if the pod is not protected now. Karpenter ignores a value that it cannot read.
 pub fn protection(pod: &Pod, now: Timestamp) -> Option<Protection> {
-    let value =
-        pod.metadata.annotations.do_not_disrupt.as_deref().filter(|_| !pod.is_finished() && !pod.is_terminating())?;
+    if pod.is_finished() || pod.is_terminating() {
+        return None;
+    }
+    let value = pod.metadata.annotations.do_not_disrupt.as_deref()?;
     if value == "true" {
         return Some(Protection::Lasting);
     }
-    let duration = go_duration(value).filter(SignedDuration::is_positive)?;
+    let duration: kube::core::Duration = value.parse().ok()?;
+    if duration.is_negative() || duration == Duration::ZERO {
+        return None;
+    }
     match pod.start_time() {
-        Some(start) => start.checked_add(duration).ok().filter(|end| *end > now).map(Protection::Until),
+        Some(start) => start.checked_add(Duration::from(duration)).ok().filter(|end| *end > now).map(Protection::Until),
         None => Some(Protection::Lasting),
     }
-}
-
-/// As in "1.5h" or "1h30m". Go knows no days and no spaces, unlike the parsers at hand.
-fn go_duration(text: &str) -> Option<SignedDuration> {
-    let is_number = |letter: char| letter.is_ascii_digit() || letter == '.';
-    let mut rest = text.strip_prefix('+').unwrap_or(text);
-    let mut seconds = 0.0;
-    while !rest.is_empty() {
-        let (number, after) = rest.split_at_checked(rest.find(|letter| !is_number(letter))?)?;
-        let (unit, after) = after.split_at_checked(after.find(is_number).unwrap_or(after.len()))?;
-        let unit = match unit {
-            "ns" => 1e-9,
-            "us" | "µs" | "μs" => 1e-6,
-            "ms" => 1e-3,
-            "s" => 1.0,
-            "m" => 60.0,
-            "h" => 3600.0,
-            _ => return None,
-        };
-        seconds += number.parse::<f64>().ok()? * unit;
-        rest = after;
-    }
-    SignedDuration::try_from_secs_f64(seconds).ok()
 }
 
 #[test]
@@ -54,7 +38,7 @@ fn it_lasts_from_the_pods_start() {
         let pod = serde_json::json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": value}}, "status": {"startTime": start}});
         protection(&serde_json::from_value(pod).unwrap(), now)
     };
-    let (later, end) = (start + SignedDuration::from_hours(1), start + SignedDuration::from_mins(90));
+    let (later, end) = (start + Duration::from_hours(1), start + Duration::from_mins(90));
     assert_eq!(
         ["1.5h", "1h30m"].map(|value| of(value, Some(start), later)),
         [(); 2].map(|()| Some(Protection::Until(end)))

@@ -14,8 +14,8 @@ use crate::{
             cluster,
             findings::{self, Finding},
             guard::NodeGuard,
-            install::Health,
             inventory::{Inventory, daemonset_of, is_linked},
+            observed::Health,
         },
         output::{self, Colour, Page},
     },
@@ -123,11 +123,15 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<Option<
         });
     }
 
-    let mut guard = NodeGuard::of(&node, &inventory, &analyses);
+    let mut guard = NodeGuard::of(&node, &pods, &inventory, &analyses);
     let mut unseen = inventory.unseen.notes.clone();
     if let Some(namespace) = namespace {
         unseen.push(format!("the pods outside namespace {namespace}, because of --namespace"));
-        guard.iter_mut().filter(|it| it.drain_waits == Some(false)).for_each(NodeGuard::doubt);
+        if let Some(guard) = &mut guard
+            && guard.drain_waits == Some(false)
+        {
+            guard.doubt();
+        }
     }
     let do_not_disrupt = node.metadata.annotations.do_not_disrupt.as_deref() == Some("true");
     let drain_waits = guard.as_ref().map_or(Some(false), |guard| guard.drain_waits);
@@ -163,15 +167,15 @@ async fn drain(client: &Client, pod: &Pod, node: &Node, inventory: &Inventory) -
     if !is_linked(pod) {
         return Action::Skips.because("it is an ordinary DaemonSet pod");
     }
-    let install = inventory.install();
+    let observed = inventory.observed();
     let why_linked = if inventory.source.are_flags_unknown() {
         return Action::Unknown
             .because("it is linked, and whether a cordon unlinks it depends on flags that you cannot read");
     } else if node.spec.unschedulable {
         "it is still linked on this cordoned node".into()
-    } else if install.api_service != Health::Healthy || install.is_down {
+    } else if observed.api_service != Health::Healthy || observed.is_down {
         "it is linked, and the server that would unlink it is down".into()
-    } else if matches!(install.cordon_webhook, Health::Absent | Health::Broken) {
+    } else if matches!(observed.cordon_webhook, Health::Absent | Health::Broken) {
         "it is linked, and the cordon webhook is not working".into()
     } else if let Some(refusal) = cluster::dry_run(client, &pod.metadata, OwnerPatch::unlinking).await {
         format!("admission refuses to unlink it ({refusal})")
@@ -193,7 +197,7 @@ fn karpenter(pod: &Pod, inventory: &Inventory) -> Outcome {
     if let Some(protection) = do_not_disrupt::protection(pod, inventory.now) {
         let until = if let Protection::Until(end) = protection { format!(" until {end:.0}") } else { String::new() };
         return Action::Blocked
-            .because(format!("karpenter.sh/do-not-disrupt on it rules out consolidation and drift{until}"));
+            .because(format!("karpenter.sh/do-not-disrupt on it install out consolidation and drift{until}"));
     }
     if is_static(pod) {
         return Action::Skips.because("it is a static pod");
@@ -234,7 +238,7 @@ fn write(report: &Report, page: &mut Page) {
         None => "  Whether it can go now cannot be told from what was seen.",
     });
     if report.do_not_disrupt {
-        page.line("  The node's karpenter.sh/do-not-disrupt annotation rules out consolidation and drift.");
+        page.line("  The node's karpenter.sh/do-not-disrupt annotation install out consolidation and drift.");
     }
 
     for pod in report.pods.iter().chain(&report.other_pods) {
@@ -250,7 +254,9 @@ fn write(report: &Report, page: &mut Page) {
             page.labelled(colour, &format!("  {who} {does}"), &format!(": {reason}."));
         }
     }
-    report.guard.iter().for_each(|guard| guard.write(page));
+    if let Some(guard) = &report.guard {
+        guard.write(page);
+    }
     findings::write(&report.findings, page);
     page.unseen(&report.unseen);
 }

@@ -49,12 +49,12 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
     let pdb =
         pdb.with_context(|| format!("there is no PDB {name} in namespace {namespace}; see kubectl get pdb -A"))?;
 
-    let is_chosen = |it: &Pdb| it.metadata.name == name;
+    let is_chosen = |other: &Pdb| other.metadata.name == name;
     let mut inventory = cluster::read(&client, &[Some(namespace)], supposed).await;
     cluster::read_details(&client, &mut inventory, is_chosen).await;
     cluster::dry_run_links(&client, &mut inventory, is_chosen).await;
 
-    let listed = inventory.pdbs.iter().flatten().find(|it| is_chosen(it));
+    let listed = inventory.pdbs.iter().flatten().find(|listed| is_chosen(listed));
     let analysis = PdbAnalysis::of_any(listed.unwrap_or(&pdb), &inventory);
     let daemon_sets = analysis.daemonset_names();
     let mut findings = Vec::from_iter(findings::selects_nothing(analysis.pdb, &inventory, true));
@@ -65,7 +65,7 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
         namespace: namespace.into(),
         budget: BudgetReport::of(&analysis),
         state: analysis.state(),
-        guarded: analysis.ask(&inventory.rules, |coverage| coverage.is_guarded()),
+        guarded: analysis.ask(&inventory.install, |coverage| coverage.is_guarded()),
         daemon_sets,
         evictions: inventory.pods.as_ref().map(|_| daemonset::evictions(&analysis.pods, &inventory)),
         findings,
@@ -85,7 +85,9 @@ pub fn write(report: &Report, page: &mut Page) {
             format!("  It selects pods of DaemonSet {}. Drains do not wait for it.", some_of(&report.daemon_sets))
         }
     });
-    if let Some(failure) = report.budget.sync_failure.as_ref().filter(|_| report.daemon_sets.is_empty()) {
+    if report.daemon_sets.is_empty()
+        && let Some(failure) = &report.budget.sync_failure
+    {
         page.line(&format!("  The disruption controller says: {failure}."));
     }
 

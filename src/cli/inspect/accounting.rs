@@ -113,7 +113,7 @@ impl Accounting {
     pub fn of(analysis: &PdbAnalysis) -> Option<Self> {
         let inventory = analysis.inventory;
         let limit = analysis.with_scale.and(analysis.pdb.limit())?;
-        analysis.ask(&inventory.rules, |coverage| {
+        analysis.ask(&inventory.install, |coverage| {
             let count = coverage.count(&inventory.workloads, Purpose::Status, inventory.now).ok()?;
             let mut ledger = Ledger::default();
             let pods = HashMap::from_iter(analysis.pods.iter().map(|pod| (pod.name(), *pod)));
@@ -244,18 +244,18 @@ mod tests {
 
     use super::*;
     use crate::{
-        cli::inspect::{findings, install::Install, source::Source},
+        cli::inspect::{findings, observed::Observed, source::Source},
         server::flags::Flags,
     };
 
     fn scene(rng: &mut Rng) -> Inventory {
-        let mut inventory = Inventory::new(Source::Preview(Install::default(), Flags::default()));
+        let mut inventory = Inventory::new(Source::Preview(Observed::default(), Flags::default()));
         let taint = |key| json!([{"key": key, "effect": "NoSchedule"}]);
         let taints = [json!([]), json!([]), json!([]), taint("busy"), taint("node.kubernetes.io/unreachable")];
         let node = |at| json!({"metadata": {"name": format!("node-{at}")}, "spec": {"taints": rng.choice(&taints)}});
         let nodes: Vec<Node> = from_value((0..6).map(node).collect()).unwrap();
-        inventory.nodes =
-            (rng.u8(..4) > 0).then(|| nodes.into_iter().map(|it| (it.metadata.name.clone(), it.into())).collect());
+        inventory.nodes = (rng.u8(..4) > 0)
+            .then(|| nodes.into_iter().map(|node| (node.metadata.name.clone(), node.into())).collect());
         let mut pods = Vec::new();
         for name in ["a", "b"] {
             let status = json!({"desiredNumberScheduled": rng.u8(1..7), "numberMisscheduled": rng.u8(..3)});
@@ -307,7 +307,10 @@ mod tests {
             }
             let findings = findings::of_pdb(&analysis);
             for entry in causes {
-                assert!(findings.iter().any(|it| it.pods == entry.pods && it.nodes == entry.nodes), "seed {seed}");
+                assert!(
+                    findings.iter().any(|finding| finding.pods == entry.pods && finding.nodes == entry.nodes),
+                    "seed {seed}"
+                );
                 seen.insert(entry.cause);
             }
         }

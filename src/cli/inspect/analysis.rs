@@ -6,17 +6,17 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::Serialize;
 
 use super::{
-    install::Health,
     inventory::{Inventory, Under, daemonset_of, is_linked},
+    observed::Health,
 };
 use crate::{
     k8s::objects::{DaemonSet, Limit, OwnerReference, Pdb, Pod},
     pdb::{
         count::Purpose,
         coverage::{Coverage, count},
+        install::Install,
         numbers::{Numbers, scaled},
         owner_references,
-        rules::Rules,
         sync_failure::NoScale,
     },
     text::counted,
@@ -61,7 +61,7 @@ impl<'a> PdbAnalysis<'a> {
 
     pub fn of(pdb: &'a Pdb, inventory: &'a Inventory) -> Option<Self> {
         Some(Self::of_any(pdb, inventory))
-            .filter(|it| !it.daemonsets.is_empty() || it.daemonset_pods().next().is_some())
+            .filter(|analysis| !analysis.daemonsets.is_empty() || analysis.daemonset_pods().next().is_some())
     }
 
     pub fn of_any(pdb: &'a Pdb, inventory: &'a Inventory) -> Self {
@@ -69,27 +69,29 @@ impl<'a> PdbAnalysis<'a> {
         let pods: Vec<&Pod> =
             inventory.pods_in(namespace).iter().filter(|pod| pdb.selects(&pod.metadata.labels)).collect();
         let all = inventory.daemonsets.iter().flat_map(BTreeMap::values);
-        let by_template = all.filter(|it| it.metadata.namespace == *namespace && pdb.selects(it.pod_labels()));
+        let by_template =
+            all.filter(|daemonset| daemonset.metadata.namespace == *namespace && pdb.selects(daemonset.pod_labels()));
         let by_pod = pods.iter().filter_map(|pod| inventory.daemonset(pod));
-        let by_name: BTreeMap<_, _> = by_template.chain(by_pod).map(|it| (&it.metadata.name, it)).collect();
+        let by_name: BTreeMap<_, _> =
+            by_template.chain(by_pod).map(|daemonset| (&daemonset.metadata.name, daemonset)).collect();
         let others = others(&pods, inventory);
         let daemonsets = by_name.into_values().collect();
         let mut analysis = Self { inventory, pdb, pods, daemonsets, others, is_served: true, with_scale: None };
         analysis.is_served = if inventory.source.are_flags_unknown() {
             pdb.status.sync_failure().is_none()
         } else {
-            analysis.is_served_under(&inventory.rules)
+            analysis.is_served_under(&inventory.install)
         };
         let is_computable = analysis.is_served && inventory.pods.is_some() && !inventory.source.is_files();
         if is_computable {
-            analysis.with_scale = analysis.ask(&inventory.rules, |coverage| due_status(&coverage, inventory));
+            analysis.with_scale = analysis.ask(&inventory.install, |coverage| due_status(&coverage, inventory));
         }
         analysis
     }
 
     /// Asks the core that the server asks.
-    pub fn ask<T>(&self, rules: &Rules, question: impl FnOnce(Coverage) -> T) -> T {
-        question(Under(self.inventory, rules).coverage(self.pdb))
+    pub fn ask<T>(&self, install: &Install, question: impl FnOnce(Coverage) -> T) -> T {
+        question(Under(self.inventory, install).coverage(self.pdb))
     }
 
     pub fn subject(&self) -> String {
@@ -99,7 +101,7 @@ impl<'a> PdbAnalysis<'a> {
     pub fn daemonset_names(&self) -> Vec<String> {
         let by_pod = self.pods.iter().filter_map(|pod| Some(&daemonset_of(pod)?.name));
         let names: std::collections::BTreeSet<_> =
-            self.daemonsets.iter().map(|it| &it.metadata.name).chain(by_pod).collect();
+            self.daemonsets.iter().map(|daemonset| &daemonset.metadata.name).chain(by_pod).collect();
         names.into_iter().cloned().collect()
     }
 
@@ -107,8 +109,8 @@ impl<'a> PdbAnalysis<'a> {
         self.pods.iter().copied().filter(|pod| daemonset_of(pod).is_some())
     }
 
-    pub fn is_served_under(&self, rules: &Rules) -> bool {
-        !self.pdb.needs_scale() || rules.serves(self.pdb)
+    pub fn is_served_under(&self, install: &Install) -> bool {
+        !self.pdb.needs_scale() || install.serves(self.pdb)
     }
 
     /// By the server's scope.
@@ -121,8 +123,8 @@ impl<'a> PdbAnalysis<'a> {
         let is_computed = self.pdb.status.sync_failure().is_none() && self.pdb.is_observed();
         let has_unlinked_pods = self.daemonset_pods().any(|pod| !is_linked(pod));
         // A caller who may not read webhooks cannot see a webhook-only install.
-        let install = self.inventory.install();
-        (install.is_present() || install.fallback_webhook == Health::Unknown)
+        let observed = self.inventory.observed();
+        (observed.is_present() || observed.fallback_webhook == Health::Unknown)
             && self.pdb.needs_scale()
             && is_computed
             && has_unlinked_pods
@@ -173,8 +175,8 @@ fn others<'a>(pods: &[&'a Pod], inventory: &'a Inventory) -> BTreeMap<&'a str, O
     for pod in pods.iter().filter(|pod| daemonset_of(pod).is_none()) {
         let Some(controller) = owner_references::controller(&pod.metadata.owner_references) else { continue };
         let known = inventory.workloads.get(&controller.uid);
-        let workload = known.map_or(controller, |it| &it.reference);
-        let new = Other { workload, replicas: known.map(|it| &it.replicas), pods: Vec::new() };
+        let workload = known.map_or(controller, |known| &known.reference);
+        let new = Other { workload, replicas: known.map(|known| &known.replicas), pods: Vec::new() };
         others.entry(workload.uid.as_str()).or_insert(new).pods.push(*pod);
     }
     others

@@ -14,8 +14,8 @@ use k8s_openapi::{
 
 use super::{
     analysis::{PdbAnalysis, State},
-    install::{Health, Install},
     inventory::{GuardObjects, Inventory, daemonset_of, is_linked},
+    observed::{Health, Observed},
     probe,
     source::Source,
     unseen::Unseen,
@@ -55,22 +55,23 @@ pub async fn ensure_namespace_exists(client: &Client, namespace: Option<&str>) -
 /// Reads the objects of each namespace, where `None` stands for all. [`read_details`] follows.
 pub async fn read(client: &Client, namespaces: &[Option<&str>], supposed: Flags) -> Inventory {
     let mut unseen = Unseen::default();
-    let install = Install::read(client, &mut unseen).await;
-    let mut inventory = Inventory::new(Source::of_cluster(install, supposed));
+    let observed = Observed::read(client, &mut unseen).await;
+    let mut inventory = Inventory::new(Source::of_cluster(observed, supposed));
     inventory.unseen = unseen;
 
     let unseen = &mut inventory.unseen;
     inventory.pdbs = unseen.needed("budgets", list::<Pdb>(client, namespaces, |_| true).await);
     let daemonsets = unseen.needed("DaemonSets", list::<DaemonSet>(client, namespaces, |_| true).await);
-    inventory.daemonsets = daemonsets.map(|all| all.into_iter().map(|it| (it.metadata.uid.clone(), it)).collect());
+    inventory.daemonsets =
+        daemonsets.map(|all| all.into_iter().map(|daemonset| (daemonset.metadata.uid.clone(), daemonset)).collect());
     let pods = list(client, namespaces, |pod| daemonset_of(pod).is_some() || !inventory.pdbs_of(pod).is_empty()).await;
     if let Some(pods) = inventory.unseen.needed("pods", pods) {
         inventory.set_pods(pods);
     }
     let nodes = inventory.unseen.optional("nodes", list::<Node>(client, &[None], |_| true).await);
     inventory.nodes = nodes.map(|all| all.into_iter().map(|node| (node.metadata.name.clone(), node.into())).collect());
-    if inventory.source.installed_rules().is_some_and(|rules| rules.guard_drains)
-        && let Some(namespace) = &inventory.install().namespace
+    if inventory.source.installed().is_some_and(|install| install.guard_drains)
+        && let Some(namespace) = &inventory.observed().namespace
     {
         let objects = read_guard(client, namespace).await;
         inventory.guard = inventory.unseen.optional("the guard pods and reservations", objects);
@@ -140,8 +141,9 @@ pub async fn read_details(client: &Client, inventory: &mut Inventory, is_chosen:
         }
     }
 
-    let wrong = PdbAnalysis::all(inventory, is_chosen).filter(|it| it.is_served && it.state() != State::Synced);
-    for pdb in Vec::from_iter(wrong.map(|it| ObjectRef::from(&it.pdb.metadata))) {
+    let wrong = PdbAnalysis::all(inventory, is_chosen)
+        .filter(|analysis| analysis.is_served && analysis.state() != State::Synced);
+    for pdb in Vec::from_iter(wrong.map(|analysis| ObjectRef::from(&analysis.pdb.metadata))) {
         let what = format!("the Events of PDB {}/{}", pdb.namespace, pdb.name);
         let message = inventory.unseen.optional(&what, last_event(client, &pdb, "NudgeRefused").await).flatten();
         inventory.nudge_refusals.extend(message.map(|message| (pdb.uid, message)));
@@ -150,14 +152,16 @@ pub async fn read_details(client: &Client, inventory: &mut Inventory, is_chosen:
 
 /// Only a real read shows that the API works.
 pub async fn read_served_scale(client: &Client, inventory: &mut Inventory, daemonset: &ObjectRef) {
-    if inventory.install().api_service != Health::Healthy {
+    if inventory.observed().api_service != Health::Healthy {
         return;
     }
     let ObjectRef { namespace, name, .. } = daemonset;
     let path = Resource::path(names::API_VERSION, Some(namespace), &[names::RESOURCE, name, "scale"]);
     match client.read::<Scale>(&path).await {
         Err(error) if error.code.is_none_or(|code| code.is_server_error()) => {
-            inventory.source.install_mut().into_iter().for_each(|install| install.note_failure(&error));
+            if let Some(observed) = inventory.source.observed_mut() {
+                observed.note_failure(&error);
+            }
         }
         Err(error) if error.is(StatusCode::NOT_FOUND) => {}
         outcome => {
@@ -175,16 +179,18 @@ async fn last_event(client: &Client, about: &ObjectRef, reason: &str) -> Result<
 
 /// Tries the link on one pod of each DaemonSet that has or would get it, and the unlink on one that has it.
 pub async fn dry_run_links(client: &Client, inventory: &mut Inventory, is_chosen: impl Fn(&Pdb) -> bool) {
-    let rules = &inventory.rules;
+    let install = &inventory.install;
     let mut samples = HashMap::<String, &Pod>::new();
     let mut linked_samples = HashMap::<String, &Pod>::new();
     for pod in PdbAnalysis::all(inventory, is_chosen).flat_map(|analysis| analysis.pods) {
-        if let Some(owner) = daemonset_of(pod).filter(|_| !pod.is_terminating() && is_linked(pod)) {
+        let Some(owner) = daemonset_of(pod) else { continue };
+        if pod.is_terminating() {
+            continue;
+        }
+        if is_linked(pod) {
             linked_samples.insert(owner.uid.clone(), pod);
         }
-        if let Some(owner) =
-            daemonset_of(pod).filter(|_| !pod.is_terminating() && inventory.should_be_linked(rules, pod))
-        {
+        if inventory.should_be_linked(install, pod) {
             // A pod that is still unlinked is the likelier to be refused.
             let sample = samples.entry(owner.uid.clone()).or_insert(pod);
             if is_linked(sample) {

@@ -7,13 +7,13 @@ use serde::Serialize;
 
 use super::{
     analysis::PdbAnalysis,
-    install::Health,
     inventory::{GuardObjects, Inventory, Under},
+    observed::Health,
 };
 use crate::{
     cli::output::Page,
     guard::decision::{self, Decision},
-    k8s::objects::Node,
+    k8s::objects::{Node, Pod},
     pdb::{coverage::Coverage, reservations::Reservations},
     text::{counted, some_of},
 };
@@ -77,10 +77,10 @@ fn why_unguarded(node: &Node, objects: &GuardObjects) -> Option<String> {
 impl GuardReport {
     /// `None` if the guard is off.
     pub fn of(inventory: &Inventory, analyses: &[PdbAnalysis]) -> Option<Self> {
-        let under = Under(inventory, &inventory.rules);
+        let under = Under(inventory, &inventory.install);
         let guarded = coverages(&under, analyses);
         let mut report = Self {
-            webhook: inventory.install().guard_webhook,
+            webhook: inventory.observed().guard_webhook,
             budgets: guarded.iter().map(subject).collect(),
             reservations: None,
             unguarded_nodes: None,
@@ -90,8 +90,9 @@ impl GuardReport {
             && let Ok(reservations) = &objects.reservations
         {
             let held = reservations.iter().filter(|(node, _)| nodes.contains_key(*node));
-            report.reservations =
-                Some(held.map(|(node, it)| Reserved { node: node.clone(), since: it.since }).collect());
+            report.reservations = Some(
+                held.map(|(node, reservation)| Reserved { node: node.clone(), since: reservation.since }).collect(),
+            );
             let to_guard = decision::nodes_to_guard(&guarded);
             let exposed =
                 nodes.iter().filter(|(name, _)| to_guard.contains(name.as_str()) && !reservations.contains_key(*name));
@@ -100,7 +101,7 @@ impl GuardReport {
             };
             report.unguarded_nodes = Some(exposed.map(|(name, node)| (name, &**node)).filter_map(unguarded).collect());
         }
-        inventory.rules.guard_drains.then_some(report)
+        inventory.install.guard_drains.then_some(report)
     }
 
     /// The nodes for each reason.
@@ -134,15 +135,15 @@ impl NodeGuard {
     }
 
     /// `None` if the guard is off.
-    pub fn of(node: &Node, inventory: &Inventory, analyses: &[PdbAnalysis]) -> Option<Self> {
+    pub fn of(node: &Node, pods: &[Pod], inventory: &Inventory, analyses: &[PdbAnalysis]) -> Option<Self> {
         let name = &node.metadata.name;
-        let under = Under(inventory, &inventory.rules);
+        let under = Under(inventory, &inventory.install);
         let guarded = coverages(&under, analyses);
         let objects = inventory.guard.as_ref();
-        let reservations = objects.and_then(|it| it.reservations.as_ref().ok());
-        let is_preview = inventory.source.installed_rules().is_none_or(|rules| !rules.guard_drains);
-        let pod = objects.and_then(|it| it.pods.get(name));
-        let reserved_since = reservations.and_then(|it| it.get(name)).map(|it| it.since);
+        let reservations = objects.and_then(|objects| objects.reservations.as_ref().ok());
+        let is_preview = inventory.source.installed().is_none_or(|install| !install.guard_drains);
+        let pod = objects.and_then(|objects| objects.pods.get(name));
+        let reserved_since = reservations.and_then(|all| all.get(name)).map(|reservation| reservation.since);
 
         let none = Reservations::new();
         let decision =
@@ -159,22 +160,27 @@ impl NodeGuard {
             (Some(GuardObjects { reservations: Err(cause), .. }), _) => {
                 (Some(true), format!("No drain is admitted: {cause}."))
             }
-            (Some(_), _) if inventory.install().guard_webhook == Health::Broken => {
+            (Some(_), _) if inventory.observed().guard_webhook == Health::Broken => {
                 (Some(true), "The guard's webhook does not answer, and it fails closed.".into())
             }
-            (Some(_), _) if inventory.install().guard_webhook == Health::Absent => {
+            (Some(_), _) if inventory.observed().guard_webhook == Health::Absent => {
                 (Some(false), "Nothing holds it: the guard's webhook is missing.".into())
             }
             _ if inventory.nodes.is_none() || inventory.pdbs.is_none() || inventory.pods.is_none() => {
                 (None, "The nodes, PDBs or pods could not be read.".into())
             }
             (_, Decision::Wait(message)) => (Some(true), message),
+            (_, Decision::Go(1..))
+                if let Some(message) = decision::waits_for_own_replica(node, pods, &inventory.install.namespace) =>
+            {
+                (Some(true), message)
+            }
             (_, Decision::Go(_)) => (Some(false), "Every guarded PDB has room for it.".into()),
             (_, Decision::Read(..)) => (None, "The scale of another workload could not be read.".into()),
         };
         let budgets = guarded.iter().map(subject).collect();
         let report = Self { budgets, guard_pod: pod.map(|pod| pod.name().into()), reserved_since, drain_waits, reason };
-        inventory.rules.guard_drains.then_some(report)
+        inventory.install.guard_drains.then_some(report)
     }
 
     pub fn write(&self, page: &mut Page) {
@@ -187,7 +193,11 @@ impl NodeGuard {
         if !self.budgets.is_empty() {
             page.line(&format!("  Guarded PDBs: {}", self.budgets.join(", ")));
         }
-        self.guard_pod.iter().for_each(|pod| page.line(&format!("  Guard pod: {pod}")));
-        self.reserved_since.iter().for_each(|since| page.line(&format!("  Reserved since: {since:.0}")));
+        if let Some(pod) = &self.guard_pod {
+            page.line(&format!("  Guard pod: {pod}"));
+        }
+        if let Some(since) = self.reserved_since {
+            page.line(&format!("  Reserved since: {since:.0}"));
+        }
     }
 }

@@ -7,17 +7,21 @@ use std::{
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{install::Install, source::Source, unseen::Unseen};
+use super::{
+    observed::{Health, Observed},
+    source::Source,
+    unseen::Unseen,
+};
 use crate::{
     eviction::decision::{self, Answer},
     k8s::objects::{DaemonSet, Node, Nodes, OwnerReference, Pdb, Pod},
     pdb::{
         count::Purpose,
-        coverage::{Cluster, Coverage, Workloads},
+        coverage::{Cluster, Coverage, Uncounted, Workloads},
+        install::Install,
         owner_references,
         pod_group::{PodGroup, Shape},
         reservations::Reservations,
-        rules::Rules,
     },
 };
 
@@ -25,7 +29,7 @@ use crate::{
 pub struct Inventory {
     pub now: Timestamp,
     pub source: Source,
-    pub rules: Rules,
+    pub install: Install,
     pub pdbs: Option<Vec<Pdb>>,
     /// By uid.
     pub daemonsets: Option<BTreeMap<String, DaemonSet>>,
@@ -64,10 +68,10 @@ pub fn is_linked(pod: &Pod) -> bool {
 }
 
 /// An inventory under some rules, which need not be its own.
-pub struct Under<'a>(pub &'a Inventory, pub &'a Rules);
+pub struct Under<'a>(pub &'a Inventory, pub &'a Install);
 
 impl Cluster for Under<'_> {
-    fn rules(&self) -> &Rules {
+    fn install(&self) -> &Install {
         self.1
     }
 
@@ -100,7 +104,7 @@ impl Inventory {
     pub fn new(source: Source) -> Self {
         Self {
             now: Timestamp::now(),
-            rules: source.rules(),
+            install: source.install(),
             source,
             pdbs: None,
             daemonsets: None,
@@ -133,11 +137,13 @@ impl Inventory {
         }
 
         let by_namespace = self.pods.insert(BTreeMap::new());
-        pods.into_iter().for_each(|pod| by_namespace.entry(pod.metadata.namespace.clone()).or_default().push(pod));
+        for pod in pods {
+            by_namespace.entry(pod.metadata.namespace.clone()).or_default().push(pod);
+        }
     }
 
-    pub fn install(&self) -> &Install {
-        self.source.install()
+    pub fn observed(&self) -> &Observed {
+        self.source.observed()
     }
 
     fn groups_in(&self, namespace: &str) -> impl Iterator<Item = &PodGroup> {
@@ -146,7 +152,7 @@ impl Inventory {
 
     /// What an eviction of each pod would get now.
     pub fn eviction_answers(&self, pods: &[&Pod]) -> Vec<Answer> {
-        let under = Under(self, &self.rules);
+        let under = Under(self, &self.install);
         let mut counts = HashMap::new();
         let mut answers = Vec::new();
         for pod in pods {
@@ -158,7 +164,15 @@ impl Inventory {
                 })
             });
             let refusal = match counted {
+                Some((_, coverage)) if coverage.is_checked() && self.observed().eviction_webhook == Health::Broken => {
+                    Some("the eviction check does not work, and it fails closed".into())
+                }
                 Some((Ok(count), coverage)) if coverage.is_checked() => decision::refusal(coverage, count, pod.name()),
+                Some((Err(uncounted), coverage))
+                    if coverage.is_checked() && !matches!(uncounted, Uncounted::Unread(_)) =>
+                {
+                    Some(format!("its budget cannot be counted: {uncounted}"))
+                }
                 _ => None,
             };
             answers.push(decision::answer(pod, &pdbs, refusal));
@@ -197,16 +211,16 @@ impl Inventory {
     }
 
     /// Whether it gets the link on a node that is not cordoned.
-    pub fn wants_link(&self, rules: &Rules, pod: &Pod) -> bool {
+    pub fn wants_link(&self, install: &Install, pod: &Pod) -> bool {
         let namespace = &pod.metadata.namespace;
         let is_its =
             |group: &&PodGroup| group.daemonset() == daemonset_of(pod) && group.pods().contains_key(pod.name());
         let group = daemonset_of(pod).and_then(|_| self.groups_in(namespace).find(is_its));
-        group.is_some_and(|group| Under(self, rules).wants_link(namespace, group) != Some(false))
+        group.is_some_and(|group| Under(self, install).wants_link(namespace, group) != Some(false))
     }
 
-    pub fn should_be_linked(&self, rules: &Rules, pod: &Pod) -> bool {
+    pub fn should_be_linked(&self, install: &Install, pod: &Pod) -> bool {
         let is_cordoned = self.node(pod).is_some_and(|node| node.spec.unschedulable);
-        self.wants_link(rules, pod) && !is_cordoned
+        self.wants_link(install, pod) && !is_cordoned
     }
 }

@@ -5,7 +5,7 @@ use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::{analysis::PdbAnalysis, install::Health, inventory::Inventory};
+use super::{analysis::PdbAnalysis, inventory::Inventory, observed::Health};
 use crate::{
     k8s::{
         client::Client,
@@ -26,47 +26,47 @@ fn broken(cause: &str) -> Seen {
 
 pub async fn webhooks(client: &Client, inventory: &mut Inventory) {
     let client = client.dry_run();
-    let install = inventory.install();
+    let observed = inventory.observed();
     let unless_down =
-        |seen: Seen| if seen.0 == Health::Unknown && install.is_down { broken("no replica is ready") } else { seen };
+        |seen: Seen| if seen.0 == Health::Unknown && observed.is_down { broken("no replica is ready") } else { seen };
     let is_registered = |health| health == Health::Healthy;
 
-    let fallback = if is_registered(install.fallback_webhook) {
+    let fallback = if is_registered(observed.fallback_webhook) {
         Some(unless_down(fallback(&client, inventory).await))
     } else {
         None
     };
-    let eviction = if is_registered(install.eviction_webhook) {
+    let eviction = if is_registered(observed.eviction_webhook) {
         Some(unless_down(eviction(&client, inventory).await))
     } else {
         None
     };
-    let guard = match install.namespace.as_deref().filter(|_| is_registered(install.guard_webhook)) {
-        Some(namespace) => Some(unless_down(guard(&client, namespace).await)),
-        None => None,
+    let guard = match &observed.namespace {
+        Some(namespace) if is_registered(observed.guard_webhook) => Some(unless_down(guard(&client, namespace).await)),
+        _ => None,
     };
 
-    let Some(install) = inventory.source.install_mut() else { return };
+    let Some(observed) = inventory.source.observed_mut() else { return };
     if let Some(seen) = eviction {
-        (install.eviction_webhook, install.eviction_cause) = seen;
+        (observed.eviction_webhook, observed.eviction_cause) = seen;
     }
     if let Some(seen) = fallback {
-        (install.fallback_webhook, install.webhook_cause) = seen;
+        (observed.fallback_webhook, observed.webhook_cause) = seen;
     }
     if let Some(seen) = guard {
-        (install.guard_webhook, install.guard_cause) = seen;
+        (observed.guard_webhook, observed.guard_cause) = seen;
     }
 }
 
 /// The namespace and name of a PDB that is served, or else of our own.
 fn target(inventory: &Inventory) -> Option<(&str, &str)> {
-    let rules = inventory.source.installed_rules()?;
+    let install = inventory.source.installed()?;
     let mut analyses = PdbAnalysis::all(inventory, |_| true);
-    if let Some(served) = analyses.find(|analysis| analysis.ask(&rules, |coverage| coverage.is_served())) {
+    if let Some(served) = analyses.find(|analysis| analysis.ask(&install, |coverage| coverage.is_served())) {
         return Some((&served.pdb.metadata.namespace, &served.pdb.metadata.name));
     }
-    let own = inventory.install().namespace.as_deref()?;
-    rules.scope.contains(own).then_some((own, names::APP))
+    let own = inventory.observed().namespace.as_deref()?;
+    install.scope.contains(own).then_some((own, names::APP))
 }
 
 async fn eviction(client: &Client, inventory: &Inventory) -> Seen {

@@ -2,24 +2,24 @@
 
 use std::sync::LazyLock;
 
-use super::install::Install;
-use crate::{pdb::rules::Rules, server::flags::Flags};
+use super::observed::Observed;
+use crate::{pdb::install::Install, server::flags::Flags};
 
 pub enum Source {
     /// A cluster as it is, with daemonset-scale installed.
-    Live(Install),
+    Live(Observed),
     /// A cluster as it would be under these flags, over the installed ones or else those of the default install.
-    Preview(Install, Flags),
+    Preview(Observed, Flags),
     /// Manifests. Each workload has one pod that stands for its template, and nothing has a status.
     Files(Flags),
 }
 
 impl Source {
-    pub fn of_cluster(install: Install, supposed: Flags) -> Self {
-        if install.is_present() && supposed == Flags::default() {
-            Self::Live(install)
+    pub fn of_cluster(observed: Observed, supposed: Flags) -> Self {
+        if observed.is_present() && supposed == Flags::default() {
+            Self::Live(observed)
         } else {
-            Self::Preview(install, supposed)
+            Self::Preview(observed, supposed)
         }
     }
 
@@ -28,17 +28,17 @@ impl Source {
     }
 
     /// Files say nothing about it.
-    pub fn install(&self) -> &Install {
-        static UNKNOWN: LazyLock<Install> = LazyLock::new(Install::default);
+    pub fn observed(&self) -> &Observed {
+        static UNKNOWN: LazyLock<Observed> = LazyLock::new(Observed::default);
         match self {
-            Self::Live(install) | Self::Preview(install, _) => install,
+            Self::Live(observed) | Self::Preview(observed, _) => observed,
             Self::Files(_) => &UNKNOWN,
         }
     }
 
-    pub fn install_mut(&mut self) -> Option<&mut Install> {
+    pub fn observed_mut(&mut self) -> Option<&mut Observed> {
         match self {
-            Self::Live(install) | Self::Preview(install, _) => Some(install),
+            Self::Live(observed) | Self::Preview(observed, _) => Some(observed),
             Self::Files(_) => None,
         }
     }
@@ -50,17 +50,20 @@ impl Source {
         }
     }
 
-    pub fn rules(&self) -> Rules {
-        self.supposed().or(self.install().flags.clone().unwrap_or_default()).rules()
+    pub fn install(&self) -> Install {
+        self.supposed()
+            .or(self.observed().flags.clone().unwrap_or_default())
+            .complete(self.observed().namespace.as_deref())
     }
 
     /// `None` if daemonset-scale is not installed, or its flags cannot be read.
-    pub fn installed_rules(&self) -> Option<Rules> {
-        self.install().flags.as_ref().map(Flags::rules)
+    pub fn installed(&self) -> Option<Install> {
+        let observed = self.observed();
+        Some(observed.flags.as_ref()?.complete(observed.namespace.as_deref()))
     }
 
     /// Whether a server runs whose flags the caller cannot read.
     pub fn are_flags_unknown(&self) -> bool {
-        matches!(self, Self::Live(Install { flags: None, .. }))
+        matches!(self, Self::Live(Observed { flags: None, .. }))
     }
 }

@@ -1,6 +1,6 @@
 //! Finds the cluster through a kubeconfig, or from inside a pod.
 
-use std::{env, io::ErrorKind, os::unix::process::CommandExt, panic, path::PathBuf, process::Command, time::Duration};
+use std::{env, io::ErrorKind, panic, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use http::StatusCode;
@@ -10,7 +10,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 
-use super::{error::ApiError, kuberc, proxy, request::Client};
+use super::{error::ApiError, kuberc, request::Client};
 
 const PROXY_ADVICE: &str = "If kubectl works, run kubectl proxy and use a kubeconfig whose server is its address";
 
@@ -90,37 +90,7 @@ impl Connection {
         let failed = || format!("cannot use the kubeconfig {}", source.as_deref().unwrap_or("~/.kube/config"));
         let kubeconfig = kubeconfig.map_err(describe).with_context(failed)?;
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
-        let stated_proxy = stated_proxy(&kubeconfig, self.context.as_ref());
-        let mut config = match Config::from_custom_kubeconfig(kubeconfig, &options).await {
-            Err(KubeconfigError::ParseNoProxy(_)) => return Err(restart_with_tidy_no_proxy()),
-            loaded => loaded.map_err(describe).with_context(failed)?,
-        };
-
-        // As in kubectl, NO_PROXY does not apply to a kubeconfig's own proxy.
-        let proxy =
-            stated_proxy.map_or_else(|| proxy::from_environment(&config.cluster_url), |url| url.parse().map(Some));
-        config.proxy_url = proxy.context("the proxy's address is no URL")?;
-        Ok(config)
-    }
-}
-
-fn stated_proxy(kubeconfig: &Kubeconfig, context: Option<&String>) -> Option<String> {
-    let name = context.or(kubeconfig.current_context.as_ref())?;
-    let context = kubeconfig.contexts.iter().find(|it| it.name == *name)?.context.as_ref()?;
-    let cluster = kubeconfig.clusters.iter().find(|it| it.name == context.cluster)?.cluster.as_ref()?;
-    cluster.proxy_url.clone().filter(|url| !url.is_empty())
-}
-
-/// kube reads `NO_PROXY` itself, and gives up at an empty entry. Safe Rust cannot change its own environment.
-fn restart_with_tidy_no_proxy() -> anyhow::Error {
-    let given = proxy::variable("NO_PROXY").unwrap_or_default();
-    let tidy = proxy::tidied(&given);
-    match env::current_exe() {
-        Ok(program) if tidy != given => {
-            let mut command = Command::new(program);
-            command.args(env::args_os().skip(1)).env("NO_PROXY", &tidy).env("no_proxy", &tidy).exec().into()
-        }
-        _ => anyhow!("NO_PROXY has an entry that is no host, domain, address or network"),
+        Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(describe).with_context(failed)
     }
 }
 
@@ -170,6 +140,9 @@ fn describe(error: KubeconfigError) -> anyhow::Error {
             Some(at) => anyhow!("it is not valid kubeconfig YAML at line {}, column {}", at.line(), at.column()),
             None => anyhow!("it is not valid kubeconfig YAML"),
         },
+        KubeconfigError::ParseNoProxy(cause) => {
+            anyhow!("NO_PROXY has an entry that cannot be read, or an empty one: {cause}")
+        }
         other => anyhow!("{other}"),
     }
 }

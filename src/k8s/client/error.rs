@@ -82,7 +82,7 @@ impl ApiError {
     pub fn is_refusal(&self) -> bool {
         [StatusCode::BAD_REQUEST, StatusCode::FORBIDDEN, StatusCode::UNPROCESSABLE_ENTITY]
             .into_iter()
-            .any(|it| self.is(it))
+            .any(|code| self.is(code))
     }
 
     /// A refusal, or a webhook that is down and fails closed.

@@ -48,8 +48,9 @@ impl Preference {
             ("" | "AllowAll", None) => {}
             ("DenyAll", _) => bail!("its credentialPluginPolicy is DenyAll"),
             ("Allowlist", Some(allowed)) => {
-                let is_it = |it: &Allowed| {
-                    it.command == command || located(command).is_some_and(|path| located(&it.command) == Some(path))
+                let is_it = |allowed: &Allowed| {
+                    allowed.command == command
+                        || located(command).is_some_and(|path| located(&allowed.command) == Some(path))
                 };
                 ensure!(allowed.iter().any(is_it), "it is not in credentialPluginAllowlist");
             }
@@ -67,6 +68,6 @@ fn located(command: &str) -> Option<PathBuf> {
         return Some(command.into());
     }
     let is_program =
-        |path: &PathBuf| fs::metadata(path).is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
+        |path: &PathBuf| fs::metadata(path).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
     env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(command)).find(is_program)
 }

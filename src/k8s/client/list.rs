@@ -114,7 +114,12 @@ impl Client {
 
     pub async fn list<T: Kind>(&self, query: &Query, keep: impl Fn(&T) -> bool) -> Result<Vec<T>, ApiError> {
         let mut kept = Vec::new();
-        self.for_each(query, |item| kept.extend(Some(item).filter(&keep))).await?;
+        self.for_each(query, |item| {
+            if keep(&item) {
+                kept.push(item);
+            }
+        })
+        .await?;
         Ok(kept)
     }
 }

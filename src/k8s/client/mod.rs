@@ -8,7 +8,6 @@ mod kuberc;
 mod list;
 pub mod pace;
 pub mod permissions;
-mod proxy;
 mod request;
 pub mod watcher;
 

@@ -17,7 +17,7 @@ pub use self::{
     daemonset::{DaemonSet, DaemonSetStatus},
     labels::Labels,
     meta::{ConfigMap, Kind, Meta, Object, ObjectRef, Partial, compare_versions},
-    node::{Node, NodeSpec, Nodes, Taint},
+    node::{Node, Nodes, Taint},
     pdb::{DISRUPTION_ALLOWED, Limit, Pdb, PdbStatus},
     pod::{NodeSelectorTerm, Pod, PodSpec},
     registration::{ApiService, Endpoint, MutatingWebhooks, ValidatingWebhooks, WebhookConfiguration},

@@ -133,10 +133,10 @@ impl PodSpec {
     /// Whether it cannot be scheduled beside a pod of its own namespace with these labels.
     pub fn repels(&self, labels: &Labels) -> bool {
         let mut terms = self.affinity.pod_anti_affinity.required.iter();
-        terms.any(|it| {
-            it.match_label_keys.is_empty()
-                && it.namespaces.is_empty()
-                && it.label_selector.as_ref().is_some_and(|it| it.matches(labels))
+        terms.any(|term| {
+            term.match_label_keys.is_empty()
+                && term.namespaces.is_empty()
+                && term.label_selector.as_ref().is_some_and(|selector| selector.matches(labels))
         })
     }
 
@@ -175,19 +175,19 @@ impl Pod {
     /// The reason that the kubelet reports. It names no pod, so that pods with one cause have the same words.
     pub fn why_not_ready(&self) -> Option<String> {
         let by_condition = || {
-            let ready = Condition::find(&self.status.conditions, "Ready").filter(|it| !it.reason.is_empty())?;
+            let ready = Condition::find(&self.status.conditions, "Ready").filter(|ready| !ready.reason.is_empty())?;
             Some(format!("{}: {}", ready.reason, ready.message).trim_end_matches([':', ' ']).to_owned())
         };
-        let by_pod = self.failure().filter(|_| !self.status.reason.is_empty());
+        let by_pod = if self.status.reason.is_empty() { None } else { self.failure() };
         by_pod
-            .or_else(|| self.containers().find_map(|it| it.trouble(self.name())))
+            .or_else(|| self.containers().find_map(|container| container.trouble(self.name())))
             .or_else(by_condition)
             .or_else(|| self.failure())
     }
 
     /// A container whose earlier logs show why it ended.
     pub fn crashing_container(&self) -> Option<&str> {
-        self.containers().find(|it| it.is_crashing()).map(|it| it.name.as_str())
+        self.containers().find(|container| container.is_crashing()).map(|container| container.name.as_str())
     }
 
     fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
@@ -196,7 +196,7 @@ impl Pod {
 
     pub fn is_preempted(&self) -> bool {
         Condition::find(&self.status.conditions, "DisruptionTarget")
-            .is_some_and(|it| it.reason == "PreemptionByScheduler")
+            .is_some_and(|condition| condition.reason == "PreemptionByScheduler")
     }
 
     pub fn is_ready(&self) -> bool {

@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
 
 use super::*;
-use crate::{cache::fixture::Fixture, pdb::rules::Rules};
+use crate::{cache::fixture::Fixture, pdb::install::Install};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Pod {
@@ -69,7 +69,7 @@ impl Model {
     }
 
     fn cluster(&self, now: Timestamp) -> Fixture {
-        let mut cluster = Fixture::new(Rules::default());
+        let mut cluster = Fixture::new(Install::default());
         cluster.add("a", 0, 0);
         let mut evicted = BTreeMap::new();
         let mut reserved = Vec::new();
@@ -141,10 +141,12 @@ fn the_room_is_the_limit_less_the_nodes_that_are_down() {
 
 #[test]
 fn a_deleted_nodes_ready_pod_shows_in_the_status_and_does_not_widen_a_percentage() {
-    let mut cluster = Fixture::new(Rules::default());
+    let mut cluster = Fixture::new(Install::default());
     cluster.add("a", 10, 0);
     cluster.put_pdb("a", json!({"minAvailable": "50%"}), json!({}));
-    (0..6).for_each(|at| cluster.delete_node(&format!("node-{at}")));
+    for at in 0..6 {
+        cluster.delete_node(&format!("node-{at}"));
+    }
     let snapshot = cluster.snapshot();
     let coverage = snapshot.coverage(snapshot.pdbs().get("n", "a").unwrap()).unwrap();
     let numbers = coverage.count(&Workloads::new(), Purpose::Status, Timestamp::now()).unwrap().numbers();

@@ -74,7 +74,7 @@ impl StatusError {
     /// kube-apiserver's own words, where the caller's parameters are the cause.
     pub fn passed_on(error: &ApiError) -> Option<Self> {
         let codes = [StatusCode::BAD_REQUEST, StatusCode::GONE, StatusCode::UNPROCESSABLE_ENTITY];
-        error.status.clone().filter(|_| codes.into_iter().any(|code| error.is(code))).map(Self)
+        if codes.into_iter().any(|code| error.is(code)) { error.status.clone().map(Self) } else { None }
     }
 
     /// client-go repeats a request up to ten times when it is told to wait. And the message becomes the PDB's, where
@@ -83,7 +83,9 @@ impl StatusError {
         if self.code().is_server_error() || self.code() == StatusCode::TOO_MANY_REQUESTS {
             self.0.message = Some(format!("{}: {self}", names::GROUP));
         }
-        self.0.details.iter_mut().for_each(|details| details.retry_after_seconds = None);
+        if let Some(details) = &mut self.0.details {
+            details.retry_after_seconds = None;
+        }
         self
     }
 

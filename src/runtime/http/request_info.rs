@@ -123,7 +123,7 @@ impl Target {
             ["apis", names::GROUP, names::VERSION, resource, rest @ ..] => ("", *resource, rest),
             _ => return Ok(Self::Path(format!("/{}", segments.join("/")))),
         };
-        if let Some(segment) = segments.iter().find(|it| !is_segment(it)) {
+        if let Some(segment) = segments.iter().find(|segment| !is_segment(segment)) {
             return Err(StatusError::new(
                 StatusCode::BAD_REQUEST,
                 format!("the path has the invalid segment {segment:?}"),
@@ -198,7 +198,9 @@ mod tests {
         for request in jumbles(&pieces).filter_map(|rest| request(Method::GET, &rest)) {
             assert!(request.limit().map_or_else(|failure| failure.code() == 400, |limit| limit != Some(0)));
             if let Ok(Route::Parent { namespace, name } | Route::Scale { namespace, name }) = request.route() {
-                assert!([namespace, name].iter().all(|it| !["", ".", ".."].contains(it) && !it.contains(['/', '%'])));
+                assert!(
+                    [namespace, name].iter().all(|part| !["", ".", ".."].contains(part) && !part.contains(['/', '%']))
+                );
                 objects += 1;
             }
         }

@@ -16,18 +16,19 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    CertConfig, Serving,
+    serving::Serving,
     store::{Policy, Store},
 };
 use crate::{
     k8s::{
         client::{
-            ApiError, Query,
+            ApiError, Client, Query,
             watcher::{self, Event},
         },
         objects::{ApiService, Kind, MutatingWebhooks, Partial, Resource, ValidatingWebhooks, WebhookConfiguration},
     },
     names,
+    pdb::install::Install,
     tasks::Tasks,
 };
 
@@ -41,25 +42,32 @@ impl Kind for Secret {
 }
 
 struct Keeper {
-    config: CertConfig,
+    client: Client,
+    install: Install,
     policy: Policy,
     serving: Serving,
     /// The bundle that kube-apiserver was last seen to have, and since when.
     published: Option<(Vec<u8>, Instant)>,
 }
 
-pub async fn start(config: CertConfig, lifetime: Duration, serving: Serving, tasks: &mut Tasks) -> Result<()> {
+pub async fn start(
+    client: &Client,
+    install: &Install,
+    lifetime: Duration,
+    serving: Serving,
+    tasks: &mut Tasks,
+) -> Result<()> {
     let changed = Arc::new(Notify::new());
-    notify_of::<Secret>(&config, Query::named(Some(&config.namespace), names::TLS_SECRET), &changed, tasks);
-    if config.has_api_service {
-        notify_of::<ApiService>(&config, Query::named(None, names::API_SERVICE), &changed, tasks);
+    notify_of::<Secret>(client, Query::named(Some(&install.namespace), names::TLS_SECRET), &changed, tasks);
+    if install.has_api_service {
+        notify_of::<ApiService>(client, Query::named(None, names::API_SERVICE), &changed, tasks);
     }
-    notify_of::<MutatingWebhooks>(&config, Query::named(None, names::APP), &changed, tasks);
-    for name in config.validating_webhooks {
-        notify_of::<ValidatingWebhooks>(&config, Query::named(None, name), &changed, tasks);
+    notify_of::<MutatingWebhooks>(client, Query::named(None, names::APP), &changed, tasks);
+    for name in install.validating_webhooks() {
+        notify_of::<ValidatingWebhooks>(client, Query::named(None, name), &changed, tasks);
     }
-    let policy = Policy { host: format!("{}.{}.svc", names::APP, config.namespace), lifetime };
-    let mut keeper = Keeper { config, policy, serving, published: None };
+    let policy = Policy { host: format!("{}.{}.svc", names::APP, install.namespace), lifetime };
+    let mut keeper = Keeper { client: client.clone(), install: install.clone(), policy, serving, published: None };
     keeper.reconcile().await?;
     tasks.spawn("certificate keeper", async move {
         let mut pause = Duration::ZERO;
@@ -81,14 +89,14 @@ pub async fn start(config: CertConfig, lifetime: Duration, serving: Serving, tas
     Ok(())
 }
 
-fn notify_of<K: Kind>(config: &CertConfig, query: Query, changed: &Arc<Notify>, tasks: &mut Tasks) {
+fn notify_of<K: Kind>(client: &Client, query: Query, changed: &Arc<Notify>, tasks: &mut Tasks) {
     let changed = changed.clone();
     let deliver = move |event: Event<Partial<K>>| {
         if matches!(event, Event::Init | Event::Apply(_) | Event::Delete(_)) {
             changed.notify_one();
         }
     };
-    tasks.spawn(K::RESOURCE.plural, watcher::watch(config.client.clone(), query, deliver));
+    tasks.spawn(K::RESOURCE.plural, watcher::watch(client.clone(), query, deliver));
 }
 
 /// Whether kube-apiserver had the bundle already.
@@ -103,7 +111,7 @@ impl Keeper {
     async fn reconcile(&mut self) -> Result<Duration> {
         let stored = self.advance_secret().await;
         let store = stored
-            .with_context(|| format!("cannot keep the Secret {}/{}", self.config.namespace, names::TLS_SECRET))?;
+            .with_context(|| format!("cannot keep the Secret {}/{}", self.install.namespace, names::TLS_SECRET))?;
         let identity =
             store.current(&self.policy, Timestamp::now()).context("the Secret holds no valid certificate")?;
         let renewal = self.policy.time_to_renewal(&identity, Timestamp::now());
@@ -119,7 +127,7 @@ impl Keeper {
     }
 
     async fn advance_secret(&self) -> Result<Store> {
-        let CertConfig { client, namespace, .. } = &self.config;
+        let (client, namespace) = (&self.client, &self.install.namespace);
         loop {
             let Secret { metadata, data, .. } = client.get_or_create(namespace, names::TLS_SECRET).await?;
             let data: Store = serde_json::from_value(json!(data.unwrap_or_default()))?;
@@ -140,15 +148,15 @@ impl Keeper {
     async fn publish(&self, bundle: &[u8]) -> Result<Publication, ApiError> {
         let wanted = ByteString(bundle.to_vec());
         let mut publication = Publication::Current;
-        if self.config.has_api_service
-            && let Some(api_service) = self.config.client.get::<ApiService>(None, names::API_SERVICE).await?
+        if self.install.has_api_service
+            && let Some(api_service) = self.client.get::<ApiService>(None, names::API_SERVICE).await?
             && api_service.spec.ca_bundle != wanted
         {
             let patch = Patch::Merge(json!({"spec": {"caBundle": wanted}}));
             publication = self.set::<ApiService>(names::API_SERVICE, patch).await?;
         }
         publication = publication.max(self.publish_to_webhooks::<true>(names::APP, &wanted).await?);
-        for name in self.config.validating_webhooks {
+        for name in self.install.validating_webhooks() {
             publication = publication.max(self.publish_to_webhooks::<false>(name, &wanted).await?);
         }
         Ok(publication)
@@ -159,18 +167,18 @@ impl Keeper {
         name: &str,
         wanted: &ByteString,
     ) -> Result<Publication, ApiError> {
-        let found = self.config.client.get::<WebhookConfiguration<IS_MUTATING>>(None, name).await?.unwrap_or_default();
+        let found = self.client.get::<WebhookConfiguration<IS_MUTATING>>(None, name).await?.unwrap_or_default();
         let ours = || found.webhooks.iter().filter(|webhook| webhook.name.ends_with(names::GROUP));
         if ours().all(|webhook| webhook.client_config.ca_bundle == *wanted) {
             return Ok(Publication::Current);
         }
         let webhooks: Vec<_> =
-            ours().map(|it| json!({"name": it.name, "clientConfig": {"caBundle": wanted}})).collect();
+            ours().map(|webhook| json!({"name": webhook.name, "clientConfig": {"caBundle": wanted}})).collect();
         self.set::<WebhookConfiguration<IS_MUTATING>>(name, Patch::Strategic(json!({"webhooks": webhooks}))).await
     }
 
     async fn set<K: Kind>(&self, name: &str, patch: Patch<Value>) -> Result<Publication, ApiError> {
-        self.config.client.patch::<Partial<K>>(None, name, &patch).await?;
+        self.client.patch::<Partial<K>>(None, name, &patch).await?;
         info!(kind = K::RESOURCE.kind, name, "set the caBundle");
         Ok(Publication::Written)
     }

@@ -4,26 +4,22 @@ mod files;
 mod issue;
 mod keeper;
 pub mod pem;
+mod serving;
 mod store;
 
-use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use rustls::{
     DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
     client::danger::HandshakeSignatureValid,
-    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, UnixTime},
-    server::{
-        ClientHello, ResolvesServerCert,
-        danger::{ClientCertVerified, ClientCertVerifier},
-    },
-    sign::CertifiedKey,
+    server::danger::{ClientCertVerified, ClientCertVerifier},
 };
-use tokio::sync::watch;
-use tracing::info;
 
-use crate::{k8s::client::Client, metrics::METRICS, tasks::Tasks};
+use self::{pem::provider, serving::Serving};
+use crate::{k8s::client::Client, pdb::install::Install, tasks::Tasks};
 
 const SHORTEST_LIFETIME: Duration = Duration::from_secs(10);
 const LONGEST_LIFETIME: Duration = Duration::from_secs(100 * 365 * 86400);
@@ -48,62 +44,23 @@ fn lifetime(text: &str) -> Result<Duration, String> {
     is_sane.then_some(lifetime).ok_or_else(|| "it must be between 10s and 100 years".into())
 }
 
-/// Where a self-managed certificate is kept and announced.
-pub struct CertConfig {
-    pub client: Client,
-    pub namespace: String,
-    pub has_api_service: bool,
-    /// The names of those configurations.
-    pub validating_webhooks: &'static [&'static str],
-}
-
 impl Options {
     pub fn is_self_managed(&self) -> bool {
         self.tls_cert_file.is_none()
     }
 
     /// Returns once there is a certificate to serve, and keeps it current from then on.
-    pub async fn start(self, config: CertConfig, tasks: &mut Tasks) -> Result<ServerConfig> {
-        let serving = Serving(watch::Sender::new(None));
+    pub async fn start(self, client: &Client, install: &Install, tasks: &mut Tasks) -> Result<ServerConfig> {
+        let serving = Serving::default();
         match self.tls_cert_file.zip(self.tls_private_key_file) {
             Some((certificate, key)) => files::start(certificate, key, serving.clone(), tasks)?,
-            None => keeper::start(config, self.cert_lifetime, serving.clone(), tasks).await?,
+            None => keeper::start(client, install, self.cert_lifetime, serving.clone(), tasks).await?,
         }
         let verifier = AnyClient(provider().signature_verification_algorithms);
         let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
         let mut config = builder.with_client_cert_verifier(Arc::new(verifier)).with_cert_resolver(Arc::new(serving));
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Ok(config)
-    }
-}
-
-pub fn provider() -> Arc<CryptoProvider> {
-    Arc::new(crypto::aws_lc_rs::default_provider())
-}
-
-/// The certificate that new connections get.
-#[derive(Clone)]
-struct Serving(watch::Sender<Option<Arc<CertifiedKey>>>);
-
-impl Serving {
-    fn set(&self, identity: pem::Identity) {
-        if self.0.borrow().as_ref().is_none_or(|old| old.cert != identity.key.cert) {
-            info!(expires = %identity.expires, "serving a certificate");
-            METRICS.certificate_expiry.set(identity.expires.as_second());
-            self.0.send_replace(Some(Arc::new(identity.key)));
-        }
-    }
-}
-
-impl fmt::Debug for Serving {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str("Serving")
-    }
-}
-
-impl ResolvesServerCert for Serving {
-    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
-        self.0.borrow().clone()
     }
 }
 

@@ -1,9 +1,12 @@
 //! Reads PEM as people save it. No error quotes the text, since it can be a key.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use k8s_openapi::jiff::Timestamp;
 use rustls::{
     RootCertStore,
+    crypto::{CryptoProvider, aws_lc_rs},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     sign::CertifiedKey,
 };
@@ -19,7 +22,7 @@ impl Identity {
         let chain = certificates(certificate)?;
         let expires = expiry(chain.first().context("no certificate")?)?;
         let key = PrivateKeyDer::from_pem_slice(&tidy(key)?).map_err(|_| anyhow!("no unencrypted PEM private key"))?;
-        let key = CertifiedKey::from_der(chain, key, &super::provider()).map_err(|error| match error {
+        let key = CertifiedKey::from_der(chain, key, &provider()).map_err(|error| match error {
             rustls::Error::InconsistentKeys(_) => anyhow!("the key does not belong to the certificate"),
             other => anyhow!("the key or the certificate is unusable: {other}"),
         })?;
@@ -51,6 +54,10 @@ fn tidy(text: &[u8]) -> Result<Vec<u8>> {
     ensure!(!text.contains(&0), "the text is UTF-16 or binary; save it as PEM in UTF-8");
     let text = String::from_utf8_lossy(text).replace('\u{feff}', "");
     Ok(text.split(['\r', '\n']).map(str::trim).collect::<Vec<_>>().join("\n").into())
+}
+
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(aws_lc_rs::default_provider())
 }
 
 #[cfg(test)]

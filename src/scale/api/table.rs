@@ -94,7 +94,11 @@ impl Table {
 
     pub fn of_scale(self, scale: &Scale) -> impl Serialize {
         let Scale { metadata, spec, status } = scale;
-        let cells = json!([metadata.name, spec.as_ref().map(|it| it.replicas), status.as_ref().map(|it| it.replicas)]);
+        let cells = json!([
+            metadata.name,
+            spec.as_ref().map(|spec| spec.replicas),
+            status.as_ref().map(|status| status.replicas)
+        ]);
         let page = view::list_meta(metadata.resource_version.as_deref().unwrap_or_default());
         self.with_rows(SCALE_COLUMNS, page, std::iter::once(self.row(cells, metadata, scale)))
     }
@@ -120,7 +124,7 @@ impl Table {
 }
 
 fn selecting(pdbs: &Store<Pdb>, daemonset: &DaemonSet) -> String {
-    let selecting = pdbs.within(&daemonset.metadata.namespace).filter(|it| it.selects(daemonset.pod_labels()));
+    let selecting = pdbs.within(&daemonset.metadata.namespace).filter(|pdb| pdb.selects(daemonset.pod_labels()));
     let names: Vec<&str> = selecting.map(|pdb| pdb.metadata.name.as_str()).collect();
     if names.is_empty() { "<none>".into() } else { names.join(",") }
 }

@@ -89,7 +89,7 @@ fn failed(cause: impl std::fmt::Display) -> StatusError {
 
 fn question(user: &User, request: &RequestInfo) -> Box<SubjectAccessReviewSpec> {
     let stated = |text: &str| (!text.is_empty()).then(|| text.to_owned());
-    let selector = |name| stated(request.parameter(name)).filter(|_| request.verb == "list");
+    let selector = |name| if request.verb == "list" { stated(request.parameter(name)) } else { None };
     let mut spec = Box::new(SubjectAccessReviewSpec {
         user: stated(&user.name),
         uid: stated(&user.uid),

@@ -13,7 +13,7 @@ use rustls::{
 use super::User;
 use crate::{
     k8s::objects::ConfigMap,
-    runtime::tls::{pem, provider},
+    runtime::tls::pem::{self, provider},
 };
 
 pub const CONFIG_MAP_NAMESPACE: &str = "kube-system";
@@ -65,9 +65,10 @@ impl Trust {
 
     pub fn user(&self, headers: &HeaderMap) -> Option<User> {
         let text = |value: &http::HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
-        let first =
-            |names: &[String]| names.iter().filter_map(|it| headers.get(it)).find(|it| !it.is_empty()).map(text);
-        let groups = self.group_headers.iter().flat_map(|name| headers.get_all(name)).filter(|it| !it.is_empty());
+        let first = |names: &[String]| {
+            names.iter().filter_map(|name| headers.get(name)).find(|value| !value.is_empty()).map(text)
+        };
+        let groups = self.group_headers.iter().flat_map(|name| headers.get_all(name)).filter(|group| !group.is_empty());
         let mut user = User {
             name: first(&self.username_headers)?,
             uid: first(&self.uid_headers).unwrap_or_default(),
@@ -105,7 +106,9 @@ mod tests {
         });
         let trust = Trust::parse(&from_value(json!({"data": data})).unwrap()).unwrap();
         let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-        trust.user(&headers).map(|it| json!({"user": it.name, "uid": it.uid, "groups": it.groups, "extra": it.extra}))
+        trust
+            .user(&headers)
+            .map(|user| json!({"user": user.name, "uid": user.uid, "groups": user.groups, "extra": user.extra}))
     }
 
     #[test]

@@ -61,7 +61,8 @@ async fn relay(
 ) -> std::io::Result<()> {
     let mut server = TcpStream::connect(backend).await?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
-    let cut_off = async { routing.wait_for(|it| !it.reaches(backend)).await.map_or(Routing::Any, |it| *it) };
+    let cut_off =
+        async { routing.wait_for(|routing| !routing.reaches(backend)).await.map_or(Routing::Any, |routing| *routing) };
     let routing = tokio::select! {
         copied = copy_bidirectional(&mut client, &mut server) => return copied.map(drop),
         routing = cut_off => routing,

@@ -159,9 +159,13 @@ impl Drop for Cluster {
             let metrics: String = self.replicas().iter().map(|replica| replica.metrics()).collect();
             let declined =
                 metrics.lines().filter(|line| line.contains("fallback_declined_total") && !line.ends_with(" 0"));
-            declined.for_each(|line| eprintln!("{line}"));
+            for line in declined {
+                eprintln!("{line}");
+            }
         }
-        self.replicas().iter().for_each(|replica| replica.reap());
+        for replica in self.replicas().iter() {
+            replica.reap();
+        }
         if std::thread::panicking() {
             let log = self.log("kube-apiserver");
             log.lines()

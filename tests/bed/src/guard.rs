@@ -41,8 +41,8 @@ impl Cluster {
 
     pub fn guard_pod(&self, node: &str) -> Option<Value> {
         Some(self.admin.fetch(&format!("{PODS}/daemonset-scale-guard-{node}")))
-            .filter(|it| it.code == 200)
-            .map(|it| it.body)
+            .filter(|answer| answer.code == 200)
+            .map(|answer| answer.body)
     }
 
     pub fn reserved(&self) -> Vec<String> {
@@ -97,7 +97,9 @@ impl Scene {
                     }
                     thread::sleep(Duration::from_millis(100));
                 }
-                out.iter().for_each(|node| self.set_cordoned(node, false));
+                for node in out.iter() {
+                    self.set_cordoned(node, false);
+                }
                 waves.push(out);
             }
             (waves, printed)

@@ -38,7 +38,7 @@ impl Cluster {
         });
         eventually("webhooks without a caBundle", 0, || {
             let configurations = [WEBHOOK, VALIDATING_WEBHOOK, GUARD_WEBHOOK].map(|path| self.admin.fetch(path).body);
-            let webhooks = configurations.iter().flat_map(|it| it["webhooks"].items());
+            let webhooks = configurations.iter().flat_map(|configuration| configuration["webhooks"].items());
             webhooks.filter(|webhook| webhook["clientConfig"]["caBundle"].is_null()).count()
         });
         if self.is_webhook_only() {
@@ -82,7 +82,11 @@ impl Cluster {
     pub fn begin_outage(&self) {
         self.kubelets.outage.store(true, Ordering::Relaxed);
         eventually("running replicas", 0, || {
-            self.replicas().iter().inspect(|replica| replica.signal("KILL")).filter_map(|it| it.process_id()).count()
+            self.replicas()
+                .iter()
+                .inspect(|replica| replica.signal("KILL"))
+                .filter_map(|replica| replica.process_id())
+                .count()
         });
     }
 
@@ -91,7 +95,9 @@ impl Cluster {
         let replicas = self.replicas();
         let taps: Vec<_> = replicas.iter().filter_map(|replica| replica.tap.get()).collect();
         assert!(fault == Fault::None || !taps.is_empty(), "no replica has started");
-        taps.iter().for_each(|tap| tap.inject(fault));
+        for tap in taps.iter() {
+            tap.inject(fault);
+        }
     }
 
     /// Keeps liveness probes from killing a replica that a scenario freezes.
@@ -128,7 +134,7 @@ impl Cluster {
         self.kubelets.routing.send_replace(Routing::Any);
         // A watch that was struck can still break, so each must have been confirmed since.
         let now = time::OffsetDateTime::now_utc().unix_timestamp() as f64;
-        for replica in self.replicas().iter().filter(|it| it.tap.get().is_some_and(Tap::take_has_struck)) {
+        for replica in self.replicas().iter().filter(|replica| replica.tap.get().is_some_and(Tap::take_has_struck)) {
             for resource in ["daemonsets", "poddisruptionbudgets", "pods", "nodes"] {
                 let series = format!("cache_confirmed_timestamp_seconds{{resource={resource:?}");
                 eventually(&format!("a working watch of {resource}"), true, || {

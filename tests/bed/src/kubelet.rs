@@ -99,7 +99,7 @@ impl Kubelets {
     pub fn route(self: &Arc<Self>, service: SocketAddr) {
         let this = Arc::downgrade(self);
         let ready = move || {
-            let replicas = this.upgrade().map(|it| it.replicas.lock().unwrap().clone()).unwrap_or_default();
+            let replicas = this.upgrade().map(|kubelets| kubelets.replicas.lock().unwrap().clone()).unwrap_or_default();
             replicas.values().filter(|replica| replica.is_ready()).map(|replica| replica.address()).collect()
         };
         self.balancers
@@ -111,7 +111,8 @@ impl Kubelets {
 }
 
 async fn follow(api: Client, kubelets: Weak<Kubelets>) {
-    let observe = |event: &str, pod| kubelets.upgrade().into_iter().next().map_or((), |it| it.observe(event, pod));
+    let observe =
+        |event: &str, pod| kubelets.upgrade().into_iter().next().map_or((), |kubelets| kubelets.observe(event, pod));
     loop {
         let mut listed = api.exchange("GET", "/api/v1/pods", "", &Value::Null).await;
         if let (200, Value::Array(pods)) =

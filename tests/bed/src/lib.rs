@@ -91,6 +91,6 @@ impl Json for serde_json::Value {
     }
 
     fn condition(&self, kind: &str) -> &Self {
-        self["status"]["conditions"].items().iter().find(|it| it["type"] == kind).unwrap_or(&Self::Null)
+        self["status"]["conditions"].items().iter().find(|condition| condition["type"] == kind).unwrap_or(&Self::Null)
     }
 }

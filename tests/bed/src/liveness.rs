@@ -18,7 +18,7 @@ pub fn enforce(replica: &Replica, kubelets: &Weak<Kubelets>) {
     let mut failures = 0;
     // Stands in for the startup probe: a process is judged once it has answered.
     let mut started = None;
-    while let Some(is_spared) = kubelets.upgrade().map(|it| it.spares_frozen.load(Relaxed)) {
+    while let Some(is_spared) = kubelets.upgrade().map(|kubelets| kubelets.spares_frozen.load(Relaxed)) {
         if probe.is_null() || replica.is_ending.load(Relaxed) {
             return;
         }

@@ -22,7 +22,8 @@ pub fn is_failed(budget: &Value) -> bool {
 
 /// Expected, healthy, desired and allowed.
 pub fn numbers(budget: &Value) -> [i64; 4] {
-    ["expectedPods", "currentHealthy", "desiredHealthy", "disruptionsAllowed"].map(|it| budget["status"][it].int())
+    ["expectedPods", "currentHealthy", "desiredHealthy", "disruptionsAllowed"]
+        .map(|field| budget["status"][field].int())
 }
 
 /// The status that the disruption controller sends when it fails on a DaemonSet.

@@ -63,7 +63,8 @@ impl Plane {
     pub fn start(options: Options) -> Self {
         let (block, claim) = wait_for("a free block of loopback addresses", || {
             let block = [fastrand::u8(1..), fastrand::u8(..)];
-            TcpListener::bind((Ipv4Addr::new(127, block[0], block[1], CONTROL_PLANE_HOST), 6444)).map(|it| (block, it))
+            TcpListener::bind((Ipv4Addr::new(127, block[0], block[1], CONTROL_PLANE_HOST), 6444))
+                .map(|claim| (block, claim))
         });
         let (ca, front_proxy_ca) = (Authority::new("cluster"), Authority::new("front-proxy"));
         let host = claim.local_addr().expect("a bound socket").ip();

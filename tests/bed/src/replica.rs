@@ -92,7 +92,9 @@ impl Replica {
     }
 
     pub fn signal(&self, name: &str) {
-        self.process.lock().unwrap().iter_mut().for_each(|process| process.signal(name));
+        for process in self.process.lock().unwrap().iter_mut() {
+            process.signal(name);
+        }
     }
 
     pub(crate) fn reap(&self) {
@@ -215,8 +217,8 @@ impl Replica {
         let own_files = plane.sandbox.folder.join(self.name());
         command.args(self.container()["args"].items().iter().map(|argument| {
             let argument = argument.text().replace("0.0.0.0", &self.address().ip().to_string());
-            self.mounts().fold(argument, |it, (_, path)| {
-                it.replace(&format!("={path}"), &format!("={}{path}", own_files.display()))
+            self.mounts().fold(argument, |text, (_, path)| {
+                text.replace(&format!("={path}"), &format!("={}{path}", own_files.display()))
             })
         }));
         for variable in self.container()["env"].items() {

@@ -123,7 +123,9 @@ impl Scene {
     pub fn kill_node(&self, node: &str) {
         let taint = |effect| json!({"key": "node.kubernetes.io/unreachable", "effect": effect});
         self.set_taints(node, json!([taint("NoSchedule"), taint("NoExecute")]));
-        self.pods_on(node).iter().for_each(|pod| self.set_ready(pod, false));
+        for pod in self.pods_on(node).iter() {
+            self.set_ready(pod, false);
+        }
     }
 
     pub fn pods_on(&self, node: &str) -> Vec<Value> {
@@ -251,7 +253,9 @@ impl Scene {
         eventually("pods that are starting", 0, || {
             bound().iter().filter(|pod| pod["status"]["phase"] == "Pending").count()
         });
-        bound().iter().filter(|pod| !is_healthy(pod)).for_each(|pod| self.set_ready(pod, true));
+        for pod in bound().iter().filter(|pod| !is_healthy(pod)) {
+            self.set_ready(pod, true);
+        }
     }
 
     /// Applies a manifest that brings its own namespace, and makes that the scene's.
@@ -287,7 +291,7 @@ impl Scene {
     pub fn our_writes(&self, resource: &str) -> usize {
         self.audit()
             .iter()
-            .filter(|it| it.is_our_write() && it.resource == resource && it.namespace == self.namespace)
+            .filter(|call| call.is_our_write() && call.resource == resource && call.namespace == self.namespace)
             .count()
     }
 

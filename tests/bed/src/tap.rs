@@ -215,8 +215,9 @@ impl State {
             _ => {}
         }
         let headers = head.headers.iter().filter(|(name, _)| *name != "host");
-        let request = headers
-            .fold(self.upstream.request(head.method.as_str(), &path), |it, (name, value)| it.header(name, value));
+        let request = headers.fold(self.upstream.request(head.method.as_str(), &path), |request, (name, value)| {
+            request.header(name, value)
+        });
         let response = self.upstream.send(request.body(Full::new(body))?).await?;
         Ok(response.map(|body| match fault {
             _ if !is_watch => body.map_err(Into::into).boxed_unsync(),

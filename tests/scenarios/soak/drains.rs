@@ -55,7 +55,7 @@ fn let_drains_run(scene: &Scene, model: &mut Model) {
             };
             Vec::from_iter(model.waiting().into_iter().map(ask))
                 .into_iter()
-                .filter_map(|it| it.join().unwrap())
+                .filter_map(|asking| asking.join().unwrap())
                 .collect()
         });
         model.admit(admitted);
@@ -66,7 +66,7 @@ fn let_drains_run(scene: &Scene, model: &mut Model) {
 /// A replica may act on a cache that is up to 15 s old, so a change counts once both have it.
 fn await_caches(scene: &Scene) {
     let now = k8s_openapi::jiff::Timestamp::now().as_second() as f64;
-    for (replica, resource) in scene.replicas().iter().flat_map(|it| [(it, "pods"), (it, "nodes")]) {
+    for (replica, resource) in scene.replicas().iter().flat_map(|replica| [(replica, "pods"), (replica, "nodes")]) {
         let series = format!("cache_confirmed_timestamp_seconds{{resource={resource:?}");
         eventually("a replica's cache", true, || replica.try_metric(&series).is_some_and(|at| at > now));
     }
@@ -77,7 +77,7 @@ fn bring_back(scene: &Scene, model: &mut Model, name: &str) {
     scene.set_cordoned(name, false);
     model.0.insert(name.into(), Node::default());
     eventually("its guard pod", true, || {
-        scene.guard_pod(name).is_some() && !scene.reserved().iter().any(|it| it == name)
+        scene.guard_pod(name).is_some() && !scene.reserved().iter().any(|reserved| reserved == name)
     });
 }
 

@@ -80,7 +80,9 @@ impl Soak {
         let Self { scene, model, vanished, .. } = self;
         scene.end_outage();
         scene.inject(Fault::None);
-        scene.replicas().iter().for_each(|replica| replica.signal("CONT"));
+        for replica in scene.replicas().iter() {
+            replica.signal("CONT");
+        }
         if let Strike::RevokePermissions = strike {
             scene.kubectl(&format!("apply -k {}", model.kustomization())).success();
         }
@@ -88,7 +90,9 @@ impl Soak {
             scene.await_install();
             model.is_hands_off.then(|| scene.cli("unlink").success());
         }
-        vanished.drain(..).for_each(|node| scene.delete(&format!("pods?fieldSelector=spec.nodeName={node}")));
+        for node in vanished.drain(..) {
+            scene.delete(&format!("pods?fieldSelector=spec.nodeName={node}"));
+        }
     }
 
     fn join(&mut self, pool: &str) {
@@ -148,7 +152,9 @@ impl Soak {
             (Change::WidenSelector, _) => {
                 let pool = format!("pool-{}", pools.len());
                 pools.push(pool.clone());
-                (0..3).for_each(|_| self.join(&pool));
+                for _ in 0..3 {
+                    self.join(&pool);
+                }
                 self.scene.release_pods();
                 self.scene.merge("daemonsets/agent", wanting(&self.pools));
             }

@@ -82,7 +82,9 @@ fn normalize(value: &mut Value) {
             for key in ["labels", "matchLabels", "annotations", "nodeSelector"] {
                 let entries =
                     fields.get_mut(key).and_then(Value::as_object_mut).into_iter().flat_map(|map| map.values_mut());
-                entries.filter(|value| value.is_null()).for_each(|value| *value = "".into());
+                for value in entries.filter(|value| value.is_null()) {
+                    *value = "".into();
+                }
             }
             fields.retain(|_, value| !value.is_null());
             fields.values_mut().for_each(normalize);
@@ -91,7 +93,9 @@ fn normalize(value: &mut Value) {
         // kubectl sends 1.0 as 1.
         Value::Number(number) => {
             let whole = number.as_f64().filter(|float| number.is_f64() && float.fract() == 0.0 && float.abs() < 1e15);
-            whole.into_iter().for_each(|float| *number = (float as i64).into());
+            if let Some(float) = whole {
+                *number = (float as i64).into();
+            }
         }
         _ => {}
     }

@@ -67,7 +67,7 @@ impl Manifests<'_> {
                 Some(_) => document
                     .get("apiVersion")
                     .and_then(Value::as_str)
-                    .is_some_and(|it| it.starts_with("kustomize.config.k8s.io/")),
+                    .is_some_and(|version| version.starts_with("kustomize.config.k8s.io/")),
                 None => file.file_stem().is_some_and(|stem| stem == "kustomization"),
             };
             ensure!(!is_kustomization, USE_KUSTOMIZE);
@@ -115,8 +115,9 @@ impl Manifests<'_> {
                 validation::pdb(object)?;
                 let mut pdb = Pdb::deserialize(object)?;
                 (pdb.metadata.name, pdb.metadata.namespace) = (reference.name, namespace);
-                self.pdbs.retain(|it| {
-                    (&it.metadata.name, &it.metadata.namespace) != (&pdb.metadata.name, &pdb.metadata.namespace)
+                self.pdbs.retain(|earlier| {
+                    (&earlier.metadata.name, &earlier.metadata.namespace)
+                        != (&pdb.metadata.name, &pdb.metadata.namespace)
                 });
                 self.pdbs.push(pdb);
                 return Ok(());
@@ -150,8 +151,11 @@ impl Manifests<'_> {
 /// A misspelled kind or an old version would pass as "no PDB selects a DaemonSet". A group with a dot is another project's.
 fn ensure_spelling(OwnerReference { api_version, kind, name, .. }: &OwnerReference) -> Result<()> {
     let letters = |text: &str| text.chars().filter(char::is_ascii_alphabetic).collect::<String>().to_ascii_lowercase();
-    let known = [Resource::DAEMONSETS, Resource::PDBS].into_iter().find(|it| letters(it.kind) == letters(kind));
-    if let Some(known) = known.filter(|_| !api_version.contains('.')) {
+    let known =
+        [Resource::DAEMONSETS, Resource::PDBS].into_iter().find(|resource| letters(resource.kind) == letters(kind));
+    if !api_version.contains('.')
+        && let Some(known) = known
+    {
         ensure!(kind == known.kind, "its kind is {kind:?}, which is spelled {}", known.kind);
         ensure!(
             api_version == known.api_version,
@@ -160,7 +164,7 @@ fn ensure_spelling(OwnerReference { api_version, kind, name, .. }: &OwnerReferen
         );
         ensure!(!name.is_empty(), "it has no name in metadata.name");
     }
-    let is_possible = kind.chars().all(|it| it.is_ascii_alphanumeric() || it == '-');
+    let is_possible = kind.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '-');
     ensure!(is_possible, "its kind is {kind:?}, but a kind has only ASCII letters, digits and '-'");
     Ok(())
 }

@@ -52,7 +52,9 @@ pub fn daemonset(object: &Value) -> Result<()> {
 
     let strategy = spec.update_strategy.unwrap_or_default();
     one_of("spec.updateStrategy.type", strategy.type_.as_deref(), &["RollingUpdate", "OnDelete"])?;
-    if let Some(rolling) = strategy.rolling_update.filter(|_| strategy.type_.as_deref() != Some("OnDelete")) {
+    if strategy.type_.as_deref() != Some("OnDelete")
+        && let Some(rolling) = strategy.rolling_update
+    {
         let field = "spec.updateStrategy.rollingUpdate";
         amount(&format!("{field}.maxUnavailable"), rolling.max_unavailable.as_ref())?;
         amount(&format!("{field}.maxSurge"), rolling.max_surge.as_ref())?;
@@ -187,16 +189,20 @@ fn one_of(field: &str, value: Option<&str>, allowed: &[&str]) -> Result<()> {
 }
 
 fn is_word(text: &str, is_plain: fn(char) -> bool, inner: &str) -> bool {
-    text.starts_with(is_plain) && text.ends_with(is_plain) && text.chars().all(|it| is_plain(it) || inner.contains(it))
+    text.starts_with(is_plain)
+        && text.ends_with(is_plain)
+        && text.chars().all(|letter| is_plain(letter) || inner.contains(letter))
 }
 
 fn is_dns_name(text: &str, longest: usize) -> bool {
     text.len() <= longest
-        && text.split('.').all(|part| is_word(part, |it| it.is_ascii_lowercase() || it.is_ascii_digit(), "-"))
+        && text
+            .split('.')
+            .all(|part| is_word(part, |letter| letter.is_ascii_lowercase() || letter.is_ascii_digit(), "-"))
 }
 
 fn is_label_word(text: &str) -> bool {
-    text.len() <= 63 && is_word(text, |it| it.is_ascii_alphanumeric(), "-_.")
+    text.len() <= 63 && is_word(text, |letter| letter.is_ascii_alphanumeric(), "-_.")
 }
 
 fn is_label_key(key: &str) -> bool {

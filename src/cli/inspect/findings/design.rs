@@ -16,8 +16,13 @@ const MOST_NODES: i64 = 5000;
 /// For a PDB that selects no pod at all. On a cluster that is common, so it takes a DaemonSet that it nearly selects.
 pub fn selects_nothing(pdb: &Pdb, inventory: &Inventory, is_named: bool) -> Option<Finding> {
     let namespace = &pdb.metadata.namespace;
-    let neighbours =
-        || inventory.daemonsets.iter().flat_map(|all| all.values()).filter(|it| it.metadata.namespace == *namespace);
+    let neighbours = || {
+        inventory
+            .daemonsets
+            .iter()
+            .flat_map(|all| all.values())
+            .filter(|daemonset| daemonset.metadata.namespace == *namespace)
+    };
     let mut labels = inventory
         .pods_in(namespace)
         .iter()
@@ -28,9 +33,9 @@ pub fn selects_nothing(pdb: &Pdb, inventory: &Inventory, is_named: bool) -> Opti
     }
 
     let selector = pdb.spec.selector.as_ref();
-    let is_near = |it: &&DaemonSet| {
-        it.metadata.name == pdb.metadata.name
-            || selector.is_some_and(|selector| selector.nearly_matches(it.pod_labels()))
+    let is_near = |daemonset: &&DaemonSet| {
+        daemonset.metadata.name == pdb.metadata.name
+            || selector.is_some_and(|selector| selector.nearly_matches(daemonset.pod_labels()))
     };
     let near = neighbours().find(is_near);
     let mut message = match selector {
@@ -88,7 +93,7 @@ pub fn stuck_surge(analysis: &PdbAnalysis) -> Option<Finding> {
     analysis
         .daemonsets
         .iter()
-        .filter(|it| it.rollout_max_surge().is_some_and(|surge| scaled(&surge, 100) > 0))
+        .filter(|daemonset| daemonset.rollout_max_surge().is_some_and(|surge| scaled(&surge, 100) > 0))
         .find_map(|daemonset| {
             let cause = match daemonset.pod_spec().host_port() {
                 Some(port) => format!("both need the host port {port}"),

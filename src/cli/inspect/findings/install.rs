@@ -7,9 +7,9 @@ use super::finding::{
     Severity::{Error, Warning},
 };
 use crate::{
-    cli::inspect::{install::Health, inventory::Inventory},
+    cli::inspect::{inventory::Inventory, observed::Health},
     names::{API_SERVICE, APP},
-    pdb::rules::Mode,
+    pdb::install::Mode,
     text::{counted, some_of},
 };
 
@@ -28,12 +28,12 @@ pub fn of_install(inventory: &Inventory, left_linked: &[String]) -> Vec<Finding>
 }
 
 fn read_logs(inventory: &Inventory) -> String {
-    let namespace = inventory.install().namespace.as_deref().unwrap_or(APP);
+    let namespace = inventory.observed().namespace.as_deref().unwrap_or(APP);
     format!("Look at the pods and their logs: kubectl -n {namespace} logs deployment/{APP}")
 }
 
 fn api_service(inventory: &Inventory) -> Option<Finding> {
-    let message = format!("The APIService {API_SERVICE} is not available: {}.", inventory.install().cause.as_ref()?);
+    let message = format!("The APIService {API_SERVICE} is not available: {}.", inventory.observed().cause.as_ref()?);
     let remedy = if message.contains("x509") {
         format!(
             "Its caBundle must have the CA of the served certificate, which must be valid for {APP}.NAMESPACE.svc. {}",
@@ -46,18 +46,18 @@ fn api_service(inventory: &Inventory) -> Option<Finding> {
 }
 
 fn webhook(inventory: &Inventory) -> Option<Finding> {
-    let install = inventory.install();
-    let rules = inventory.source.installed_rules()?;
-    let effect = if rules.link == Mode::Off {
+    let observed = inventory.observed();
+    let install = inventory.source.installed()?;
+    let effect = if install.link == Mode::Off {
         "so DaemonSet PDBs fail"
     } else {
         "so a PDB fails while any of its pods is unlinked"
     };
-    match install.fallback_webhook {
+    match observed.fallback_webhook {
         Health::Absent => Some(Error.finding("WebhookBroken", format!("The webhook is missing, {effect}."), REAPPLY)),
         Health::Broken => Some(Error.finding(
             "WebhookBroken",
-            match &install.webhook_cause {
+            match &observed.webhook_cause {
                 Some(cause) => format!("The webhook does not work, {effect}: {cause}."),
                 None => format!("The webhook has no caBundle, {effect}."),
             },
@@ -68,12 +68,12 @@ fn webhook(inventory: &Inventory) -> Option<Finding> {
 }
 
 fn eviction_check(inventory: &Inventory) -> Option<Finding> {
-    inventory.source.installed_rules()?;
-    let install = inventory.install();
-    let (message, remedy) = match install.eviction_webhook {
+    inventory.source.installed()?;
+    let observed = inventory.observed();
+    let (message, remedy) = match observed.eviction_webhook {
         Health::Absent => ("The eviction check is missing, so an eviction can go over a limit.".into(), REAPPLY.into()),
         Health::Broken => {
-            let cause = install.eviction_cause.as_deref().unwrap_or("it has no caBundle");
+            let cause = observed.eviction_cause.as_deref().unwrap_or("it has no caBundle");
             (
                 format!("The eviction check does not work, so it lets no DaemonSet's PDB evict: {cause}."),
                 read_logs(inventory),
@@ -85,14 +85,14 @@ fn eviction_check(inventory: &Inventory) -> Option<Finding> {
 }
 
 fn cordon_webhook(inventory: &Inventory) -> Option<Finding> {
-    inventory.source.installed_rules().filter(|rules| rules.links())?;
+    inventory.source.installed().filter(|install| install.links())?;
     let message = "The cordon webhook is missing or has no caBundle, so a drain can evict a pod before it is unlinked.";
-    matches!(inventory.install().cordon_webhook, Health::Absent | Health::Broken)
+    matches!(inventory.observed().cordon_webhook, Health::Absent | Health::Broken)
         .then(|| Warning.finding("CordonWebhookBroken", message, REAPPLY))
 }
 
 fn certificate(inventory: &Inventory) -> Option<Finding> {
-    let expiry = inventory.install().expiry?;
+    let expiry = inventory.observed().expiry?;
     let left = expiry.duration_since(inventory.now);
     if left.is_negative() {
         Some(Error.finding("CertificateExpired", format!("The certificate expired at {expiry}."), read_logs(inventory)))
@@ -112,11 +112,11 @@ fn pods_left_linked(inventory: &Inventory, left_linked: &[String]) -> Option<Fin
         return None;
     }
     let pods = format!("{} ({})", counted(left_linked.len(), "pod"), some_of(left_linked));
-    let finding = if inventory.install().api_service == Health::Absent {
+    let finding = if inventory.observed().api_service == Health::Absent {
         let message =
             format!("The APIService is gone, but the link is still on {pods}. They could outlive their DaemonSet.");
         Error.finding("PodsLeftLinked", message, format!("Run {APP} unlink."))
-    } else if inventory.source.installed_rules().is_some_and(|rules| rules.link == Mode::Off) {
+    } else if inventory.source.installed().is_some_and(|install| install.link == Mode::Off) {
         Warning.finding(
             "PodsLeftLinked",
             format!("Linking is off, but the link is still on {pods}."),

@@ -16,8 +16,8 @@ use crate::{
     cli::inspect::{
         accounting::Accounting,
         analysis::{Other, PdbAnalysis, State},
-        install::Health,
         inventory::is_linked,
+        observed::Health,
     },
     k8s::objects::{Limit, Pod},
     names::{APP, GUARD_ANNOTATION, LINK_ANNOTATION},
@@ -34,7 +34,9 @@ pub fn of_pdb(analysis: &PdbAnalysis) -> Vec<Finding> {
     let accounting = Accounting::of(analysis);
     let mut found = Vec::from_iter(state(analysis));
     found.extend(never_allows(analysis, accounting.as_ref()));
-    found.extend(accounting.iter().flat_map(|it| &it.causes).map(|entry| pods::of_entry(entry, analysis)));
+    found.extend(
+        accounting.iter().flat_map(|accounting| &accounting.causes).map(|entry| pods::of_entry(entry, analysis)),
+    );
     let checks = [
         nudge_refused,
         too_wide_to_read,
@@ -58,7 +60,7 @@ pub fn of_pdb(analysis: &PdbAnalysis) -> Vec<Finding> {
 fn state(analysis: &PdbAnalysis) -> Option<Finding> {
     let status = &analysis.pdb.status;
     let is_live = !analysis.inventory.source.is_files();
-    if let Some(failure) = status.sync_failure().filter(|_| is_live) {
+    if is_live && let Some(failure) = status.sync_failure() {
         return Some(Error.finding("SyncFailed", format!("It refuses every eviction: {failure}."), way_out(analysis)));
     }
     if !analysis.is_served {
@@ -98,9 +100,9 @@ fn way_out(analysis: &PdbAnalysis) -> String {
         inventory.daemonsets.is_some() && analysis.daemonset_pods().any(|pod| inventory.daemonset(pod).is_none());
     if analysis.others.values().any(lacks_scale) {
         "Take the pods whose owner has no scale out of its selector.".into()
-    } else if inventory.install().api_service == Health::Broken {
+    } else if inventory.observed().api_service == Health::Broken {
         "Fix the APIService, as its finding says. The PDB then recovers by itself.".into()
-    } else if inventory.install().fallback_webhook == Health::Broken && analysis.is_served {
+    } else if inventory.observed().fallback_webhook == Health::Broken && analysis.is_served {
         "Fix the webhook, as its finding says. The PDB then recovers by itself.".into()
     } else if inventory.source.are_flags_unknown() {
         format!("Ask an administrator whether {APP} covers this namespace and this PDB.")
@@ -112,9 +114,9 @@ fn way_out(analysis: &PdbAnalysis) -> String {
         format!("Narrow its selector: {limit}.")
     } else if inventory.nudge_refusals.contains_key(&pdb.metadata.uid) {
         "Nothing can wake the disruption controller for it; see the finding NudgeRefused.".into()
-    } else if inventory.install().api_service == Health::Absent && !inventory.install().is_webhook_only {
+    } else if inventory.observed().api_service == Health::Absent && !inventory.observed().is_webhook_only {
         format!("Install {APP}.")
-    } else if inventory.source.installed_rules().is_some_and(|installed| !analysis.is_served_under(&installed)) {
+    } else if inventory.source.installed().is_some_and(|installed| !analysis.is_served_under(&installed)) {
         "The installed flags leave it out, and the supposed ones would cover it.".into()
     } else if lacks_daemonset || pdb.status.sync_failure().is_some_and(blames_another_owner) {
         "The owner of a selected pod is gone or cannot be read. Delete that pod, or take it out of the selector.".into()
@@ -137,7 +139,7 @@ fn never_allows(analysis: &PdbAnalysis, accounting: Option<&Accounting>) -> Opti
         Limit::MaxUnavailable(most) => scaled(most, 100) == 0,
         Limit::MinAvailable(least) => matches!(least, IntOrString::String(_)) && scaled(least, 100) >= 100,
     };
-    let blocks_these = accounting.is_some_and(|it| it.limit_allows == 0) && !analysis.pods.is_empty();
+    let blocks_these = accounting.is_some_and(|accounting| accounting.limit_allows == 0) && !analysis.pods.is_empty();
     let message =
         format!("With {limit} it allows no eviction even when all of {pods} are healthy, so it blocks node removal.");
     (blocks_any_number || blocks_these).then(|| Warning.finding("NeverAllows", message, remedy))
@@ -151,9 +153,9 @@ fn nudge_refused(analysis: &PdbAnalysis) -> Option<Finding> {
 
 /// The limit that it is past, if the fallback is to complete it.
 fn too_many_owners(analysis: &PdbAnalysis) -> Option<String> {
-    analysis.ask(&analysis.inventory.rules, |coverage| {
+    analysis.ask(&analysis.inventory.install, |coverage| {
         let controllers = Vec::from_iter(coverage.other_controllers().into_iter().map(|(owner, _)| owner.clone()));
-        sync_failure::too_many_owners(&controllers).filter(|_| coverage.is_served())
+        if coverage.is_served() { sync_failure::too_many_owners(&controllers) } else { None }
     })
 }
 
@@ -201,16 +203,19 @@ fn two_budgets(analysis: &PdbAnalysis) -> Option<Finding> {
 /// The first pod that has or would get the link, and shows this.
 fn linked_pod<'a, T>(analysis: &PdbAnalysis<'a>, shows: impl Fn(&'a Pod) -> Option<T>) -> Option<T> {
     let inventory = analysis.inventory;
-    let rules = &inventory.rules;
-    let gets_link =
-        |pod| if inventory.source.are_flags_unknown() { is_linked(pod) } else { inventory.wants_link(rules, pod) };
-    analysis.daemonset_pods().find_map(|pod| shows(pod).filter(|_| gets_link(pod)))
+    let install = &inventory.install;
+    let gets_link = |pod: &Pod| {
+        if inventory.source.are_flags_unknown() { is_linked(pod) } else { inventory.wants_link(install, pod) }
+    };
+    analysis.daemonset_pods().filter(|pod| shows(pod).is_some()).find(|pod| gets_link(pod)).and_then(shows)
 }
 
 fn link_refused(analysis: &PdbAnalysis) -> Option<Finding> {
     let refusals = &analysis.inventory.link_refusals;
-    let (name, refusal) =
-        analysis.daemonsets.iter().find_map(|it| Some((&it.metadata.name, refusals.get(&it.metadata.uid)?)))?;
+    let (name, refusal) = analysis
+        .daemonsets
+        .iter()
+        .find_map(|daemonset| Some((&daemonset.metadata.name, refusals.get(&daemonset.metadata.uid)?)))?;
     let message = format!("Admission refuses a pod of DaemonSet {name} with the link on it: {refusal}.");
     let remedy = format!("The fallback keeps the PDB right. {HANDS_OFF}, and avoids the refusals.");
     Some(Warning.finding("LinkRefused", message, remedy))
@@ -218,8 +223,10 @@ fn link_refused(analysis: &PdbAnalysis) -> Option<Finding> {
 
 fn unlink_refused(analysis: &PdbAnalysis) -> Option<Finding> {
     let refusals = &analysis.inventory.unlink_refusals;
-    let (name, refusal) =
-        analysis.daemonsets.iter().find_map(|it| Some((&it.metadata.name, refusals.get(&it.metadata.uid)?)))?;
+    let (name, refusal) = analysis
+        .daemonsets
+        .iter()
+        .find_map(|daemonset| Some((&daemonset.metadata.name, refusals.get(&daemonset.metadata.uid)?)))?;
     let message = format!(
         "Admission refuses to unlink the pods of DaemonSet {name}, so a drain would evict them and an uninstall would leave the link: {refusal}."
     );
@@ -251,7 +258,9 @@ fn link_hazard(analysis: &PdbAnalysis) -> Option<Finding> {
 }
 
 fn odd_annotation(analysis: &PdbAnalysis) -> Option<Finding> {
-    for object in [&analysis.pdb.metadata].into_iter().chain(analysis.daemonsets.iter().map(|it| &it.metadata)) {
+    for object in
+        [&analysis.pdb.metadata].into_iter().chain(analysis.daemonsets.iter().map(|daemonset| &daemonset.metadata))
+    {
         let annotations = &object.annotations;
         for (name, value) in
             [(LINK_ANNOTATION, annotations.link.as_deref()), (GUARD_ANNOTATION, annotations.guard_drains.as_deref())]

@@ -90,7 +90,7 @@ pub fn of_entry(entry: &Entry, analysis: &PdbAnalysis) -> Finding {
         (Cause::DeadNode, _) => (
             "DeadNodes",
             format!("Down with a node that is NotReady or unreachable: {these}"),
-            format!("See kubectl describe node {}. Bring those nodes back, or delete their Node objects.", nodes.first().map_or("NAME", |it| it)),
+            format!("See kubectl describe node {}. Bring those nodes back, or delete their Node objects.", nodes.first().map_or("NAME", |node| node)),
         ),
         (Cause::NodeGone, _) => ("DeletedNodes", format!("Left behind by a deleted node: {these}"), COLLECTED.into()),
         (Cause::Reserved, _) => (

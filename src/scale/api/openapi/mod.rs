@@ -46,7 +46,8 @@ fn read(path: &str, action: &str, subject: &str, answer: &str, kind: &Value) -> 
         ("limit", integer("int64", "The most items to return at once.")),
         ("continue", string("The token from the page before.")),
     ];
-    let filters = filters.into_iter().filter(|_| action == "list").map(|(name, schema)| Parameter::Query {
+    let filters = if action == "list" { Vec::from(filters) } else { Vec::new() };
+    let filters = filters.into_iter().map(|(name, schema)| Parameter::Query {
         parameter_data: parameter(name, false, schema),
         allow_reserved: false,
         style: Default::default(),

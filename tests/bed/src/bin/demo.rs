@@ -58,7 +58,9 @@ fn show_drains() -> Scene {
             .filter(|line| line.contains("must wait"))
             .take(1)
             .for_each(|line| println!("A waiting drain prints: {line}"));
-        waves.iter().for_each(|wave| println!("Drained together, and then uncordoned: {}", wave.join(" ")));
+        for wave in waves.iter() {
+            println!("Drained together, and then uncordoned: {}", wave.join(" "));
+        }
         waves.len()
     };
     assert!(drain(&|| 0.0) == 1, "without the guard, no drain should have waited");

@@ -35,7 +35,7 @@ impl Tool {
     pub fn kubernetes(name: &'static str, version: &str) -> Result<Self> {
         let version = version.trim_start_matches('v');
         let known =
-            KUBERNETES.into_iter().find(|known| known.strip_prefix(version).is_some_and(|it| it.starts_with('.')));
+            KUBERNETES.into_iter().find(|known| known.strip_prefix(version).is_some_and(|rest| rest.starts_with('.')));
         let full = match version.split('.').map(str::parse).collect::<Result<Vec<u32>, _>>().as_deref() {
             Ok([_, _, _]) => version,
             Ok([_, _]) if let Some(known) = known => known,

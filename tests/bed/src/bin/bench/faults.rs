@@ -51,7 +51,7 @@ pub fn measure() {
         scene
             .audit()
             .iter()
-            .filter(|it| it.user.ends_with("garbage-collector") && it.group == "daemonset-scale.io")
+            .filter(|call| call.user.ends_with("garbage-collector") && call.group == "daemonset-scale.io")
             .count()
     };
     let before = lookups();
@@ -127,7 +127,7 @@ fn many_cordons() -> (Duration, usize) {
     let cordon = &cordon;
     thread::scope(|scope| {
         let cordons = Vec::from_iter((0..100).map(|at| scope.spawn(move || cordon(at))));
-        let outcomes = cordons.into_iter().map(|it| it.join().expect("a cordon"));
+        let outcomes = cordons.into_iter().map(|cordon| cordon.join().expect("a cordon"));
         outcomes.fold((Duration::ZERO, 0), |(slowest, left), (took, linked)| (slowest.max(took), left + linked))
     })
 }

@@ -56,7 +56,7 @@ pub fn mebibytes_of(process: u32, field: &str) -> f64 {
 /// Of the main thread, which is the only one that works.
 pub fn cpu_time(replica: &Replica) -> Duration {
     Duration::from_nanos(
-        proc(replica, "schedstat").split(' ').next().and_then(|it| it.parse().ok()).expect("schedstat"),
+        proc(replica, "schedstat").split(' ').next().and_then(|number| number.parse().ok()).expect("schedstat"),
     )
 }
 

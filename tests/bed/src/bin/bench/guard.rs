@@ -27,7 +27,8 @@ pub fn measure(scene: &Scene, nodes: usize) {
 
     let audited = scene.audit().len();
     sleep(Duration::from_secs(20));
-    let writes = scene.audit()[audited..].iter().filter(|it| it.is_our_write() && it.resource != "leases").count();
+    let writes =
+        scene.audit()[audited..].iter().filter(|call| call.is_our_write() && call.resource != "leases").count();
 
     progress("guard: deciding");
     let caller = scene.direct(&replica, None);
@@ -43,7 +44,9 @@ pub fn measure(scene: &Scene, nodes: usize) {
     };
     let admitted = DECISIONS.min(nodes / 2 - 2);
     scene.merge("poddisruptionbudgets/agent", json!({"spec": {"maxUnavailable": admitted}}));
-    (2..2 + admitted).for_each(|at| scene.set_cordoned(&format!("worker-{at}"), true));
+    for at in 2..2 + admitted {
+        scene.set_cordoned(&format!("worker-{at}"), true);
+    }
     await_idle_controller_manager(scene);
     let admissions = Vec::from_iter((2..2 + admitted).map(|at| decide(at, true)));
     let refusals = Vec::from_iter((2 + admitted..2 + 2 * admitted).map(|at| decide(at, false)));

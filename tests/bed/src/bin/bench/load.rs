@@ -37,7 +37,7 @@ impl Load {
 
     /// The latencies of one call after another to a webhook, which must answer each with a patch.
     pub fn webhook(&self, caller: Client, path: &str, review: &Value) -> Vec<f64> {
-        let answers_with_a_patch = || caller.on_new_connection().create(path, review)["response"]["patch"].is_string();
+        let answers_with_a_patch = || caller.on_new_connection().create(path, review)["response"]["patch"].is_array();
         assert!(answers_with_a_patch(), "{path}");
         let call = (path.into(), review.to_string().into());
         let latencies = self.run(std::slice::from_ref(&caller), &[call], Duration::from_secs(5)).remove(0);

@@ -38,7 +38,7 @@ pub fn measure(scene: &Scene) {
                     .admin
                     .list(&path(&namespace, "daemonsets"))
                     .iter()
-                    .filter(|it| it["status"]["numberReady"] == 1)
+                    .filter(|daemonset| daemonset["status"]["numberReady"] == 1)
                     .count(),
             )
         });

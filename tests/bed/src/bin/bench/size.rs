@@ -208,8 +208,10 @@ impl Bench<'_> {
         let (before, audited) = (cpu_time(&self.replica), self.scene.audit().len());
         sleep(REST);
         let resting = millis(cpu_time(&self.replica) - before) / REST.as_secs_f64();
-        let writes =
-            self.scene.audit()[audited..].iter().filter(|it| it.is_our_write() && it.resource != "leases").count();
+        let writes = self.scene.audit()[audited..]
+            .iter()
+            .filter(|call| call.is_our_write() && call.resource != "leases")
+            .count();
         vec![
             ("Peak memory, MiB", format!("{:.1}", peak.max(self.peak()))),
             ("Start to ready, s", format!("{:.1}", start.as_secs_f64())),
@@ -259,7 +261,7 @@ impl Bench<'_> {
         let audit = self.scene.audit();
         audit[before..]
             .iter()
-            .filter(|it| it.user == OUR_ACCOUNT && it.verb != "watch" && it.resource != "leases")
+            .filter(|call| call.user == OUR_ACCOUNT && call.verb != "watch" && call.resource != "leases")
             .count()
     }
 
@@ -281,7 +283,9 @@ impl Bench<'_> {
             self.scene.set_tainted("worker-0", steps % 2 == 1, "agent");
             let name = format!("passing-{steps}");
             create_all(self.scene, &self.scene.path("pods"), (0..10).map(|at| unrelated_pod(&format!("{name}-{at}"))));
-            (0..10).for_each(|at| self.scene.delete(&format!("pods/{name}-{at}")));
+            for at in 0..10 {
+                self.scene.delete(&format!("pods/{name}-{at}"));
+            }
             self.scene.create("daemonsets", &idle_daemonset(&name));
             self.scene.delete(&format!("daemonsets/{name}"));
             while SAMPLE_EVERY * samples.len() as u32 <= started.elapsed() {

@@ -71,7 +71,9 @@ pub fn measure(scene: &Scene, rounds: u8) -> Vec<Series> {
     let steady = load.run(&clients[..1], &[calls[0].clone(), calls[2].clone()], STEADY);
     let idle = json!({"spec": {"template": {"spec": {"nodeSelector": {"pool": "none"}}}}});
     let names: Vec<_> = (0..200).map(|at| format!("cold-{at}")).collect();
-    names.iter().for_each(|name| drop(scene.create("daemonsets", &merged(workload(name), idle.clone()))));
+    for name in names.iter() {
+        scene.create("daemonsets", &merged(workload(name), idle.clone()));
+    }
     std::thread::sleep(SLICE);
     let pairs = names.iter().flat_map(|name| [get(scene.view(&format!("daemonsets/{name}/scale"))), calls[2].clone()]);
     let cold = load.run(&clients[..1], &pairs.collect::<Vec<_>>(), Duration::ZERO).concat();

@@ -6,6 +6,7 @@ use serde::{Serialize, de::IgnoredAny};
 
 use super::unseen::Unseen;
 use crate::{
+    cli::arguments,
     k8s::{
         client::Client,
         objects::{ApiService, Endpoint, Kind, MutatingWebhooks, Resource, ValidatingWebhooks, WebhookConfiguration},
@@ -25,7 +26,7 @@ pub enum Health {
 }
 
 #[derive(Default)]
-pub struct Install {
+pub struct Observed {
     pub api_service: Health,
     pub is_webhook_only: bool,
     /// Why the APIService is broken.
@@ -51,57 +52,56 @@ impl Kind for Deployment {
     const RESOURCE: Resource = Resource::DEPLOYMENTS;
 }
 
-impl Install {
+impl Observed {
     pub async fn read(client: &Client, unseen: &mut Unseen) -> Self {
-        let mut install = Self::default();
-        let api_service = unseen.optional("our APIService", client.get::<ApiService>(None, names::API_SERVICE).await);
-        match &api_service {
-            Some(Some(found)) => install.learn_from(found),
-            Some(None) => install.api_service = Health::Absent,
-            None => {}
+        let mut observed = Self::default();
+        let answer = client.get::<ApiService>(None, names::API_SERVICE).await;
+        match &answer {
+            Ok(Some(found)) => observed.learn_from(found),
+            Ok(None) => observed.api_service = Health::Absent,
+            Err(_) => {}
         }
+        let is_unreadable = unseen.optional("our APIService", answer).is_none();
         // The APIService's condition can be 30 s old, and any user may ask this.
-        if matches!(install.api_service, Health::Healthy | Health::Unknown) {
+        if matches!(observed.api_service, Health::Healthy | Health::Unknown) {
             match client.read::<IgnoredAny>(&Resource::path(names::API_VERSION, None, &[])).await {
-                Ok(_) => install.api_service = Health::Healthy,
+                Ok(_) => observed.api_service = Health::Healthy,
                 Err(error) if error.is(StatusCode::FORBIDDEN) => {}
-                Err(error) if error.is(StatusCode::NOT_FOUND) && api_service.is_none() => {
-                    install.api_service = Health::Absent
-                }
-                Err(error) => install.note_failure(&error),
+                Err(error) if error.is(StatusCode::NOT_FOUND) && is_unreadable => observed.api_service = Health::Absent,
+                Err(error) => observed.note_failure(&error),
             }
         }
         if let Some(found) = unseen.optional("our webhooks", client.get::<MutatingWebhooks>(None, names::APP).await) {
-            if install.api_service == Health::Absent {
-                install.is_webhook_only = install.learn_from_fallback(found.as_ref());
+            if observed.api_service == Health::Absent {
+                observed.is_webhook_only = observed.learn_from_fallback(found.as_ref());
             }
-            install.fallback_webhook = health_of(found.as_ref(), names::FALLBACK_WEBHOOK);
+            observed.fallback_webhook = health_of(found.as_ref(), names::FALLBACK_WEBHOOK);
             if let Some(found) =
                 unseen.optional("our webhooks", client.get::<ValidatingWebhooks>(None, names::APP).await)
             {
-                install.eviction_webhook = health_of(found.as_ref(), names::EVICTION_WEBHOOK);
-                install.cordon_webhook = health_of(found.as_ref(), names::CORDON_WEBHOOK);
+                observed.eviction_webhook = health_of(found.as_ref(), names::EVICTION_WEBHOOK);
+                observed.cordon_webhook = health_of(found.as_ref(), names::CORDON_WEBHOOK);
             }
         }
-        if let Some(namespace) = &install.namespace {
+        if let Some(namespace) = &observed.namespace {
             let deployment = client.get::<Deployment>(Some(namespace), names::APP).await;
             let deployment = unseen.optional("our Deployment's flags", deployment).flatten();
-            install.is_down = deployment
-                .as_ref()
-                .is_some_and(|it| it.status.as_ref().and_then(|it| it.ready_replicas).unwrap_or(0) == 0);
-            install.flags = deployment.and_then(|deployment| flags_of(deployment, unseen));
+            observed.is_down = deployment.as_ref().is_some_and(|deployment| {
+                deployment.status.as_ref().and_then(|status| status.ready_replicas).unwrap_or(0) == 0
+            });
+            observed.flags = deployment.and_then(|deployment| flags_of(deployment, unseen));
         }
         // Otherwise only the APIService of another install is missing, and that server has stopped all its work.
-        if install.is_webhook_only && install.flags.take_if(|flags| flags.rules().has_api_service).is_some() {
-            install.is_webhook_only = false;
+        if observed.is_webhook_only && observed.flags.take_if(|flags| flags.complete(None).has_api_service).is_some() {
+            observed.is_webhook_only = false;
         }
-        if install.flags.as_ref().is_some_and(|flags| flags.rules().guard_drains)
+        if observed.flags.as_ref().is_some_and(|flags| flags.complete(None).guard_drains)
             && let Some(found) =
                 unseen.optional("the guard's webhook", client.get::<ValidatingWebhooks>(None, names::GUARD).await)
         {
-            install.guard_webhook = health_of(found.as_ref(), names::GUARD_WEBHOOK);
+            observed.guard_webhook = health_of(found.as_ref(), names::GUARD_WEBHOOK);
         }
-        install
+        observed
     }
 
     pub fn note_failure(&mut self, cause: &impl ToString) {
@@ -123,7 +123,8 @@ impl Install {
 
     /// Returns whether there is such a webhook.
     fn learn_from_fallback(&mut self, configuration: Option<&MutatingWebhooks>) -> bool {
-        let fallback = configuration.and_then(|it| it.webhooks.iter().find(|it| it.name == names::FALLBACK_WEBHOOK));
+        let fallback = configuration
+            .and_then(|found| found.webhooks.iter().find(|webhook| webhook.name == names::FALLBACK_WEBHOOK));
         fallback.inspect(|webhook| self.learn_from_endpoint(&webhook.client_config)).is_some()
     }
 
@@ -135,7 +136,7 @@ impl Install {
 }
 
 fn health_of<const IS_MUTATING: bool>(configuration: Option<&WebhookConfiguration<IS_MUTATING>>, name: &str) -> Health {
-    match configuration.and_then(|it| it.webhooks.iter().find(|webhook| webhook.name == name)) {
+    match configuration.and_then(|found| found.webhooks.iter().find(|webhook| webhook.name == name)) {
         Some(webhook) if pem::roots(&webhook.client_config.ca_bundle.0).is_ok() => Health::Healthy,
         Some(_) => Health::Broken,
         None => Health::Absent,
@@ -144,9 +145,12 @@ fn health_of<const IS_MUTATING: bool>(configuration: Option<&WebhookConfiguratio
 
 fn flags_of(deployment: Deployment, unseen: &mut Unseen) -> Option<Flags> {
     let mut containers = deployment.spec.template.spec?.containers.into_iter().filter_map(|container| container.args);
-    let arguments = containers.find(|arguments| arguments.iter().any(|argument| argument == "serve"))?;
-    crate::cli::flags_of(&arguments).unwrap_or_else(|mistake| {
-        unseen.notes.push(format!("our Deployment's flags, which may be another release's: {mistake}"));
-        None
-    })
+    let arguments = containers.find(|arguments| arguments.first().is_some_and(|first| first == "serve"))?;
+    match arguments::flags_of(&arguments) {
+        Ok(flags) => Some(flags),
+        Err(mistake) => {
+            unseen.notes.push(format!("our Deployment's flags, which may be another release's: {mistake}"));
+            None
+        }
+    }
 }

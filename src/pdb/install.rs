@@ -1,11 +1,14 @@
-//! Which pods are linked, and which PDBs are served or guarded. The webhooks, the leader and `check` all ask here.
+//! An install, and so which pods are linked, and which PDBs are served or guarded.
 
 use std::fmt;
 
 use clap::ValueEnum;
 use serde::Serialize;
 
-use crate::k8s::objects::{Meta, Pdb};
+use crate::{
+    k8s::objects::{Meta, Pdb},
+    names,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -63,9 +66,11 @@ impl Scope {
     }
 }
 
-/// What the server's flags ask for.
+/// What an install is. The server completes it from its flags as it starts, and the command line from the same flags.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Rules {
+pub struct Install {
+    /// The server's own.
+    pub namespace: String,
     pub link: Mode,
     pub guard_drains: bool,
     /// Without it no API is served, and nothing is linked. That is the webhook-only install.
@@ -73,21 +78,28 @@ pub struct Rules {
     pub scope: Scope,
 }
 
-impl Default for Rules {
+impl Default for Install {
     fn default() -> Self {
-        Self { link: Mode::All, guard_drains: true, has_api_service: true, scope: Scope::default() }
+        Self {
+            namespace: names::APP.into(),
+            link: Mode::All,
+            guard_drains: true,
+            has_api_service: true,
+            scope: Scope::default(),
+        }
     }
 }
 
 /// In force while we are not registered with kube-apiserver.
-pub static DO_NOTHING: Rules = Rules {
+pub static DO_NOTHING: Install = Install {
+    namespace: String::new(),
     link: Mode::Off,
     guard_drains: false,
     has_api_service: false,
     scope: Scope { include: Some(Vec::new()), exclude: Vec::new() },
 };
 
-impl Rules {
+impl Install {
     /// Whether a DaemonSet's pod gets the link on a node that is not cordoned. `selecting` are the PDBs that select it.
     pub fn wants_link<'a>(&self, daemonset: Choice, selecting: impl IntoIterator<Item = &'a Pdb>) -> bool {
         let mut is_needed = false;
@@ -118,6 +130,11 @@ impl Rules {
         self.guard_drains && self.scope.contains(namespace)
     }
 
+    /// The names of its ValidatingWebhookConfigurations.
+    pub fn validating_webhooks(&self) -> &'static [&'static str] {
+        if self.guard_drains { &[names::APP, names::GUARD] } else { &[names::APP] }
+    }
+
     pub fn links(&self) -> bool {
         self.link != Mode::Off
     }
@@ -135,7 +152,7 @@ mod tests {
 
     fn wants_link(link: Mode, daemonset: Choice, pdbs: &[Pdb]) -> bool {
         let labels = from_value(json!({"app": "a"})).unwrap();
-        Rules { link, ..Rules::default() }.wants_link(daemonset, pdbs.iter().filter(|pdb| pdb.selects(&labels)))
+        Install { link, ..Install::default() }.wants_link(daemonset, pdbs.iter().filter(|pdb| pdb.selects(&labels)))
     }
 
     #[test]
@@ -145,8 +162,8 @@ mod tests {
         pdb.metadata.namespace = "a".into();
         for (include, exclude, is_in) in [("", "", true), ("a b", "b", true), ("b", "", false), ("a", "a", false)] {
             let scope = Scope { include: (!include.is_empty()).then(|| names(include)), exclude: names(exclude) };
-            let rules = Rules { scope, ..Rules::default() };
-            assert_eq!([rules.wants_link(Choice::In, [&pdb]), rules.serves(&pdb)], [is_in; 2], "{rules:?}");
+            let install = Install { scope, ..Install::default() };
+            assert_eq!([install.wants_link(Choice::In, [&pdb]), install.serves(&pdb)], [is_in; 2], "{install:?}");
         }
     }
 
