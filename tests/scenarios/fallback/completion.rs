@@ -10,9 +10,10 @@ use testbed::{
     tap::Fault,
 };
 
+use super::conformance;
 use crate::{
-    HANDS_OFF, assert_has, assert_never_failed, bare, check, conformance, helm_install, may, options, own, owners,
-    shared, shared_with, wake, webhooks,
+    HANDS_OFF, assert_has, assert_never_failed, bare, check, helm_install, may, options, own, owners, shared,
+    shared_with, wake, webhooks,
 };
 
 const CALLS: &str = r#"requests_total{route="fallback""#;

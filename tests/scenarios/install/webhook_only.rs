@@ -3,12 +3,10 @@
 use serde_json::json;
 use testbed::{API_SERVICE, Lease, NAMESPACE, Scene, eventually, objects::numbers};
 
+use super::uninstall::{assert_nothing_left, link_and_mark};
 use crate::{
-    WEBHOOK_ONLY, assert_has, bare, check,
-    guard::drain_all,
-    helm_install, may, options, own, owners, shared_with, snippet,
-    uninstall::{assert_nothing_left, link_and_mark},
-    wake, webhooks,
+    WEBHOOK_ONLY, assert_has, bare, check, guard::drains::drain_all, helm_install, may, options, own, owners,
+    shared_with, snippet, wake, webhooks,
 };
 
 const VALUES: &str = "--set apiService.enabled=false";

@@ -11,7 +11,8 @@ use testbed::{
     tap::Fault,
 };
 
-use crate::{assert_has, guard::FOUR, own, snippet, with_guard};
+use super::drains::FOUR;
+use crate::{assert_has, own, snippet, with_guard};
 
 #[test]
 fn two_replicas_that_decide_at_once_admit_one_drain() {

@@ -11,7 +11,8 @@ use testbed::{
     pki::{Authority, certificates},
 };
 
-use crate::{assert_has, bare, helm_install, own, traffic::assert_unbroken_during};
+use super::traffic::assert_unbroken_during;
+use crate::{assert_has, bare, helm_install, own};
 
 const SECRET: &str = "/api/v1/namespaces/daemonset-scale/secrets/daemonset-scale-tls";
 

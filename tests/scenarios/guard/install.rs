@@ -5,9 +5,10 @@ use std::process::Command;
 use serde_json::{Value, json};
 use testbed::{Json, NAMESPACE, Scene, eventually, guard::PODS, objects::merged, process::Process};
 
+use super::drains::drain_all;
 use crate::{
-    assert_has, bare, check, codes, guard::drain_all, helm_install, may, options, own, owners, snippet,
-    uninstall::assert_nothing_left, webhooks, with_guard,
+    assert_has, bare, check, codes, helm_install, install::uninstall::assert_nothing_left, may, options, own, owners,
+    snippet, webhooks, with_guard,
 };
 
 fn leftovers(scene: &Scene) -> Vec<String> {

@@ -3,7 +3,8 @@
 use serde_json::json;
 use testbed::{NAMESPACE, eventually, holds_for};
 
-use crate::{assert_has, bare, check, codes, has_mark, helm_install, may, owners, uninstall::link_and_mark, wake};
+use super::uninstall::link_and_mark;
+use crate::{assert_has, bare, check, codes, has_mark, helm_install, may, owners, wake};
 
 #[test]
 fn outside_the_scope_we_link_nudge_and_complete_nothing() {

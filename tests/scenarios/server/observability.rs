@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, process::Command};
 use serde_json::{Value, json};
 use testbed::{Json, NAMESPACE, eventually, process::run, root, tools::Tool};
 
-use crate::{assert_has, bare, chart, helm_install};
+use crate::{assert_has, bare, helm_install, install::chart};
 
 const ALERTS: &str = "manifests/chart/files/alerts.yaml";
 

@@ -10,10 +10,8 @@ use testbed::{
     tools::Tool,
 };
 
-use crate::{
-    assert_has, bare, helm_install, options, owners, shared,
-    uninstall::{assert_nothing_left, link_and_mark},
-};
+use super::uninstall::{assert_nothing_left, link_and_mark};
+use crate::{assert_has, bare, helm_install, options, owners, shared};
 
 pub fn template(values: &str) -> Outcome {
     template_with(values, "hooks.enabled=true")

@@ -9,7 +9,8 @@ use testbed::{
     pki::Authority,
 };
 
-use crate::{assert_has, bare, check, owners, snippet, uninstall::assert_nothing_left, webhooks};
+use super::uninstall::assert_nothing_left;
+use crate::{assert_has, bare, check, owners, snippet, webhooks};
 
 const RELEASED: &str = "tests/fixtures/b43d248/manifests";
 const SECRET: &str = "/api/v1/namespaces/daemonset-scale/secrets/daemonset-scale-tls";

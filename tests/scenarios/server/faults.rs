@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use serde_json::json;
 use testbed::{API, API_SERVICE, Component, Json, Scene, eventually, holds_for, objects::is_linked, tap::Fault};
 
-use crate::{collector_lookups, has_mark, own, owners, shared, traffic::assert_unbroken_during};
+use super::traffic::assert_unbroken_during;
+use crate::{collector_lookups, has_mark, own, owners, shared};
 
 /// Three budgeted pods, and their uids.
 fn budgeted() -> (Scene, BTreeSet<String>) {

@@ -8,11 +8,11 @@ use testbed::{
     root, tools::Tool,
 };
 
-use crate::{
-    assert_has, bare, chart, helm_install, options,
+use super::{
+    chart,
     uninstall::{assert_nothing_left, link_and_mark},
-    webhooks,
 };
+use crate::{assert_has, bare, helm_install, options, webhooks};
 
 const LIMITED_PRIORITY: &str = "
 apiVersion: apiserver.config.k8s.io/v1

@@ -1,0 +1,4 @@
+//! The eviction check.
+
+pub mod karpenter;
+pub mod limit;

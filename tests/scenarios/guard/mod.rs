@@ -1,0 +1,5 @@
+//! The drain guard.
+
+pub mod drains;
+pub mod faults;
+pub mod install;
