@@ -58,7 +58,11 @@ impl Decisions {
     fn added(registry: &mut Registry, name: &str, help: &str) -> Self {
         let family: Family<Label, Counter> = added(registry, name, help);
         let series = |decision| family.get_or_create_owned(&[("decision", decision)]);
-        Self { admitted: series("admitted"), no_room: series("no_room"), in_doubt: series("in_doubt") }
+        Self {
+            admitted: series("admitted"),
+            no_room: series("no_room"),
+            in_doubt: series("in_doubt"),
+        }
     }
 }
 
@@ -67,19 +71,46 @@ impl Metrics {
         let mut registry = Registry::with_prefix("daemonset_scale");
         let into = &mut registry;
         let build: Family<Label, Gauge> = added(into, "build_info", "The running version");
-        build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
-        let buckets: fn() -> Histogram = || Histogram::new([0.0001, 0.0005, 0.002, 0.01, 0.05, 0.25, 1.0, 5.0]);
+        build
+            .get_or_create(&[("version", env!("CARGO_PKG_VERSION"))])
+            .set(1);
+        let buckets: fn() -> Histogram =
+            || Histogram::new([0.0001, 0.0005, 0.002, 0.01, 0.05, 0.25, 1.0, 5.0]);
         let latency = Family::new_with_constructor(buckets);
-        into.register("request_duration_seconds", "Time taken to answer", latency.clone());
+        into.register(
+            "request_duration_seconds",
+            "Time taken to answer",
+            latency.clone(),
+        );
         Self {
             requests: added(into, "requests", "Requests answered on the TLS port"),
             latency,
-            refused_connections: added(into, "refused_connections", "Connections closed for being over the limit"),
-            cache_confirmed: added(into, "cache_confirmed_timestamp_seconds", "When a cache was last known current"),
+            refused_connections: added(
+                into,
+                "refused_connections",
+                "Connections closed for being over the limit",
+            ),
+            cache_confirmed: added(
+                into,
+                "cache_confirmed_timestamp_seconds",
+                "When a cache was last known current",
+            ),
             linked_pods: added(into, "linked_pods", "Pods that are linked (leader only)"),
-            pending_pods: added(into, "pending_pods", "Pods waiting to be linked or unlinked (leader only)"),
-            link_failures: added(into, "link_failures", "Link and unlink patches that were refused or undone"),
-            cordons_incomplete: added(into, "cordons_incomplete", "Cordons that went ahead with pods still linked"),
+            pending_pods: added(
+                into,
+                "pending_pods",
+                "Pods waiting to be linked or unlinked (leader only)",
+            ),
+            link_failures: added(
+                into,
+                "link_failures",
+                "Link and unlink patches that were refused or undone",
+            ),
+            cordons_incomplete: added(
+                into,
+                "cordons_incomplete",
+                "Cordons that went ahead with pods still linked",
+            ),
             budgets_out_of_sync: added(
                 into,
                 "budgets_out_of_sync",
@@ -90,49 +121,97 @@ impl Metrics {
                 "budgets_closed",
                 "PDBs that allow nothing although their limit would (leader only)",
             ),
-            closed_budgets: added(into, "closed_budget_info", "Names some of those PDBs (leader only)"),
-            fallback_completed: added(into, "fallback_completed", "Status writes that were completed or corrected"),
+            closed_budgets: added(
+                into,
+                "closed_budget_info",
+                "Names some of those PDBs (leader only)",
+            ),
+            fallback_completed: added(
+                into,
+                "fallback_completed",
+                "Status writes that were completed or corrected",
+            ),
             fallback_declined: added(into, "fallback_declined", "Status writes that could not be"),
-            lists: added(into, "watch_lists", "Full lists made to start or restart a watch"),
-            nudges: added(into, "nudges", "Writes made to wake the disruption controller"),
-            nudges_refused: added(into, "nudges_refused", "Nudges that admission or RBAC refused on every route"),
+            lists: added(
+                into,
+                "watch_lists",
+                "Full lists made to start or restart a watch",
+            ),
+            nudges: added(
+                into,
+                "nudges",
+                "Writes made to wake the disruption controller",
+            ),
+            nudges_refused: added(
+                into,
+                "nudges_refused",
+                "Nudges that admission or RBAC refused on every route",
+            ),
             eviction_decisions: Decisions::added(
                 into,
                 "eviction_decisions",
                 "Evictions that the eviction check decided",
             ),
-            guard_decisions: Decisions::added(into, "guard_decisions", "Evictions of guard pods that were decided"),
-            guard_pods: added(into, "guard_pods", "Guard pods that have not failed (leader only)"),
-            unguarded_nodes: added(into, "unguarded_nodes", "Nodes that lack the guard pod they need (leader only)"),
-            reserved_nodes: added(into, "reserved_nodes", "Nodes whose drain was admitted (leader only)"),
+            guard_decisions: Decisions::added(
+                into,
+                "guard_decisions",
+                "Evictions of guard pods that were decided",
+            ),
+            guard_pods: added(
+                into,
+                "guard_pods",
+                "Guard pods that have not failed (leader only)",
+            ),
+            unguarded_nodes: added(
+                into,
+                "unguarded_nodes",
+                "Nodes that lack the guard pod they need (leader only)",
+            ),
+            reserved_nodes: added(
+                into,
+                "reserved_nodes",
+                "Nodes whose drain was admitted (leader only)",
+            ),
             oldest_reservation: added(
                 into,
                 "oldest_reservation_timestamp_seconds",
                 "When it began, or 0 (leader only)",
             ),
             leader: added(into, "leader", "1 while this replica holds the Lease"),
-            certificate_expiry: added(into, "certificate_expiry_timestamp_seconds", "When the certificate expires"),
+            certificate_expiry: added(
+                into,
+                "certificate_expiry_timestamp_seconds",
+                "When the certificate expires",
+            ),
             registry,
         }
     }
 
     pub fn answered(&self, route: &'static str, code: u16, took: Duration) {
         self.requests.get_or_create(&Outcome { route, code }).inc();
-        self.latency.get_or_create(&[("route", route)]).observe(took.as_secs_f64());
+        self.latency
+            .get_or_create(&[("route", route)])
+            .observe(took.as_secs_f64());
     }
 
     /// Takes each one's namespace and name. The namespaces take turns, so that no tenant's PDBs hide another's.
     pub fn set_closed_budgets(&self, mut closed: Vec<(&str, &str)>) {
         self.budgets_closed.set(gauge_value(closed.len()));
         closed.sort_unstable();
-        let mut ranked =
-            Vec::from_iter(closed.chunk_by(|a, b| a.0 == b.0).flat_map(|neighbours| neighbours.iter().enumerate()));
+        let mut ranked = Vec::from_iter(
+            closed
+                .chunk_by(|a, b| a.0 == b.0)
+                .flat_map(|neighbours| neighbours.iter().enumerate()),
+        );
         ranked.sort_unstable();
 
         self.closed_budgets.clear();
         for (_, (namespace, name)) in ranked.into_iter().take(MOST_NAMED_BUDGETS) {
             // Prometheus gives the label "namespace" to the scraped pod. The encoder escapes nothing.
-            let labels = vec![("pdb_namespace", (*namespace).into()), ("pdb", name.replace(['"', '\\', '\n'], "_"))];
+            let labels = vec![
+                ("pdb_namespace", (*namespace).into()),
+                ("pdb", name.replace(['"', '\\', '\n'], "_")),
+            ];
             self.closed_budgets.get_or_create(&labels).set(1);
         }
     }
@@ -173,9 +252,21 @@ pub fn gauge_value(count: usize) -> i64 {
 
 #[test]
 fn a_tenant_with_many_closed_pdbs_hides_no_other_tenants() {
-    let (metrics, names) = (Metrics::new(), Vec::from_iter((0..500).map(|at| at.to_string())));
-    metrics.set_closed_budgets(names.iter().map(|name| ("a", name.as_str())).chain([("z", "only")]).collect());
+    let (metrics, names) = (
+        Metrics::new(),
+        Vec::from_iter((0..500).map(|at| at.to_string())),
+    );
+    metrics.set_closed_budgets(
+        names
+            .iter()
+            .map(|name| ("a", name.as_str()))
+            .chain([("z", "only")])
+            .collect(),
+    );
     let text = metrics.render();
     assert!(text.contains("budgets_closed 501\n") && text.contains(r#"pdb="only""#));
-    assert_eq!(text.matches("closed_budget_info{").count(), MOST_NAMED_BUDGETS);
+    assert_eq!(
+        text.matches("closed_budget_info{").count(),
+        MOST_NAMED_BUDGETS
+    );
 }

@@ -14,14 +14,23 @@ pub struct Tasks {
 }
 
 impl Tasks {
-    pub fn spawn(&mut self, name: &'static str, task: impl Future<Output = Infallible> + Send + 'static) {
+    pub fn spawn(
+        &mut self,
+        name: &'static str,
+        task: impl Future<Output = Infallible> + Send + 'static,
+    ) {
         self.names.insert(self.running.spawn(task).id(), name);
     }
 
     /// Waits for a task to die. The process must then end, so that the kubelet starts a whole one.
     pub async fn failure(&mut self) -> anyhow::Error {
-        let Some(Err(death)) = self.running.join_next().await else { return pending().await };
-        anyhow::anyhow!("the {} stopped: {death}", self.names.get(&death.id()).unwrap_or(&"task"))
+        let Some(Err(death)) = self.running.join_next().await else {
+            return pending().await;
+        };
+        anyhow::anyhow!(
+            "the {} stopped: {death}",
+            self.names.get(&death.id()).unwrap_or(&"task")
+        )
     }
 }
 
@@ -45,6 +54,12 @@ mod tests {
         let mut tasks = Tasks::default();
         tasks.spawn("healthy one", pending());
         tasks.spawn("pod watch", async { panic!("a bug") });
-        assert!(tasks.failure().await.to_string().starts_with("the pod watch stopped: "));
+        assert!(
+            tasks
+                .failure()
+                .await
+                .to_string()
+                .starts_with("the pod watch stopped: ")
+        );
     }
 }

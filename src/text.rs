@@ -27,16 +27,29 @@ pub fn some_of(names: &[impl AsRef<str>]) -> String {
 }
 
 pub fn first_of(most: usize, names: &[impl AsRef<str>]) -> String {
-    let shown = names.iter().take(most).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
-    if names.len() > most { format!("{shown} and {} more", names.len() - most) } else { shown }
+    let shown = names
+        .iter()
+        .take(most)
+        .map(AsRef::as_ref)
+        .collect::<Vec<_>>()
+        .join(", ");
+    if names.len() > most {
+        format!("{shown} and {} more", names.len() - most)
+    } else {
+        shown
+    }
 }
 
 /// Checks the name of a namespace, node or workload before it goes into a selector. It is also a clap parser.
 pub fn object_name(text: &str) -> Result<String, &'static str> {
-    let is_allowed = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit() || "-.".contains(letter);
+    let is_allowed = |letter: char| {
+        letter.is_ascii_lowercase() || letter.is_ascii_digit() || "-.".contains(letter)
+    };
     if text.len() > 253 {
         Err("a name has at most 253 characters")
-    } else if text.starts_with(|first: char| first.is_ascii_alphanumeric()) && text.chars().all(is_allowed) {
+    } else if text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.chars().all(is_allowed)
+    {
         Ok(text.to_owned())
     } else {
         Err("a name has only lower-case letters, digits, '-' and '.'")

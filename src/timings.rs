@@ -46,7 +46,9 @@ const _: () = {
     }
     // A working watch is confirmed again before its last confirmation runs out, and a stalled one is noticed by then.
     assert!(ms(BOOKMARK_LEAD) + ms(WATCH_TURN) + ms(WATCH_GRACE) <= ms(STALENESS_BOUND));
-    assert!(ms(BOOKMARK_LEAD) + ms(RELAXED_WATCH_TURN) + ms(WATCH_GRACE) <= ms(RELAXED_STALENESS_BOUND));
+    assert!(
+        ms(BOOKMARK_LEAD) + ms(RELAXED_WATCH_TURN) + ms(WATCH_GRACE) <= ms(RELAXED_STALENESS_BOUND)
+    );
     // A leader gets two tries to renew, and stops before another may start.
     assert!(2 * ms(LEASE_RENEW) < ms(LEASE_GIVE_UP) && ms(LEASE_GIVE_UP) < ms(LEASE_DURATION));
     // The fallback answers in time, and is not cut short by the next nudge.
@@ -59,8 +61,9 @@ const _: () = {
 #[test]
 fn each_webhook_answers_just_before_the_charts_timeout() {
     let templates = concat!(env!("CARGO_MANIFEST_DIR"), "/manifests/chart/templates");
-    let chart =
-        ["webhooks", "guard"].map(|file| std::fs::read_to_string(format!("{templates}/{file}.yaml")).unwrap()).concat();
+    let chart = ["webhooks", "guard"]
+        .map(|file| std::fs::read_to_string(format!("{templates}/{file}.yaml")).unwrap())
+        .concat();
     for (name, deadline) in [
         ("eviction", EVICTION_DEADLINE),
         ("fallback", FALLBACK_DEADLINE),
@@ -70,6 +73,9 @@ fn each_webhook_answers_just_before_the_charts_timeout() {
     ] {
         let (_, rest) = chart.split_once(&format!("(list . \"{name}\" ")).unwrap();
         let timeout = seconds(rest.split([')', ' ']).next().unwrap().parse().unwrap());
-        assert!(deadline < timeout && timeout <= deadline + seconds(2), "{name}");
+        assert!(
+            deadline < timeout && timeout <= deadline + seconds(2),
+            "{name}"
+        );
     }
 }

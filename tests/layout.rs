@@ -3,8 +3,14 @@
 use std::{collections::BTreeMap, fs, path::Path};
 
 /// From the bottom. The files beside `main.rs` are below all of them.
-const FLOORS: [&[&str]; 6] =
-    [&["k8s"], &["pdb"], &["cache"], &["runtime"], &["scale", "link", "fallback", "eviction", "guard"], &["server"]];
+const FLOORS: [&[&str]; 6] = [
+    &["k8s"],
+    &["pdb"],
+    &["cache"],
+    &["runtime"],
+    &["scale", "link", "fallback", "eviction", "guard"],
+    &["server"],
+];
 
 /// Each module's path, with its source up to its tests.
 fn modules(folder: &Path, prefix: &str, found: &mut BTreeMap<String, String>) {
@@ -25,7 +31,11 @@ fn modules(folder: &Path, prefix: &str, found: &mut BTreeMap<String, String>) {
 fn paths(tree: &str) -> Vec<String> {
     let mut prefixes = vec![String::new()];
     let mut paths = Vec::new();
-    for piece in tree.split_whitespace().collect::<String>().split_inclusive(['{', '}', ',']) {
+    for piece in tree
+        .split_whitespace()
+        .collect::<String>()
+        .split_inclusive(['{', '}', ','])
+    {
         let path = prefixes.last().unwrap().clone() + piece.trim_end_matches(['{', '}', ',']);
         if piece.ends_with('{') {
             prefixes.push(path);
@@ -44,14 +54,23 @@ fn paths(tree: &str) -> Vec<String> {
 /// Which module imports which.
 fn imports() -> Vec<(String, String)> {
     let mut sources = BTreeMap::new();
-    modules(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), "crate", &mut sources);
+    modules(
+        &Path::new(env!("CARGO_MANIFEST_DIR")).join("src"),
+        "crate",
+        &mut sources,
+    );
     let mut imports = Vec::new();
     for (module, source) in &sources {
         let parent = module.rsplit_once("::").unwrap().0;
         for statement in source.split("\nuse ").skip(1) {
             for path in paths(statement.split(';').next().unwrap()) {
-                let path = format!("^{path}::").replace("^super", parent).replace("^self", module).replace('^', "");
-                let target = sources.keys().rfind(|target| path.starts_with(&format!("{target}::")));
+                let path = format!("^{path}::")
+                    .replace("^super", parent)
+                    .replace("^self", module)
+                    .replace('^', "");
+                let target = sources
+                    .keys()
+                    .rfind(|target| path.starts_with(&format!("{target}::")));
                 imports.extend(target.map(|target| (module.clone(), target.clone())));
             }
         }
@@ -69,7 +88,10 @@ fn imports_point_down_or_stay_in_their_folder() {
     };
     for (from, to) in imports() {
         let (source, target) = (folder(&from), folder(&to));
-        assert!(source == target || floor(&target).is_none() || floor(&target) < floor(&source), "{from} imports {to}");
+        assert!(
+            source == target || floor(&target).is_none() || floor(&target) < floor(&source),
+            "{from} imports {to}"
+        );
     }
 }
 
@@ -77,6 +99,9 @@ fn imports_point_down_or_stay_in_their_folder() {
 fn no_two_files_import_each_other() {
     let imports = imports();
     for (from, to) in &imports {
-        assert!(from == to || !imports.contains(&(to.clone(), from.clone())), "{from} and {to}");
+        assert!(
+            from == to || !imports.contains(&(to.clone(), from.clone())),
+            "{from} and {to}"
+        );
     }
 }

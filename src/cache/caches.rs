@@ -39,16 +39,26 @@ pub struct Caches {
 
 impl Caches {
     pub fn new(install: Install) -> Self {
-        Self { install, ..Self::default() }
+        Self {
+            install,
+            ..Self::default()
+        }
     }
 
     pub fn is_fresh(&self) -> bool {
-        let are_pods_newer = self.pdbs_listed_at.is_none_or(|listed| self.pods.freshness.was_current_at(listed));
-        self.can_serve_scales() && self.pods.freshness.holds() && self.nodes.is_fresh() && are_pods_newer
+        let are_pods_newer = self
+            .pdbs_listed_at
+            .is_none_or(|listed| self.pods.freshness.was_current_at(listed));
+        self.can_serve_scales()
+            && self.pods.freshness.holds()
+            && self.nodes.is_fresh()
+            && are_pods_newer
     }
 
     pub fn can_serve_scales(&self) -> bool {
-        (self.api_service.is_fresh() || self.webhooks.is_fresh()) && self.daemonsets.is_fresh() && self.pdbs.is_fresh()
+        (self.api_service.is_fresh() || self.webhooks.is_fresh())
+            && self.daemonsets.is_fresh()
+            && self.pdbs.is_fresh()
     }
 
     pub fn install(&self) -> &Install {

@@ -41,14 +41,20 @@ impl Changes {
         if self.pdbs.keys.len() >= MOST_PDBS {
             self.all_pdbs();
         } else if !self.pdbs.all {
-            self.pdbs.keys.insert(PdbKey { namespace: namespace.into(), name: name.into() });
+            self.pdbs.keys.insert(PdbKey {
+                namespace: namespace.into(),
+                name: name.into(),
+            });
         }
     }
 
     pub fn all_pdbs(&mut self) {
         self.has_news = true;
         self.revisions.pdbs += 1;
-        self.pdbs = ChangedPdbs { all: true, keys: HashSet::new() };
+        self.pdbs = ChangedPdbs {
+            all: true,
+            keys: HashSet::new(),
+        };
     }
 
     pub fn links(&mut self) {

@@ -34,17 +34,32 @@ impl Cordons {
 
     /// Returns whether that is news, which ends the holds on the node.
     pub fn note_node(&mut self, node: &str, is_cordoned: bool) -> bool {
-        let is_news = if is_cordoned { self.nodes.insert(node.into()) } else { self.nodes.remove(node) };
+        let is_news = if is_cordoned {
+            self.nodes.insert(node.into())
+        } else {
+            self.nodes.remove(node)
+        };
         if is_news {
-            self.holds.retain(|_, hold| hold.node.as_deref() != Some(node));
+            self.holds
+                .retain(|_, hold| hold.node.as_deref() != Some(node));
         }
         is_news
     }
 
     /// For a pod that should be linked and is not. Unless it has just lost its link, it is new.
     pub fn hold(&mut self, pod_uid: String, node: Option<String>, was_linked: bool) {
-        let wait = if was_linked { HOLD_AFTER_UNLINK } else { HOLD_WHEN_NEW };
-        self.holds.insert(pod_uid, Hold { until: Instant::now() + wait, node });
+        let wait = if was_linked {
+            HOLD_AFTER_UNLINK
+        } else {
+            HOLD_WHEN_NEW
+        };
+        self.holds.insert(
+            pod_uid,
+            Hold {
+                until: Instant::now() + wait,
+                node,
+            },
+        );
     }
 
     pub fn expire_holds(&mut self) {
@@ -58,6 +73,7 @@ impl Cordons {
 
     /// Whether the pod's hold lasts until a cordon that arrives now is stored.
     pub fn holds_throughout_a_cordon(&self, pod_uid: &str) -> bool {
-        self.held_until(pod_uid).is_some_and(|until| until > Instant::now() + CORDON_DEADLINE)
+        self.held_until(pod_uid)
+            .is_some_and(|until| until > Instant::now() + CORDON_DEADLINE)
     }
 }

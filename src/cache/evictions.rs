@@ -22,16 +22,27 @@ impl Evictions {
             if old.and_then(|old| old.status.disrupted_pods.get(pod)) != Some(time) {
                 let pods = self.0.entry(new.metadata.namespace.clone()).or_default();
                 // A time far in the future must not keep the entry for ever.
-                pods.insert(pod.clone(), time.0.min(now.checked_add(DELETION_TIMEOUT).unwrap_or(now)));
+                pods.insert(
+                    pod.clone(),
+                    time.0.min(now.checked_add(DELETION_TIMEOUT).unwrap_or(now)),
+                );
             }
         }
     }
 
     /// A StatefulSet reuses names, and a lagging watch can show the deletion of an earlier pod of this name.
     pub fn note_deleted(&mut self, pod: &Meta) {
-        let Some(pods) = self.0.get_mut(&pod.namespace) else { return };
-        let deleted = pod.deletion_timestamp.as_ref().map_or(Timestamp::MAX, |time| time.0);
-        if pods.get(&pod.name).is_some_and(|evicted| *evicted <= deleted) {
+        let Some(pods) = self.0.get_mut(&pod.namespace) else {
+            return;
+        };
+        let deleted = pod
+            .deletion_timestamp
+            .as_ref()
+            .map_or(Timestamp::MAX, |time| time.0);
+        if pods
+            .get(&pod.name)
+            .is_some_and(|evicted| *evicted <= deleted)
+        {
             pods.remove(&pod.name);
         }
     }
@@ -58,8 +69,11 @@ mod tests {
     #[test]
     fn an_eviction_is_remembered_until_that_very_pod_is_seen_to_go() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        let listing: Pdb = from_value(json!({"status": {"disruptedPods": {"a": Time(at(50))}}})).unwrap();
-        let deleted = |second| from_value(json!({"name": "a", "deletionTimestamp": Time(at(second))})).unwrap();
+        let listing: Pdb =
+            from_value(json!({"status": {"disruptedPods": {"a": Time(at(50))}}})).unwrap();
+        let deleted = |second| {
+            from_value(json!({"name": "a", "deletionTimestamp": Time(at(second))})).unwrap()
+        };
         let mut evictions = Evictions::default();
         evictions.note(None, &listing, at(50));
         evictions.note(Some(&listing), &Pdb::default(), at(51));

@@ -22,14 +22,16 @@ use crate::{
 pub struct Fixture(Caches);
 
 fn owner(daemonset: &str) -> OwnerReference {
-    let owner =
-        json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": daemonset, "uid": daemonset, "controller": true});
+    let owner = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": daemonset, "uid": daemonset, "controller": true});
     from_value(owner).unwrap()
 }
 
 impl Fixture {
     pub fn new(install: Install) -> Self {
-        let mut caches = Caches::new(Install { namespace: "own".into(), ..install });
+        let mut caches = Caches::new(Install {
+            namespace: "own".into(),
+            ..install
+        });
         caches.apply_api_service(Event::Apply(from_value(json!({})).unwrap()));
         Self(caches)
     }
@@ -38,8 +40,7 @@ impl Fixture {
     pub fn guarded(nodes: usize, floor: Option<i32>) -> Self {
         let mut cluster = Self::new(Install::default());
         cluster.add("a", nodes, 0);
-        let annotations =
-            json!({names::GUARD_ANNOTATION: "true", names::FLOOR_ANNOTATION: floor.map(|floor| floor.to_string())});
+        let annotations = json!({names::GUARD_ANNOTATION: "true", names::FLOOR_ANNOTATION: floor.map(|floor| floor.to_string())});
         cluster.put_daemonset("a", annotations, nodes.try_into().unwrap());
         cluster
     }
@@ -47,20 +48,30 @@ impl Fixture {
     pub fn reserve(&mut self, nodes: &[&str]) {
         let mut reserved = Reservations::new();
         for name in nodes {
-            reservations::reserve(&mut reserved, self.0.nodes.get("", name).unwrap(), Timestamp::now());
+            reservations::reserve(
+                &mut reserved,
+                self.0.nodes.get("", name).unwrap(),
+                Timestamp::now(),
+            );
         }
         let data = reservations::write(&reserved).map(|text| (reservations::KEY.to_owned(), text));
-        self.0.apply_reservations(Event::Apply(ConfigMap { data: data.into_iter().collect(), ..ConfigMap::default() }));
+        self.0.apply_reservations(Event::Apply(ConfigMap {
+            data: data.into_iter().collect(),
+            ..ConfigMap::default()
+        }));
     }
 
     pub fn put_guard_pod(&mut self, node: &str, phase: &str) {
         let metadata = json!({"namespace": "own", "name": guard_pods::pod_name(node)});
-        let pod = json!({"metadata": metadata, "spec": {"nodeName": node}, "status": {"phase": phase}});
+        let pod =
+            json!({"metadata": metadata, "spec": {"nodeName": node}, "status": {"phase": phase}});
         self.0.apply_pod(Event::Apply(from_value(pod).unwrap()));
     }
 
     pub fn delete_node(&mut self, node: &str) {
-        self.0.apply_node(Event::Delete(from_value(json!({"metadata": {"name": node}})).unwrap()));
+        self.0.apply_node(Event::Delete(
+            from_value(json!({"metadata": {"name": node}})).unwrap(),
+        ));
     }
 
     pub fn snapshot(&self) -> Snapshot<'_> {
@@ -73,7 +84,9 @@ impl Fixture {
         self.set_status(name, json!({}));
         let later = Instant::now() + std::time::Duration::from_secs(60);
         for listing in self.0.pods.begin_lists(later).0 {
-            self.0.pods.end_list(&listing, true, Instant::now(), &mut self.0.changes);
+            self.0
+                .pods
+                .end_list(&listing, true, Instant::now(), &mut self.0.changes);
         }
         for at in 0..pods {
             self.cordon(&format!("node-{at}"), false);
@@ -82,9 +95,12 @@ impl Fixture {
     }
 
     pub fn put_daemonset(&mut self, name: &str, annotations: Value, desired: i64) {
-        let metadata = json!({"namespace": "n", "name": name, "uid": name, "annotations": annotations});
-        let daemonset = json!({"metadata": metadata, "status": {"desiredNumberScheduled": desired}});
-        self.0.apply_daemonset(Event::Apply(from_value(daemonset).unwrap()));
+        let metadata =
+            json!({"namespace": "n", "name": name, "uid": name, "annotations": annotations});
+        let daemonset =
+            json!({"metadata": metadata, "status": {"desiredNumberScheduled": desired}});
+        self.0
+            .apply_daemonset(Event::Apply(from_value(daemonset).unwrap()));
     }
 
     pub fn set_status(&mut self, name: &str, status: Value) {
@@ -94,8 +110,7 @@ impl Fixture {
     pub fn put_pdb(&mut self, name: &str, mut spec: Value, status: Value) {
         spec["selector"] = json!({"matchLabels": {"app": name}});
         let annotations = json!({names::NUDGE_ANNOTATION: "once"});
-        let metadata =
-            json!({"namespace": "n", "name": name, "uid": name, "resourceVersion": "5", "annotations": annotations});
+        let metadata = json!({"namespace": "n", "name": name, "uid": name, "resourceVersion": "5", "annotations": annotations});
         let pdb = json!({"metadata": metadata, "spec": spec, "status": status});
         self.0.apply_pdb(Event::Apply(from_value(pdb).unwrap()));
     }
@@ -112,7 +127,8 @@ impl Fixture {
             "status": {"conditions": [{"type": "Ready", "status": if is_ready { "True" } else { "False" }}]},
         });
         if is_linked {
-            changes["metadata"] = json!({"ownerReferences": owner_references::linked(&[owner(daemonset)])});
+            changes["metadata"] =
+                json!({"ownerReferences": owner_references::linked(&[owner(daemonset)])});
         }
         self.put_custom_pod(daemonset, &format!("{daemonset}-{at}"), changes);
     }
@@ -146,7 +162,9 @@ impl Fixture {
     }
 
     pub fn put_node(&mut self, node: &str, spec: Value) {
-        self.0.apply_node(Event::Apply(from_value(json!({"metadata": {"name": node}, "spec": spec})).unwrap()));
+        self.0.apply_node(Event::Apply(
+            from_value(json!({"metadata": {"name": node}, "spec": spec})).unwrap(),
+        ));
     }
 }
 

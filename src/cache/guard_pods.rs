@@ -23,13 +23,21 @@ pub fn pod_name(node: &str) -> String {
     }
     let start: String = name.chars().take(NAME_LENGTH - 17).collect();
     let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, node.as_bytes());
-    let end: String = digest.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect();
+    let end: String = digest
+        .as_ref()
+        .iter()
+        .take(8)
+        .map(|byte| format!("{byte:02x}"))
+        .collect();
     format!("{}-{end}", start.trim_end_matches('.'))
 }
 
 /// The node of a pod in our own namespace, if it is that node's guard pod.
 pub fn guarded_node(pod: &Pod) -> Option<&str> {
-    pod.spec.node_name.as_deref().filter(|node| pod.name() == pod_name(node))
+    pod.spec
+        .node_name
+        .as_deref()
+        .filter(|node| pod.name() == pod_name(node))
 }
 
 #[derive(Default)]
@@ -66,13 +74,18 @@ impl GuardPods {
             Event::Init => self.by_node.clear(),
             Event::Confirmed(now) => self.preempted.retain(|_, until| *until > *now),
             Event::Apply(pod) | Event::Delete(pod) if pod.metadata.namespace == own_namespace => {
-                let Some(node) = guarded_node(pod) else { return false };
+                let Some(node) = guarded_node(pod) else {
+                    return false;
+                };
                 if pod.is_preempted() {
-                    self.preempted.insert(node.into(), Instant::now() + WAIT_AFTER_PREEMPTION);
+                    self.preempted
+                        .insert(node.into(), Instant::now() + WAIT_AFTER_PREEMPTION);
                 }
                 match (event, pod.failure()) {
                     (Event::Delete(_), _) => self.by_node.remove(node),
-                    (_, Some(words)) => self.by_node.insert(node.into(), GuardPod::Failed(words.into())),
+                    (_, Some(words)) => self
+                        .by_node
+                        .insert(node.into(), GuardPod::Failed(words.into())),
                     _ if pod.is_pending() => self.by_node.insert(node.into(), GuardPod::Starting),
                     _ => self.by_node.insert(node.into(), GuardPod::Running),
                 };

@@ -61,16 +61,38 @@ impl State {
         let state = Self(watch::Sender::new(Caches::new(install.clone())));
         if install.has_api_service {
             let query = Query::named(None, names::API_SERVICE);
-            tasks.spawn("APIService watch", state.watch(client, query, Caches::apply_api_service));
+            tasks.spawn(
+                "APIService watch",
+                state.watch(client, query, Caches::apply_api_service),
+            );
         } else {
-            tasks.spawn("webhook watch", state.watch(client, Query::named(None, names::APP), Caches::apply_webhooks));
+            tasks.spawn(
+                "webhook watch",
+                state.watch(
+                    client,
+                    Query::named(None, names::APP),
+                    Caches::apply_webhooks,
+                ),
+            );
         }
-        tasks.spawn("DaemonSet watch", state.watch(client, Query::default(), Caches::apply_daemonset));
-        tasks.spawn("PDB watch", state.watch(client, Query::default(), Caches::apply_pdb));
-        tasks.spawn("node watch", state.watch(client, Query::default(), Caches::apply_node));
+        tasks.spawn(
+            "DaemonSet watch",
+            state.watch(client, Query::default(), Caches::apply_daemonset),
+        );
+        tasks.spawn(
+            "PDB watch",
+            state.watch(client, Query::default(), Caches::apply_pdb),
+        );
+        tasks.spawn(
+            "node watch",
+            state.watch(client, Query::default(), Caches::apply_node),
+        );
         if install.guard_drains {
             let query = Query::named(Some(&install.namespace), names::GUARD);
-            tasks.spawn("watch of reservations", state.watch(client, query, Caches::apply_reservations));
+            tasks.spawn(
+                "watch of reservations",
+                state.watch(client, query, Caches::apply_reservations),
+            );
         }
 
         let watch = state.watch(client, Query::default(), Caches::apply_pod);
@@ -80,7 +102,10 @@ impl State {
             waiting.until(|caches| caches.pdbs().is_some()).await;
             watch.await
         });
-        tasks.spawn("listing of new PDBs' pods", state.clone().list_for_new_pdbs(client.clone()));
+        tasks.spawn(
+            "listing of new PDBs' pods",
+            state.clone().list_for_new_pdbs(client.clone()),
+        );
         state
     }
 
@@ -122,7 +147,9 @@ impl State {
     ) -> Result<Option<Arc<DaemonSet>>, ApiError> {
         match self.read(|caches| caches.daemonsets()?.get(namespace, name).cloned()) {
             Some(daemonset) => Ok(Some(daemonset)),
-            None => Ok(Box::pin(client.get(Some(namespace), name)).await?.map(Arc::new)),
+            None => Ok(Box::pin(client.get(Some(namespace), name))
+                .await?
+                .map(Arc::new)),
         }
     }
 
@@ -133,15 +160,22 @@ impl State {
         apply: fn(&mut Caches, Event<T>),
     ) -> impl Future<Output = Infallible> + use<T> {
         let state = self.clone();
-        watcher::watch(client.clone(), query, move |event| state.edit(|caches| caches.observe(event, apply)))
+        watcher::watch(client.clone(), query, move |event| {
+            state.edit(|caches| caches.observe(event, apply))
+        })
     }
 
     async fn list_for_new_pdbs(self, client: Client) -> Infallible {
         let mut wakeups = self.subscribe();
         let mut running = JoinSet::new();
         loop {
-            let begin =
-                |caches: &mut Caches| caches.pods.freshness.holds().then(|| caches.pods.begin_lists(Instant::now()));
+            let begin = |caches: &mut Caches| {
+                caches
+                    .pods
+                    .freshness
+                    .holds()
+                    .then(|| caches.pods.begin_lists(Instant::now()))
+            };
             let (listings, alarm) = self.edit(begin).unwrap_or_default();
             for listing in listings {
                 running.spawn(self.clone().list(client.clone(), listing));
@@ -158,12 +192,20 @@ impl State {
         let namespace = &*listing.namespace;
         let mut query = Query::within(Some(namespace));
         query.params.label_selector.clone_from(&listing.selector);
-        let put = |pod| self.edit(|caches| caches.pods.put_listed(&listing, pod, &mut caches.changes));
+        let put =
+            |pod| self.edit(|caches| caches.pods.put_listed(&listing, pod, &mut caches.changes));
         let outcome = client.for_each(&query, put).await;
         if let Err(error) = &outcome {
             warn!(namespace, pdb = some_of(&listing.pdbs), %error, "cannot list a PDB's pods; trying its whole namespace");
         }
-        self.edit(|caches| caches.pods.end_list(&listing, outcome.is_ok(), Instant::now(), &mut caches.changes));
+        self.edit(|caches| {
+            caches.pods.end_list(
+                &listing,
+                outcome.is_ok(),
+                Instant::now(),
+                &mut caches.changes,
+            )
+        });
     }
 
     fn edit<T: Default>(&self, edit: impl FnOnce(&mut Caches) -> T) -> T {

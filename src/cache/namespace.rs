@@ -62,7 +62,10 @@ pub struct Tracked {
 
 impl Namespace {
     pub fn new(name: Name) -> Self {
-        Self { name, ..Self::default() }
+        Self {
+            name,
+            ..Self::default()
+        }
     }
 
     pub fn group_of(&self, pod: &str) -> Option<&PodGroup> {
@@ -70,16 +73,34 @@ impl Namespace {
     }
 
     pub fn owned_by(&self, daemonset_uid: &str) -> Vec<&PodGroup> {
-        self.owned.get(daemonset_uid).into_iter().flatten().filter_map(|shape| self.groups.get(shape)).collect()
+        self.owned
+            .get(daemonset_uid)
+            .into_iter()
+            .flatten()
+            .filter_map(|shape| self.groups.get(shape))
+            .collect()
     }
 
     pub fn selected_by(&self, tracked: &Tracked) -> Vec<&PodGroup> {
-        tracked.shapes.iter().filter_map(|shape| self.groups.get(shape)).collect()
+        tracked
+            .shapes
+            .iter()
+            .filter_map(|shape| self.groups.get(shape))
+            .collect()
     }
 
     pub fn track(&mut self, pdb: Name, selector: Selector) {
-        let mut tracked = Tracked { selector, listed: Listed::No, has_daemonset_pods: false, shapes: HashSet::new() };
-        for group in self.groups.values_mut().filter(|group| tracked.selector.matches(&group.shape.labels)) {
+        let mut tracked = Tracked {
+            selector,
+            listed: Listed::No,
+            has_daemonset_pods: false,
+            shapes: HashSet::new(),
+        };
+        for group in self
+            .groups
+            .values_mut()
+            .filter(|group| tracked.selector.matches(&group.shape.labels))
+        {
             group.pdbs.push(pdb.clone());
             tracked.shapes.insert(group.shape.clone());
             tracked.has_daemonset_pods |= group.daemonset().is_some();
@@ -89,7 +110,12 @@ impl Namespace {
     }
 
     pub fn untrack(&mut self, pdb: &str) {
-        for shape in self.tracked.remove(pdb).map(|tracked| tracked.shapes).unwrap_or_default() {
+        for shape in self
+            .tracked
+            .remove(pdb)
+            .map(|tracked| tracked.shapes)
+            .unwrap_or_default()
+        {
             if let Some(group) = self.groups.get_mut(&shape) {
                 group.pdbs.retain(|name| &**name != pdb);
             }
@@ -100,7 +126,10 @@ impl Namespace {
     pub fn ask_for_list(&mut self) {
         let now = Instant::now();
         let latest = self.waiting.map_or(now + BURST, |waiting| waiting.latest);
-        self.waiting = Some(Waiting { due: latest.min(now + PAUSE), latest });
+        self.waiting = Some(Waiting {
+            due: latest.min(now + PAUSE),
+            latest,
+        });
     }
 
     /// A list of all pods follows, which covers every PDB that is tracked now.
@@ -109,12 +138,18 @@ impl Namespace {
             tracked.shapes.clear();
             tracked.listed = Listed::Yes;
         }
-        *self = Self { tracked: std::mem::take(&mut self.tracked), ..Self::new(self.name.clone()) };
+        *self = Self {
+            tracked: std::mem::take(&mut self.tracked),
+            ..Self::new(self.name.clone())
+        };
     }
 
     pub fn put(&mut self, pod: Pod, changes: &mut Changes) {
         let member = Member::from(&pod);
-        let shape = Shape { labels: pod.metadata.labels, owners: pod.metadata.owner_references };
+        let shape = Shape {
+            labels: pod.metadata.labels,
+            owners: pod.metadata.owner_references,
+        };
         if let Some(group) = self.groups.get_mut(&shape)
             && let Some((name, old)) = group.pods().get_key_value(pod.metadata.name.as_str())
             && (&old.uid, &old.node, old.is_bound) == (&member.uid, &member.node, member.is_bound)
@@ -142,9 +177,13 @@ impl Namespace {
     }
 
     pub fn remove(&mut self, pod: &str, changes: &mut Changes) {
-        let Some(shape) = self.shapes.remove(pod) else { return };
+        let Some(shape) = self.shapes.remove(pod) else {
+            return;
+        };
         self.note(&shape, changes);
-        let Some(group) = self.groups.get_mut(&shape) else { return };
+        let Some(group) = self.groups.get_mut(&shape) else {
+            return;
+        };
         group.remove(pod);
         if group.pods().is_empty() {
             self.drop_group(&shape);
@@ -153,7 +192,9 @@ impl Namespace {
 
     /// A pod has joined or left the group.
     fn note(&self, shape: &Shape, changes: &mut Changes) {
-        let Some(group) = self.groups.get(shape) else { return };
+        let Some(group) = self.groups.get(shape) else {
+            return;
+        };
         for pdb in group.pdbs.iter() {
             changes.pdb(&self.name, pdb);
         }
@@ -166,7 +207,11 @@ impl Namespace {
         let shape = Arc::new(shape);
         let mut group = PodGroup::new(shape.clone(), Vec::new());
         let mut needs_list = false;
-        for (name, tracked) in self.tracked.iter_mut().filter(|(_, tracked)| tracked.selector.matches(&shape.labels)) {
+        for (name, tracked) in self
+            .tracked
+            .iter_mut()
+            .filter(|(_, tracked)| tracked.selector.matches(&shape.labels))
+        {
             group.pdbs.push(name.clone());
             tracked.shapes.insert(shape.clone());
             tracked.has_daemonset_pods |= group.daemonset().is_some();
@@ -180,26 +225,41 @@ impl Namespace {
         }
 
         if let Some(daemonset) = group.daemonset() {
-            self.owned.entry(daemonset.uid.clone()).or_default().insert(shape.clone());
+            self.owned
+                .entry(daemonset.uid.clone())
+                .or_default()
+                .insert(shape.clone());
         }
         self.groups.insert(shape.clone(), group);
         shape
     }
 
     fn drop_unless_needed(&mut self, shape: &Shape) {
-        let keeps_its_pods = |pdb: &Name| self.tracked.get(pdb).is_some_and(|tracked| tracked.has_daemonset_pods);
-        if !self.groups.get(shape).is_some_and(|group| group.is_linked() || group.pdbs.iter().any(keeps_its_pods)) {
+        let keeps_its_pods = |pdb: &Name| {
+            self.tracked
+                .get(pdb)
+                .is_some_and(|tracked| tracked.has_daemonset_pods)
+        };
+        if !self
+            .groups
+            .get(shape)
+            .is_some_and(|group| group.is_linked() || group.pdbs.iter().any(keeps_its_pods))
+        {
             self.drop_group(shape);
         }
     }
 
     fn drop_group(&mut self, shape: &Shape) {
-        let Some(group) = self.groups.remove(shape) else { return };
+        let Some(group) = self.groups.remove(shape) else {
+            return;
+        };
         for pod in group.pods().keys() {
             self.shapes.remove(pod);
         }
         for pdb in &group.pdbs {
-            let Some(tracked) = self.tracked.get_mut(pdb) else { continue };
+            let Some(tracked) = self.tracked.get_mut(pdb) else {
+                continue;
+            };
             tracked.shapes.remove(shape);
             if !group.pods().is_empty() && tracked.listed != Listed::No {
                 tracked.listed = Listed::NotKept;

@@ -75,11 +75,16 @@ pub enum Unknown {
 
 impl PodIndex {
     pub fn groups(&self) -> impl Iterator<Item = (&str, &PodGroup)> {
-        self.namespaces.iter().flat_map(|(name, within)| within.groups.values().map(move |group| (&**name, group)))
+        self.namespaces
+            .iter()
+            .flat_map(|(name, within)| within.groups.values().map(move |group| (&**name, group)))
     }
 
     pub fn groups_in(&self, namespace: &str) -> impl Iterator<Item = &PodGroup> {
-        self.namespaces.get(namespace).into_iter().flat_map(|namespace| namespace.groups.values())
+        self.namespaces
+            .get(namespace)
+            .into_iter()
+            .flat_map(|namespace| namespace.groups.values())
     }
 
     pub fn group_of(&self, namespace: &str, pod: &str) -> Option<&PodGroup> {
@@ -87,7 +92,10 @@ impl PodIndex {
     }
 
     pub fn owned_by(&self, namespace: &str, daemonset_uid: &str) -> Vec<&PodGroup> {
-        self.namespaces.get(namespace).map(|within| within.owned_by(daemonset_uid)).unwrap_or_default()
+        self.namespaces
+            .get(namespace)
+            .map(|within| within.owned_by(daemonset_uid))
+            .unwrap_or_default()
     }
 
     /// All of them if one is a DaemonSet's, and otherwise only those that are kept for another reason.
@@ -101,12 +109,25 @@ impl PodIndex {
     }
 
     pub fn has_unlisted_pdbs(&self) -> bool {
-        !self.waiting.is_empty() || self.lists.values().any(|list| matches!(list, List::Running { .. }))
+        !self.waiting.is_empty()
+            || self
+                .lists
+                .values()
+                .any(|list| matches!(list, List::Running { .. }))
     }
 
     /// Starts to follow a PDB's pods, or with no selector stops.
-    pub(super) fn track(&mut self, namespace: &str, pdb: &str, selector: Option<&Selector>, changes: &mut Changes) {
-        let old = self.namespaces.get(namespace).and_then(|within| within.tracked.get(pdb));
+    pub(super) fn track(
+        &mut self,
+        namespace: &str,
+        pdb: &str,
+        selector: Option<&Selector>,
+        changes: &mut Changes,
+    ) {
+        let old = self
+            .namespaces
+            .get(namespace)
+            .and_then(|within| within.tracked.get(pdb));
         if old.map(|tracked| &tracked.selector) != selector {
             self.edit(namespace, changes, |namespace, changes| {
                 namespace.untrack(pdb);
@@ -119,17 +140,20 @@ impl PodIndex {
     }
 
     pub(super) fn tracked(&self) -> Vec<(Name, Name)> {
-        let pairs = self
-            .namespaces
-            .values()
-            .flat_map(|within| within.tracked.keys().map(|pdb| (within.name.clone(), pdb.clone())));
+        let pairs = self.namespaces.values().flat_map(|within| {
+            within
+                .tracked
+                .keys()
+                .map(|pdb| (within.name.clone(), pdb.clone()))
+        });
         pairs.collect()
     }
 
     pub(super) fn reset(&mut self) {
         self.waiting.clear();
         self.lists.clear();
-        self.namespaces.retain(|_, namespace| !namespace.tracked.is_empty());
+        self.namespaces
+            .retain(|_, namespace| !namespace.tracked.is_empty());
         for namespace in self.namespaces.values_mut() {
             namespace.forget_pods();
         }
@@ -138,15 +162,21 @@ impl PodIndex {
     pub(super) fn put(&mut self, pod: Pod, changes: &mut Changes) {
         let namespace = pod.metadata.namespace.clone();
         self.note_watched(&namespace, pod.name());
-        if self.namespaces.contains_key(&*namespace) || owner_references::is_linked(&pod.metadata.owner_references) {
-            self.edit(&namespace, changes, |namespace, changes| namespace.put(pod, changes));
+        if self.namespaces.contains_key(&*namespace)
+            || owner_references::is_linked(&pod.metadata.owner_references)
+        {
+            self.edit(&namespace, changes, |namespace, changes| {
+                namespace.put(pod, changes)
+            });
         }
     }
 
     pub(super) fn remove(&mut self, namespace: &str, pod: &str, changes: &mut Changes) {
         self.note_watched(namespace, pod);
         if self.namespaces.contains_key(namespace) {
-            self.edit(namespace, changes, |namespace, changes| namespace.remove(pod, changes));
+            self.edit(namespace, changes, |namespace, changes| {
+                namespace.remove(pod, changes)
+            });
         }
     }
 
@@ -156,9 +186,20 @@ impl PodIndex {
         }
     }
 
-    fn edit(&mut self, name: &str, changes: &mut Changes, edit: impl FnOnce(&mut Namespace, &mut Changes)) {
-        let name = self.namespaces.get(name).map_or_else(|| name.into(), |namespace| namespace.name.clone());
-        let namespace = self.namespaces.entry(name.clone()).or_insert_with(|| Namespace::new(name.clone()));
+    fn edit(
+        &mut self,
+        name: &str,
+        changes: &mut Changes,
+        edit: impl FnOnce(&mut Namespace, &mut Changes),
+    ) {
+        let name = self
+            .namespaces
+            .get(name)
+            .map_or_else(|| name.into(), |namespace| namespace.name.clone());
+        let namespace = self
+            .namespaces
+            .entry(name.clone())
+            .or_insert_with(|| Namespace::new(name.clone()));
         edit(namespace, changes);
         if namespace.tracked.is_empty() && namespace.groups.is_empty() {
             self.namespaces.remove(&name);
@@ -175,20 +216,31 @@ impl PodIndex {
             .and_then(|within| within.waiting.as_mut())
             .filter(|waiting| waiting.latest > now)
         {
-            *waiting = Waiting { due: now, latest: now };
+            *waiting = Waiting {
+                due: now,
+                latest: now,
+            };
             changes.has_news = true;
         }
     }
 
     /// Returns the lists to make now, and when to ask again.
     pub(super) fn begin_lists(&mut self, now: Instant) -> (Vec<Listing>, Option<Instant>) {
-        self.lists.retain(|_, list| !matches!(list, List::Resting { until, .. } if *until + BURST <= now));
-        let running = self.lists.values().filter(|list| matches!(list, List::Running { .. })).count();
+        self.lists.retain(
+            |_, list| !matches!(list, List::Resting { until, .. } if *until + BURST <= now),
+        );
+        let running = self
+            .lists
+            .values()
+            .filter(|list| matches!(list, List::Running { .. }))
+            .count();
         let mut listings = Vec::new();
         let mut alarm = None;
 
         for name in std::mem::take(&mut self.waiting) {
-            let Some(due) = self.due(&name, now) else { continue };
+            let Some(due) = self.due(&name, now) else {
+                continue;
+            };
             let has_room = running + listings.len() < LISTS_IN_FLIGHT;
             match due {
                 Due::Now if has_room => listings.extend(self.begin_list(&name, now)),
@@ -212,16 +264,30 @@ impl PodIndex {
             Some(List::Resting { until, .. }) => waiting.due.max(*until),
             None => now,
         };
-        Some(if moment > now { Due::At(moment) } else { Due::Now })
+        Some(if moment > now {
+            Due::At(moment)
+        } else {
+            Due::Now
+        })
     }
 
     fn begin_list(&mut self, name: &Name, now: Instant) -> Option<Listing> {
         let namespace = self.namespaces.get_mut(name)?;
         namespace.waiting = None;
-        let mut unlisted =
-            Vec::from_iter(namespace.tracked.iter_mut().filter(|(_, tracked)| tracked.listed == Listed::No));
+        let mut unlisted = Vec::from_iter(
+            namespace
+                .tracked
+                .iter_mut()
+                .filter(|(_, tracked)| tracked.listed == Listed::No),
+        );
         // After a failure the selector is left out, since it may be the cause: too long, or invalid today.
-        let has_failed = matches!(self.lists.get(name), Some(List::Resting { has_failed: true, .. }));
+        let has_failed = matches!(
+            self.lists.get(name),
+            Some(List::Resting {
+                has_failed: true,
+                ..
+            })
+        );
         let selector = match unlisted.as_slice() {
             [] => return None,
             [(_, only)] if !has_failed => Some(only.selector.to_string()),
@@ -234,8 +300,20 @@ impl PodIndex {
             pdbs.push((*pdb).clone());
         }
         let id = fastrand::u64(..);
-        self.lists.insert(name.clone(), List::Running { id, started: now, watched: HashSet::new() });
-        Some(Listing { id, namespace: name.clone(), pdbs, selector })
+        self.lists.insert(
+            name.clone(),
+            List::Running {
+                id,
+                started: now,
+                watched: HashSet::new(),
+            },
+        );
+        Some(Listing {
+            id,
+            namespace: name.clone(),
+            pdbs,
+            selector,
+        })
     }
 
     /// The watch may yet replay older states of a listed pod, but it ends on the newest.
@@ -245,22 +323,44 @@ impl PodIndex {
             && !watched.contains(pod.name())
             && self.group_of(&listing.namespace, pod.name()).is_none()
         {
-            self.edit(&listing.namespace, changes, |namespace, changes| namespace.put(pod, changes));
+            self.edit(&listing.namespace, changes, |namespace, changes| {
+                namespace.put(pod, changes)
+            });
         }
     }
 
-    pub(super) fn end_list(&mut self, listing: &Listing, is_done: bool, now: Instant, changes: &mut Changes) {
-        let Some(&List::Running { id, started, .. }) = self.lists.get(&listing.namespace) else { return };
+    pub(super) fn end_list(
+        &mut self,
+        listing: &Listing,
+        is_done: bool,
+        now: Instant,
+        changes: &mut Changes,
+    ) {
+        let Some(&List::Running { id, started, .. }) = self.lists.get(&listing.namespace) else {
+            return;
+        };
         if id != listing.id {
             return;
         }
         // Lists of one namespace take at most half of the time.
-        let rest = if is_done || listing.selector.is_some() { now - started } else { RETRY.max(now - started) };
-        self.lists.insert(listing.namespace.clone(), List::Resting { until: now + rest, has_failed: !is_done });
+        let rest = if is_done || listing.selector.is_some() {
+            now - started
+        } else {
+            RETRY.max(now - started)
+        };
+        self.lists.insert(
+            listing.namespace.clone(),
+            List::Resting {
+                until: now + rest,
+                has_failed: !is_done,
+            },
+        );
 
         self.edit(&listing.namespace, changes, |namespace, changes| {
             for pdb in &listing.pdbs {
-                let Some(tracked) = namespace.tracked.get_mut(pdb) else { continue };
+                let Some(tracked) = namespace.tracked.get_mut(pdb) else {
+                    continue;
+                };
                 if !is_done {
                     tracked.listed = Listed::No;
                     namespace.ask_for_list();
@@ -285,18 +385,24 @@ mod tests {
 
     fn pod(name: &str, app: &str, kind: &str) -> Pod {
         let owner = json!({"apiVersion": "apps/v1", "kind": kind, "name": app, "uid": app, "controller": true});
-        let metadata =
-            json!({"namespace": "n", "name": name, "uid": name, "labels": {"app": app}, "ownerReferences": [owner]});
+        let metadata = json!({"namespace": "n", "name": name, "uid": name, "labels": {"app": app}, "ownerReferences": [owner]});
         from_value(json!({"metadata": metadata})).unwrap()
     }
 
     fn selector(apps: &[&str]) -> Selector {
-        from_value(json!({"matchExpressions": [{"key": "app", "operator": "In", "values": apps}]})).unwrap()
+        from_value(json!({"matchExpressions": [{"key": "app", "operator": "In", "values": apps}]}))
+            .unwrap()
     }
 
     fn selected(index: &PodIndex, pdb: &str) -> Option<BTreeSet<String>> {
         let groups = index.selected_by("n", pdb).ok()?;
-        Some(groups.iter().flat_map(|group| group.pods().keys()).map(ToString::to_string).collect())
+        Some(
+            groups
+                .iter()
+                .flat_map(|group| group.pods().keys())
+                .map(ToString::to_string)
+                .collect(),
+        )
     }
 
     fn kept(index: &PodIndex) -> usize {
@@ -318,15 +424,25 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_burst_of_pdbs_costs_two_lists_and_keeps_only_their_pods() {
-        let pods: Vec<Pod> = (0..100).map(|at| pod(&format!("p{at}"), &format!("a{at}"), "DaemonSet")).collect();
+        let pods: Vec<Pod> = (0..100)
+            .map(|at| pod(&format!("p{at}"), &format!("a{at}"), "DaemonSet"))
+            .collect();
         let mut index = PodIndex::default();
         let mut lists = 0;
         for at in 0..60 {
-            index.track("n", &format!("b{at}"), Some(&selector(&[&format!("a{at}")])), &mut Changes::default());
+            index.track(
+                "n",
+                &format!("b{at}"),
+                Some(&selector(&[&format!("a{at}")])),
+                &mut Changes::default(),
+            );
             lists += settle(&mut index, &pods);
             tokio::time::advance(Duration::from_millis(100)).await;
         }
-        assert_eq!((lists, selected(&index, "b0"), selected(&index, "b1")), (1, Some(["p0".into()].into()), None));
+        assert_eq!(
+            (lists, selected(&index, "b0"), selected(&index, "b1")),
+            (1, Some(["p0".into()].into()), None)
+        );
         tokio::time::advance(PAUSE).await;
         assert_eq!((settle(&mut index, &pods), kept(&index)), (1, 60));
     }
@@ -338,7 +454,10 @@ mod tests {
         let first = index.begin_lists(Instant::now()).0.remove(0);
         index.end_list(&first, false, Instant::now(), &mut Changes::default());
         let second = index.begin_lists(Instant::now() + PAUSE).0.remove(0);
-        assert_eq!((first.selector.as_deref(), second.selector), (Some("app in (a)"), None));
+        assert_eq!(
+            (first.selector.as_deref(), second.selector),
+            (Some("app in (a)"), None)
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -347,7 +466,11 @@ mod tests {
         index.track("n", "b", Some(&selector(&["a"])), &mut Changes::default());
         let listing = index.begin_lists(Instant::now()).0.remove(0);
         index.reset();
-        index.put_listed(&listing, pod("deleted", "a", "DaemonSet"), &mut Changes::default());
+        index.put_listed(
+            &listing,
+            pod("deleted", "a", "DaemonSet"),
+            &mut Changes::default(),
+        );
         assert_eq!(kept(&index), 0);
     }
 
@@ -366,7 +489,10 @@ mod tests {
                 match if step == 60 { 7 } else { rng.u8(..10) } {
                     0..3 => {
                         let at = rng.usize(..4);
-                        pods.insert(name.clone(), pod(&name, apps[at], if at < 2 { "DaemonSet" } else { "Job" }));
+                        pods.insert(
+                            name.clone(),
+                            pod(&name, apps[at], if at < 2 { "DaemonSet" } else { "Job" }),
+                        );
                         index.put(pods[&name].clone(), changes);
                     }
                     3 => {
@@ -374,7 +500,10 @@ mod tests {
                         index.remove("n", &name, changes);
                     }
                     4 => {
-                        pdbs.insert(name.clone(), selector(&[apps[rng.usize(..4)], apps[rng.usize(..4)]]));
+                        pdbs.insert(
+                            name.clone(),
+                            selector(&[apps[rng.usize(..4)], apps[rng.usize(..4)]]),
+                        );
                         index.track("n", &name, pdbs.get(&name), changes);
                     }
                     5 => {
@@ -383,7 +512,8 @@ mod tests {
                     }
                     6 if running.is_none() => {
                         let listing = index.begin_lists(Instant::now()).0.pop();
-                        running = listing.map(|listing| (listing, pods.values().cloned().collect()));
+                        running =
+                            listing.map(|listing| (listing, pods.values().cloned().collect()));
                     }
                     7 | 8 => {
                         if let Some((listing, listed)) = running.take() {
@@ -402,13 +532,28 @@ mod tests {
                 settle(&mut index, &Vec::from_iter(pods.values().cloned()));
             }
             for (name, selector) in &pdbs {
-                let wanted: Vec<_> = pods.values().filter(|pod| selector.matches(&pod.metadata.labels)).collect();
-                if wanted.iter().any(|pod| pod.metadata.owner_references[0].kind == "DaemonSet") {
+                let wanted: Vec<_> = pods
+                    .values()
+                    .filter(|pod| selector.matches(&pod.metadata.labels))
+                    .collect();
+                if wanted
+                    .iter()
+                    .any(|pod| pod.metadata.owner_references[0].kind == "DaemonSet")
+                {
                     let wanted = wanted.iter().map(|pod| pod.name().to_owned()).collect();
-                    assert_eq!(selected(&index, name), Some(wanted), "seed {seed}, PDB {name}");
+                    assert_eq!(
+                        selected(&index, name),
+                        Some(wanted),
+                        "seed {seed}, PDB {name}"
+                    );
                 }
             }
-            assert!(index.groups().flat_map(|(_, group)| group.pods().keys()).all(|name| pods.contains_key(&**name)));
+            assert!(
+                index
+                    .groups()
+                    .flat_map(|(_, group)| group.pods().keys())
+                    .all(|name| pods.contains_key(&**name))
+            );
         }
     }
 }

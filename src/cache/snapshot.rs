@@ -33,7 +33,11 @@ impl Caches {
 impl Cluster for Snapshot<'_> {
     /// An uninstall first deletes the APIService, or without one the fallback's webhook. That stops all our writes.
     fn install(&self) -> &Install {
-        if self.is_registered() { &self.0.install } else { &DO_NOTHING }
+        if self.is_registered() {
+            &self.0.install
+        } else {
+            &DO_NOTHING
+        }
     }
 
     fn pdb(&self, namespace: &str, name: &str) -> Option<&Pdb> {
@@ -97,12 +101,18 @@ impl<'a> Snapshot<'a> {
             .all()
             .map(|pdb| &pdb.metadata)
             .chain(self.daemonsets().all().map(|daemonset| &daemonset.metadata));
-        objects.filter(|object| asks_for_guard(object)).any(|object| self.install().guards(&object.namespace))
+        objects
+            .filter(|object| asks_for_guard(object))
+            .any(|object| self.install().guards(&object.namespace))
     }
 
     /// The PDBs that the drain guard protects.
     pub fn guarded(&self) -> Vec<Coverage<'_>> {
-        self.pdbs().all().filter_map(|pdb| self.coverage(pdb).ok()).filter(Coverage::is_guarded).collect()
+        self.pdbs()
+            .all()
+            .filter_map(|pdb| self.coverage(pdb).ok())
+            .filter(Coverage::is_guarded)
+            .collect()
     }
 
     pub fn cordons(self) -> &'a Cordons {
@@ -110,7 +120,12 @@ impl<'a> Snapshot<'a> {
     }
 
     pub fn coverage<'b>(&'b self, pdb: &'b Pdb) -> Result<Coverage<'b>, Unknown> {
-        Ok(Coverage::of(self, pdb, self.pods().selected_by(&pdb.metadata.namespace, &pdb.metadata.name)?))
+        Ok(Coverage::of(
+            self,
+            pdb,
+            self.pods()
+                .selected_by(&pdb.metadata.namespace, &pdb.metadata.name)?,
+        ))
     }
 
     /// Whether pods on this node go without a link, because it is cordoned.

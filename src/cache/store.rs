@@ -27,13 +27,16 @@ impl Freshness {
 
     /// For a watch that decides evictions.
     pub fn was_current_at(self, moment: Instant) -> bool {
-        self.0.is_some_and(|until| until >= moment + STALENESS_BOUND)
+        self.0
+            .is_some_and(|until| until >= moment + STALENESS_BOUND)
     }
 
     pub fn observe<T: Object>(&mut self, event: &Event<T>) {
         match event {
             Event::Init | Event::Interrupted => self.0 = None,
-            Event::Confirmed(at) if T::RESOURCE.decides_evictions() => self.0 = Some(*at + STALENESS_BOUND),
+            Event::Confirmed(at) if T::RESOURCE.decides_evictions() => {
+                self.0 = Some(*at + STALENESS_BOUND)
+            }
             Event::Confirmed(at) => self.0 = Some(*at + RELAXED_STALENESS_BOUND),
             Event::Apply(_) | Event::Delete(_) => {}
         }
@@ -66,7 +69,11 @@ impl<T> Change<T> {
 
 impl<T> Default for Store<T> {
     fn default() -> Self {
-        Self { objects: BTreeMap::new(), none: BTreeMap::new(), freshness: Freshness::default() }
+        Self {
+            objects: BTreeMap::new(),
+            none: BTreeMap::new(),
+            freshness: Freshness::default(),
+        }
     }
 }
 
@@ -80,7 +87,10 @@ impl<T: Object> Store<T> {
     }
 
     pub fn all(&self) -> impl Iterator<Item = &T> {
-        self.objects.values().flat_map(BTreeMap::values).map(Arc::as_ref)
+        self.objects
+            .values()
+            .flat_map(BTreeMap::values)
+            .map(Arc::as_ref)
     }
 
     /// For a resource that has no namespace.
@@ -89,17 +99,27 @@ impl<T: Object> Store<T> {
     }
 
     pub fn within(&self, namespace: &str) -> impl Iterator<Item = &T> + use<'_, T> {
-        self.objects.get(namespace).into_iter().flat_map(BTreeMap::values).map(Arc::as_ref)
+        self.objects
+            .get(namespace)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .map(Arc::as_ref)
     }
 
     pub(super) fn apply(&mut self, event: Event<T>) -> Change<T> {
         self.freshness.observe(&event);
-        let mut change = Change { old: None, new: None };
+        let mut change = Change {
+            old: None,
+            new: None,
+        };
         match event {
             Event::Init => self.objects.clear(),
             Event::Apply(object) => {
                 let object = Arc::new(object);
-                let namespace = self.objects.entry(object.meta().namespace.clone()).or_default();
+                let namespace = self
+                    .objects
+                    .entry(object.meta().namespace.clone())
+                    .or_default();
                 change.old = namespace.insert(object.meta().name.clone(), object.clone());
                 change.new = Some(object);
             }
@@ -130,7 +150,10 @@ impl<T: Object> Cache<T> {
                 store.is_fresh() && (is_changed || !was_fresh)
             });
         };
-        tasks.spawn(T::RESOURCE.plural, watcher::watch(client.clone(), query, deliver));
+        tasks.spawn(
+            T::RESOURCE.plural,
+            watcher::watch(client.clone(), query, deliver),
+        );
         Self(receiver)
     }
 

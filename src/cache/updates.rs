@@ -7,7 +7,9 @@ use super::{caches::Caches, snapshot::Snapshot};
 use crate::{
     k8s::{
         client::watcher::Event,
-        objects::{ApiService, ConfigMap, DaemonSet, MutatingWebhooks, Node, ObjectRef, Partial, Pdb, Pod},
+        objects::{
+            ApiService, ConfigMap, DaemonSet, MutatingWebhooks, Node, ObjectRef, Partial, Pdb, Pod,
+        },
     },
     pdb::{coverage::Cluster, pod_group::PodGroup, reservations, scale},
 };
@@ -24,7 +26,11 @@ impl Caches {
     }
 
     pub(super) fn apply_api_service(&mut self, event: Event<ApiService>) {
-        if self.api_service.apply(event).alters(ApiService::is_available) {
+        if self
+            .api_service
+            .apply(event)
+            .alters(ApiService::is_available)
+        {
             self.changes.everything();
         }
     }
@@ -40,10 +46,20 @@ impl Caches {
         if change.alters(|daemonset| &daemonset.metadata.annotations.min_replicas) {
             self.changes.floors();
         }
-        if change.alters(|daemonset| (&daemonset.metadata.annotations.guard_drains, daemonset.metadata.generation)) {
+        if change.alters(|daemonset| {
+            (
+                &daemonset.metadata.annotations.guard_drains,
+                daemonset.metadata.generation,
+            )
+        }) {
             self.changes.guard();
         }
-        let alters_links = change.alters(|daemonset| (&daemonset.metadata.uid, &daemonset.metadata.annotations.link));
+        let alters_links = change.alters(|daemonset| {
+            (
+                &daemonset.metadata.uid,
+                &daemonset.metadata.annotations.link,
+            )
+        });
         let alters_scale = change.alters(|daemonset| {
             (
                 daemonset.metadata.generation,
@@ -56,7 +72,9 @@ impl Caches {
             return;
         }
 
-        for DaemonSet { metadata: meta, .. } in change.old.iter().chain(&change.new).map(AsRef::as_ref) {
+        for DaemonSet { metadata: meta, .. } in
+            change.old.iter().chain(&change.new).map(AsRef::as_ref)
+        {
             for group in self.pods.owned_by(&meta.namespace, &meta.uid) {
                 for pdb in group.pdbs.iter() {
                     self.changes.pdb(&meta.namespace, pdb);
@@ -76,20 +94,32 @@ impl Caches {
             _ => {}
         }
         let change = self.pdbs.apply(event);
-        let Some(meta) = change.object().map(|pdb| &pdb.metadata) else { return };
+        let Some(meta) = change.object().map(|pdb| &pdb.metadata) else {
+            return;
+        };
         self.changes.pdb(&meta.namespace, &meta.name);
         if let Some(new) = &change.new {
-            self.evictions.note(change.old.as_deref(), new, Timestamp::now());
+            self.evictions
+                .note(change.old.as_deref(), new, Timestamp::now());
         }
         if change.alters(|pdb| &pdb.metadata.annotations.guard_drains) {
             self.changes.guard();
         }
         let install = &self.install;
-        let tracked = change.new.as_deref().filter(|pdb| install.serves(pdb) || install.guards(&meta.namespace));
+        let tracked = change
+            .new
+            .as_deref()
+            .filter(|pdb| install.serves(pdb) || install.guards(&meta.namespace));
         let selector = tracked.and_then(|pdb| pdb.spec.selector.as_ref());
-        self.pods.track(&meta.namespace, &meta.name, selector, &mut self.changes);
+        self.pods
+            .track(&meta.namespace, &meta.name, selector, &mut self.changes);
         if selector.is_some()
-            && change.alters(|pdb| (&pdb.metadata.annotations.link, pdb.metadata.annotations.nudged_at.is_some()))
+            && change.alters(|pdb| {
+                (
+                    &pdb.metadata.annotations.link,
+                    pdb.metadata.annotations.nudged_at.is_some(),
+                )
+            })
         {
             self.changes.links();
         }
@@ -108,7 +138,10 @@ impl Caches {
     pub(super) fn apply_reservations(&mut self, event: Event<ConfigMap>) {
         let change = self.reservations.apply(event);
         if change.object().is_some() {
-            self.reserved = change.new.and_then(|stored| reservations::read(&stored).ok()).unwrap_or_default();
+            self.reserved = change
+                .new
+                .and_then(|stored| reservations::read(&stored).ok())
+                .unwrap_or_default();
             self.changes.guard();
             self.changes.all_pdbs();
         }
@@ -119,13 +152,25 @@ impl Caches {
             self.cordons.forget_nodes();
         }
         let change = self.nodes.apply(event);
-        let Some(name) = change.object().map(|node| &node.metadata.name) else { return };
-        if change.alters(|node| (&node.metadata.uid, &node.metadata.labels, &node.spec, node.is_being_removed())) {
+        let Some(name) = change.object().map(|node| &node.metadata.name) else {
+            return;
+        };
+        if change.alters(|node| {
+            (
+                &node.metadata.uid,
+                &node.metadata.labels,
+                &node.spec,
+                node.is_being_removed(),
+            )
+        }) {
             self.changes.guard();
             self.changes.all_pdbs();
         }
 
-        let is_cordoned = change.new.as_ref().is_some_and(|node| node.spec.unschedulable);
+        let is_cordoned = change
+            .new
+            .as_ref()
+            .is_some_and(|node| node.spec.unschedulable);
         if self.cordons.note_node(name, is_cordoned) && self.install.links() {
             self.changes.links();
         }
@@ -144,7 +189,8 @@ impl Caches {
             Event::Apply(pod) => self.pods.put(pod, &mut self.changes),
             Event::Delete(Pod { metadata, .. }) => {
                 self.evictions.note_deleted(&metadata);
-                self.pods.remove(&metadata.namespace, &metadata.name, &mut self.changes);
+                self.pods
+                    .remove(&metadata.namespace, &metadata.name, &mut self.changes);
             }
             Event::Confirmed(_) => self.cordons.expire_holds(),
             Event::Interrupted => {}
@@ -152,13 +198,23 @@ impl Caches {
     }
 
     fn put_and_hold(&mut self, pod: Pod) {
-        let ObjectRef { namespace, name, uid } = (&pod.metadata).into();
+        let ObjectRef {
+            namespace,
+            name,
+            uid,
+        } = (&pod.metadata).into();
         let node = pod.spec.node().map(String::from);
-        let was_linked = self.pods.group_of(&namespace, &name).map(PodGroup::is_linked);
+        let was_linked = self
+            .pods
+            .group_of(&namespace, &name)
+            .map(PodGroup::is_linked);
         self.pods.put(pod, &mut self.changes);
         let snapshot = Snapshot(self);
         if was_linked != Some(false)
-            && let Some(group) = self.pods.group_of(&namespace, &name).filter(|group| !group.is_linked())
+            && let Some(group) = self
+                .pods
+                .group_of(&namespace, &name)
+                .filter(|group| !group.is_linked())
             && snapshot.wants_link(&namespace, group) != Some(false)
             && !snapshot.is_kept_unlinked(node.as_deref())
         {

@@ -54,7 +54,10 @@ enum Command {
 pub async fn run() -> ExitCode {
     let outcome = match CommandLine::try_parse() {
         Ok(line) => dispatch(line).await,
-        Err(help) if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+        Err(help)
+            if !help.use_stderr()
+                || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
+        {
             help.exit()
         }
         Err(mistake) => Err(anyhow::anyhow!(arguments::one_line(&mistake))),
@@ -67,9 +70,9 @@ pub async fn run() -> ExitCode {
 
 async fn dispatch(CommandLine { command, global }: CommandLine) -> Result<ExitCode> {
     match command {
-        Command::Serve(options) => {
-            server::run(options, global.namespace, &global.connection).await.map(|()| ExitCode::SUCCESS)
-        }
+        Command::Serve(options) => server::run(options, global.namespace, &global.connection)
+            .await
+            .map(|()| ExitCode::SUCCESS),
         Command::Check(options) => check::run(options, &global).await,
         Command::Explain(options) => explain::run(options, &global).await,
         Command::Unlink(options) => unlink::run(options, &global).await,
@@ -81,7 +84,9 @@ async fn dispatch(CommandLine { command, global }: CommandLine) -> Result<ExitCo
         Command::Version => {
             const VERSION: &str = env!("CARGO_PKG_VERSION");
             let report = serde_json::json!({"clientVersion": VERSION});
-            output::show(&report, global.output, |_, page| page.line(&format!("{} {VERSION}", names::APP)))?;
+            output::show(&report, global.output, |_, page| {
+                page.line(&format!("{} {VERSION}", names::APP))
+            })?;
             Ok(ExitCode::SUCCESS)
         }
         Command::Completions { shell } => {

@@ -34,9 +34,18 @@ pub struct Page {
     pub is_wide: bool,
 }
 
-pub fn show<Report: Serialize>(report: &Report, format: Option<Format>, write: fn(&Report, &mut Page)) -> Result<()> {
-    let is_coloured = stdout().is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let mut page = Page { text: String::new(), is_coloured, is_wide: format == Some(Format::Wide) };
+pub fn show<Report: Serialize>(
+    report: &Report,
+    format: Option<Format>,
+    write: fn(&Report, &mut Page),
+) -> Result<()> {
+    let is_coloured =
+        stdout().is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let mut page = Page {
+        text: String::new(),
+        is_coloured,
+        is_wide: format == Some(Format::Wide),
+    };
     match format {
         Some(Format::Json) => page.text = serde_json::to_string_pretty(report)? + "\n",
         Some(Format::Yaml) => page.text = serde_saphyr::to_string(&serde_json::to_value(report)?)?,
@@ -77,11 +86,22 @@ impl Page {
     }
 
     pub fn table(&mut self, indent: &str, rows: &[Vec<String>]) {
-        let rows: Vec<Vec<String>> = rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
-        let width = |column: usize| rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max();
+        let rows: Vec<Vec<String>> = rows
+            .iter()
+            .map(|row| row.iter().map(|cell| printable(cell)).collect())
+            .collect();
+        let width = |column: usize| {
+            rows.iter()
+                .filter_map(|row| Some(row.get(column)?.chars().count()))
+                .max()
+        };
         let widths: Vec<usize> = (0..).map_while(width).collect();
         for row in &rows {
-            let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+            let cells: Vec<_> = row
+                .iter()
+                .zip(&widths)
+                .map(|(cell, width)| format!("{cell:width$}"))
+                .collect();
             self.line(&format!("{indent}{}", cells.join("   ")));
         }
     }

@@ -43,7 +43,11 @@ pub struct Options {
 
 pub async fn run(options: Options, global: &Global) -> Result<ExitCode> {
     let (client, _) = global.connection.open().await?;
-    let client = if options.dry_run { client.dry_run() } else { client };
+    let client = if options.dry_run {
+        client.dry_run()
+    } else {
+        client
+    };
     let namespace = global.namespace.as_deref();
     inspect::ensure_namespace_exists(&client, namespace).await?;
     if options.delete_apiservice {
@@ -53,31 +57,61 @@ pub async fn run(options: Options, global: &Global) -> Result<ExitCode> {
             .context("cannot delete the APIService")?;
     }
     if options.delete_webhook {
-        client.delete(Resource::MUTATING_WEBHOOKS, None, names::APP).await.context("cannot delete the webhook")?;
+        client
+            .delete(Resource::MUTATING_WEBHOOKS, None, names::APP)
+            .await
+            .context("cannot delete the webhook")?;
     }
 
     let query = Query::within(namespace);
     let is_chosen = |object: &Meta| !options.keep_namespaces.contains(&object.namespace);
-    let is_linked =
-        |pod: &Partial<Pod>| owner_references::is_linked(&pod.metadata.owner_references) && is_chosen(&pod.metadata);
-    let pods = client.list(&query, is_linked).await.context("cannot list pods")?;
-    let is_annotated = |pdb: &Partial<Pdb>| pdb.metadata.annotations.nudged_at.is_some() && is_chosen(&pdb.metadata);
-    let budgets = client.list(&query, is_annotated).await.context("cannot list PDBs")?;
+    let is_linked = |pod: &Partial<Pod>| {
+        owner_references::is_linked(&pod.metadata.owner_references) && is_chosen(&pod.metadata)
+    };
+    let pods = client
+        .list(&query, is_linked)
+        .await
+        .context("cannot list pods")?;
+    let is_annotated = |pdb: &Partial<Pdb>| {
+        pdb.metadata.annotations.nudged_at.is_some() && is_chosen(&pdb.metadata)
+    };
+    let budgets = client
+        .list(&query, is_annotated)
+        .await
+        .context("cannot list PDBs")?;
 
-    let mut tally = Tally { dry_run: options.dry_run, failures: 0 };
+    let mut tally = Tally {
+        dry_run: options.dry_run,
+        failures: 0,
+    };
     let pods = pods.iter().map(|pod| &pod.metadata).collect();
-    let unlinked = tally.each("pod", "unlinked", pods, |pod| writes::unlink(&client, pod)).await?;
+    let unlinked = tally
+        .each("pod", "unlinked", pods, |pod| writes::unlink(&client, pod))
+        .await?;
     let budgets = budgets.iter().map(|budget| &budget.metadata).collect();
-    let unmarked =
-        tally.each("poddisruptionbudget", "unmarked", budgets, |pdb| remove_annotation(&client, pdb)).await?;
+    let unmarked = tally
+        .each("poddisruptionbudget", "unmarked", budgets, |pdb| {
+            remove_annotation(&client, pdb)
+        })
+        .await?;
     let pods = counted(unlinked, "pod");
     let budgets = counted(unmarked, "budget");
-    print(&format!("{pods} unlinked, {budgets} unmarked{}\n", tally.suffix()))?;
+    print(&format!(
+        "{pods} unlinked, {budgets} unmarked{}\n",
+        tally.suffix()
+    ))?;
 
     if let Ok(Some(_)) = client.get::<ApiService>(None, names::API_SERVICE).await {
-        eprintln!("warning: {} is still installed, and links pods again unless its flags leave them out", names::APP);
+        eprintln!(
+            "warning: {} is still installed, and links pods again unless its flags leave them out",
+            names::APP
+        );
     }
-    Ok(if tally.failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if tally.failures == 0 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 struct Tally {
@@ -100,7 +134,10 @@ impl Tally {
     ) -> Result<usize> {
         let mut changed = 0;
         for batch in objects.chunks(BATCH) {
-            let (outcomes, ()) = tokio::join!(join_all(batch.iter().map(|object| change(object))), sleep(TICK));
+            let (outcomes, ()) = tokio::join!(
+                join_all(batch.iter().map(|object| change(object))),
+                sleep(TICK)
+            );
             for (object, outcome) in batch.iter().zip(outcomes) {
                 let name = printable(&format!("{kind} {}/{}", object.namespace, object.name));
                 if let Err(error) = outcome {

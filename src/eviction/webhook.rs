@@ -64,7 +64,11 @@ impl Webhook for EvictionWebhook {
 
     async fn review(&self, request: Request, deadline: Instant) -> Response {
         if request.dry_run && request.object.metadata.annotations.probe.is_some() {
-            let answer = if self.state.read(Caches::is_fresh) { PROBE_ANSWER } else { PROBE_STALE };
+            let answer = if self.state.read(Caches::is_fresh) {
+                PROBE_ANSWER
+            } else {
+                PROBE_STALE
+            };
             return Response::Refuse(answer.into());
         }
         match self.decide(&request, deadline).await {
@@ -90,7 +94,11 @@ impl Webhook for EvictionWebhook {
 
 impl EvictionWebhook {
     pub fn new(client: &Client, state: &State) -> Self {
-        Self { client: client.clone(), state: state.clone(), pace: Pace::after_burst_of(200) }
+        Self {
+            client: client.clone(),
+            state: state.clone(),
+            pace: Pace::after_burst_of(200),
+        }
     }
 
     async fn decide(&self, request: &Request, deadline: Instant) -> Decision {
@@ -98,7 +106,10 @@ impl EvictionWebhook {
         let mut wakeups = self.state.subscribe();
         let mut workloads = Workloads::new();
         loop {
-            match self.state.decide(|snapshot| next_step(snapshot, request, &workloads, Timestamp::now())) {
+            match self
+                .state
+                .decide(|snapshot| next_step(snapshot, request, &workloads, Timestamp::now()))
+            {
                 None => return Decision::InDoubt(PROBE_STALE.into()),
                 Some(Step::Decided(decision)) => return decision,
                 Some(Step::Wait) => wakeups.changed().await,
@@ -107,12 +118,20 @@ impl EvictionWebhook {
                     wakeups.changed().await;
                 }
                 Some(Step::ReadScales(controllers)) => {
-                    if !self.pace.admits(scales::requests(&controllers), deadline).await {
-                        return Decision::InDoubt("too many evictions need the scales of other workloads".into());
+                    if !self
+                        .pace
+                        .admits(scales::requests(&controllers), deadline)
+                        .await
+                    {
+                        return Decision::InDoubt(
+                            "too many evictions need the scales of other workloads".into(),
+                        );
                     }
                     match scales::read(&self.client, namespace, controllers).await {
                         Ok(read) => workloads.extend(read),
-                        Err(error) => return Decision::InDoubt(format!("a scale cannot be read: {error}")),
+                        Err(error) => {
+                            return Decision::InDoubt(format!("a scale cannot be read: {error}"));
+                        }
                     }
                 }
             }
@@ -122,13 +141,22 @@ impl EvictionWebhook {
 
 fn next_step(snapshot: Snapshot, request: &Request, workloads: &Workloads, now: Timestamp) -> Step {
     let stored = &request.old_object;
-    if !snapshot.install().scope.contains(&stored.metadata.namespace) {
+    if !snapshot
+        .install()
+        .scope
+        .contains(&stored.metadata.namespace)
+    {
         return Step::Decided(Decision::Admitted);
     }
 
     // Having seen every version up to this one, we know of every eviction that it has ever listed.
-    let Some(pdb) = snapshot.pdb(&stored.metadata.namespace, &stored.metadata.name) else { return Step::Wait };
-    match compare_versions(&pdb.metadata.resource_version, &stored.metadata.resource_version) {
+    let Some(pdb) = snapshot.pdb(&stored.metadata.namespace, &stored.metadata.name) else {
+        return Step::Wait;
+    };
+    match compare_versions(
+        &pdb.metadata.resource_version,
+        &stored.metadata.resource_version,
+    ) {
         Some(Ordering::Equal) => {}
         // The write will conflict, and the Eviction API then tries again.
         Some(Ordering::Greater) => return Step::Decided(Decision::Admitted),

@@ -58,19 +58,33 @@ pub struct Assessment {
 /// `None` for a PDB that is none of our business.
 pub fn assess(snapshot: Snapshot, pdb: &Pdb, now: Timestamp) -> Option<Assessment> {
     let stored_mark = Mark::on(&pdb.metadata);
-    let unmarking = || stored_mark.as_ref().map(|_| Assessment { need: Need::Unmark, ..Assessment::default() });
+    let unmarking = || {
+        stored_mark.as_ref().map(|_| Assessment {
+            need: Need::Unmark,
+            ..Assessment::default()
+        })
+    };
     let coverage = match snapshot.coverage(pdb) {
         Ok(coverage) => coverage,
         Err(Unknown::Untracked) => return unmarking(),
         // Pods that an earlier PDB has had linked let the controller open this one before its pods are listed.
         Err(Unknown::Unlisted) if stored_mark.is_none() && selects_linked_pods(snapshot, pdb) => {
-            return Some(Assessment { need: Need::Nudge(Duration::ZERO), ..Assessment::default() });
+            return Some(Assessment {
+                need: Need::Nudge(Duration::ZERO),
+                ..Assessment::default()
+            });
         }
         Err(Unknown::Unlisted) => return None,
     };
-    let Some(mark) = Mark::due(&coverage) else { return unmarking() };
+    let Some(mark) = Mark::due(&coverage) else {
+        return unmarking();
+    };
 
-    let mut assessment = Assessment { mark, is_closed: is_closed(&coverage), ..Assessment::default() };
+    let mut assessment = Assessment {
+        mark,
+        is_closed: is_closed(&coverage),
+        ..Assessment::default()
+    };
     if coverage.is_served() {
         assessment.inputs.is_api_available = snapshot.is_api_available();
         assessment.compare(&coverage, now);
@@ -87,13 +101,21 @@ pub fn assess(snapshot: Snapshot, pdb: &Pdb, now: Timestamp) -> Option<Assessmen
 
 fn selects_linked_pods(snapshot: Snapshot, pdb: &Pdb) -> bool {
     let mut groups = snapshot.pods().groups_in(&pdb.metadata.namespace);
-    snapshot.install().serves(pdb) && groups.any(|group| group.is_linked() && pdb.selects(&group.shape.labels))
+    snapshot.install().serves(pdb)
+        && groups.any(|group| group.is_linked() && pdb.selects(&group.shape.labels))
 }
 
 impl Assessment {
     fn compare(&mut self, coverage: &Coverage, now: Timestamp) {
         // The pods of a DaemonSet that is gone follow it, and that wakes the controller.
-        let Ok(count) = Count::of(coverage, coverage.cluster.reservations(), Purpose::Status, now) else { return };
+        let Ok(count) = Count::of(
+            coverage,
+            coverage.cluster.reservations(),
+            Purpose::Status,
+            now,
+        ) else {
+            return;
+        };
         let nodes = count.daemonset_nodes();
         self.inputs.nodes = Some(nodes);
 
@@ -106,7 +128,11 @@ impl Assessment {
             return;
         }
 
-        let other_replicas = if is_shared { (status.expected_pods - nodes).max(0) } else { 0 };
+        let other_replicas = if is_shared {
+            (status.expected_pods - nodes).max(0)
+        } else {
+            0
+        };
         let count = count.with_other_replicas(other_replicas);
         let due = complete(coverage, &count, count.numbers(), now);
         self.recheck = due.recheck;
@@ -132,5 +158,6 @@ fn is_closed(coverage: &Coverage) -> bool {
     let status = &coverage.pdb.status;
     let expected = status.expected_pods.max(coverage.sum_of_scales());
     status.disruptions_allowed == 0
-        && Numbers::compute(coverage.pdb.limit().as_ref(), expected, expected).disruptions_allowed > 0
+        && Numbers::compute(coverage.pdb.limit().as_ref(), expected, expected).disruptions_allowed
+            > 0
 }

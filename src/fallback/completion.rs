@@ -23,14 +23,24 @@ pub struct Completion {
     pub recheck: Option<Timestamp>,
 }
 
-pub fn complete(coverage: &Coverage, count: &Count, numbers: Numbers, now: Timestamp) -> Completion {
+pub fn complete(
+    coverage: &Coverage,
+    count: &Count,
+    numbers: Numbers,
+    now: Timestamp,
+) -> Completion {
     let pdb = coverage.pdb;
     let mut disrupted_pods = pdb.status.disrupted_pods.clone();
     disrupted_pods.retain(|name, Time(at)| count.evicted.get(name.as_str()) == Some(at));
 
     let is_allowed = numbers.disruptions_allowed > 0;
-    let reason = if is_allowed { "SufficientPods" } else { "InsufficientPods" };
-    let is_corrected = coverage.has_linked_pods() && count.daemonset_nodes() > coverage.sum_of_scales();
+    let reason = if is_allowed {
+        "SufficientPods"
+    } else {
+        "InsufficientPods"
+    };
+    let is_corrected =
+        coverage.has_linked_pods() && count.daemonset_nodes() > coverage.sum_of_scales();
     let status = PdbStatus {
         observed_generation: pdb.metadata.generation,
         expected_pods: numbers.expected_pods,
@@ -40,28 +50,44 @@ pub fn complete(coverage: &Coverage, count: &Count, numbers: Numbers, now: Times
         disrupted_pods,
         conditions: conditions(pdb, reason, if is_corrected { CORRECTED } else { "" }, now),
     };
-    let recheck = count.evicted.values().filter_map(|at| at.checked_add(DELETION_TIMEOUT).ok()).min();
+    let recheck = count
+        .evicted
+        .values()
+        .filter_map(|at| at.checked_add(DELETION_TIMEOUT).ok())
+        .min();
     Completion { status, recheck }
 }
 
 /// The stored status, as a failed sync leaves it.
 pub fn failure(pdb: &Pdb, message: &str, now: Timestamp) -> PdbStatus {
     let conditions = conditions(pdb, "SyncFailed", message, now);
-    PdbStatus { disruptions_allowed: 0, conditions, ..pdb.status.clone() }
+    PdbStatus {
+        disruptions_allowed: 0,
+        conditions,
+        ..pdb.status.clone()
+    }
 }
 
 /// An unchanged answer must keep its time, or each write would cause another sync.
 fn conditions(pdb: &Pdb, reason: &str, message: &str, now: Timestamp) -> Vec<Condition> {
     let mut new = Condition {
         type_: DISRUPTION_ALLOWED.into(),
-        status: if reason == "SufficientPods" { "True" } else { "False" }.into(),
+        status: if reason == "SufficientPods" {
+            "True"
+        } else {
+            "False"
+        }
+        .into(),
         reason: reason.into(),
         message: message.into(),
         observed_generation: Some(pdb.metadata.generation),
         last_transition_time: Time(now),
     };
     let mut conditions = pdb.status.conditions.clone();
-    match conditions.iter_mut().find(|old| old.type_ == DISRUPTION_ALLOWED) {
+    match conditions
+        .iter_mut()
+        .find(|old| old.type_ == DISRUPTION_ALLOWED)
+    {
         Some(old) => {
             if old.status == new.status {
                 new.last_transition_time = old.last_transition_time.clone();
@@ -89,8 +115,12 @@ mod tests {
 
     fn completed(cluster: &Fixture, second: i64) -> Completion {
         let snapshot = cluster.snapshot();
-        let coverage = snapshot.coverage(snapshot.pdbs().get("n", "a").unwrap()).unwrap();
-        let count = coverage.count(&Workloads::new(), Purpose::Status, at(second)).unwrap();
+        let coverage = snapshot
+            .coverage(snapshot.pdbs().get("n", "a").unwrap())
+            .unwrap();
+        let count = coverage
+            .count(&Workloads::new(), Purpose::Status, at(second))
+            .unwrap();
         complete(&coverage, &count, count.numbers(), at(second))
     }
 
@@ -104,9 +134,20 @@ mod tests {
     #[test]
     fn an_entry_lasts_until_its_pod_goes_or_two_minutes_pass() {
         let outcome = |linked, second| {
-            let cluster = cluster(linked, json!({"disruptedPods": {"a-0": Time(at(0)), "gone": Time(at(0))}}));
+            let cluster = cluster(
+                linked,
+                json!({"disruptedPods": {"a-0": Time(at(0)), "gone": Time(at(0))}}),
+            );
             let Completion { status, recheck } = completed(&cluster, second);
-            (status.current_healthy, status.disrupted_pods.into_keys().collect::<Vec<_>>().join(" "), recheck)
+            (
+                status.current_healthy,
+                status
+                    .disrupted_pods
+                    .into_keys()
+                    .collect::<Vec<_>>()
+                    .join(" "),
+                recheck,
+            )
         };
         assert_eq!(outcome(0, 1), (2, "a-0".into(), Some(at(120))));
         assert_eq!(outcome(3, 119), (2, "a-0".into(), Some(at(120))));
@@ -117,7 +158,10 @@ mod tests {
     fn a_remembered_eviction_counts_without_an_entry() {
         let mut cluster = cluster(0, json!({"disruptedPods": {"a-0": Time(at(0))}}));
         cluster.set_status("a", json!({}));
-        assert_eq!([1, 120].map(|second| completed(&cluster, second).status.disruptions_allowed), [0, 1]);
+        assert_eq!(
+            [1, 120].map(|second| completed(&cluster, second).status.disruptions_allowed),
+            [0, 1]
+        );
     }
 
     #[test]
@@ -132,6 +176,9 @@ mod tests {
         let closed = completed(&cluster, 3).status;
         let condition = json!({"type": "DisruptionAllowed", "status": "False", "reason": "InsufficientPods",
             "message": "", "observedGeneration": 0, "lastTransitionTime": Time(at(3))});
-        assert_eq!((&closed.conditions[0], json!(closed.conditions[1])), (&first.conditions[0], condition));
+        assert_eq!(
+            (&closed.conditions[0], json!(closed.conditions[1])),
+            (&first.conditions[0], condition)
+        );
     }
 }

@@ -62,7 +62,10 @@ pub struct Write<'a> {
 
 impl Step {
     pub fn is_final(&self) -> bool {
-        matches!(self, Self::Agree | Self::Complete { .. } | Self::Fail(..) | Self::Decline(_))
+        matches!(
+            self,
+            Self::Agree | Self::Complete { .. } | Self::Fail(..) | Self::Decline(_)
+        )
     }
 }
 
@@ -101,16 +104,25 @@ pub fn next_step(snapshot: Snapshot, write: &Write, workloads: &Workloads, now: 
     }
 
     // Only a write that is known to be ours may wait. The nudge mends whatever that misses.
-    let cached = snapshot.pdb(write.namespace, write.name).map(|pdb| (pdb, snapshot.coverage(pdb)));
+    let cached = snapshot
+        .pdb(write.namespace, write.name)
+        .map(|pdb| (pdb, snapshot.coverage(pdb)));
     let is_covered = matches!(&cached, Some((_, Ok(coverage))) if coverage.is_served());
-    let is_unlisted =
-        matches!(&cached, Some((pdb, Err(Unknown::Unlisted))) if pdb.metadata.annotations.nudged_at.is_some());
-    if !is_covered && !is_unlisted && !write.sent.sync_failure().is_some_and(sync_failure::names_us) {
+    let is_unlisted = matches!(&cached, Some((pdb, Err(Unknown::Unlisted))) if pdb.metadata.annotations.nudged_at.is_some());
+    if !is_covered
+        && !is_unlisted
+        && !write
+            .sent
+            .sync_failure()
+            .is_some_and(sync_failure::names_us)
+    {
         return Step::Decline(Declined::NotCovered);
     }
 
     // Having seen every version up to this one, we know of every eviction that it has ever listed.
-    let Some((pdb, coverage)) = cached else { return Step::Wait };
+    let Some((pdb, coverage)) = cached else {
+        return Step::Wait;
+    };
     match compare_versions(&pdb.metadata.resource_version, write.version) {
         Some(Ordering::Equal) => {}
         Some(Ordering::Greater) => return Step::Decline(Declined::Superseded),
@@ -137,25 +149,50 @@ pub fn next_step(snapshot: Snapshot, write: &Write, workloads: &Workloads, now: 
     })
 }
 
-fn complete_failure(coverage: &Coverage, workloads: &Workloads, now: Timestamp) -> Result<Step, Uncounted> {
+fn complete_failure(
+    coverage: &Coverage,
+    workloads: &Workloads,
+    now: Timestamp,
+) -> Result<Step, Uncounted> {
     let count = coverage.count(workloads, Purpose::Status, now)?;
-    let reason = if coverage.has_unlinked_pods() { UNLINKED_PODS } else { SCALE_UNREACHABLE };
-    Ok(Step::Complete { status: complete(coverage, &count, count.numbers(), now).status, reason })
+    let reason = if coverage.has_unlinked_pods() {
+        UNLINKED_PODS
+    } else {
+        SCALE_UNREACHABLE
+    };
+    Ok(Step::Complete {
+        status: complete(coverage, &count, count.numbers(), now).status,
+        reason,
+    })
 }
 
 /// The controller has read the other workloads' scales already, and may have seen a pod fail before we have.
-fn correct_success(coverage: &Coverage, sent: &PdbStatus, now: Timestamp) -> Result<Step, Uncounted> {
+fn correct_success(
+    coverage: &Coverage,
+    sent: &PdbStatus,
+    now: Timestamp,
+) -> Result<Step, Uncounted> {
     let other_replicas = (sent.expected_pods - coverage.sum_of_scales()).max(0);
-    let count = Count::of(coverage, coverage.cluster.reservations(), Purpose::Status, now)?;
+    let count = Count::of(
+        coverage,
+        coverage.cluster.reservations(),
+        Purpose::Status,
+        now,
+    )?;
     let count = count.with_other_replicas(other_replicas);
     let numbers = count.numbers().with_at_most_healthy(sent.current_healthy);
 
-    let status =
-        PdbStatus { disrupted_pods: sent.disrupted_pods.clone(), ..complete(coverage, &count, numbers, now).status };
+    let status = PdbStatus {
+        disrupted_pods: sent.disrupted_pods.clone(),
+        ..complete(coverage, &count, numbers, now).status
+    };
     if numbers == Numbers::of(sent) && status.message().is_empty() {
         return Ok(Step::Agree);
     }
-    Ok(Step::Complete { status, reason: COUNT_DIFFERS })
+    Ok(Step::Complete {
+        status,
+        reason: COUNT_DIFFERS,
+    })
 }
 
 #[cfg(test)]
@@ -179,14 +216,23 @@ mod tests {
         let sent = &failed("daemonsets.apps does not implement the scale subresource");
         next_step(
             cluster.snapshot(),
-            &Write { namespace: "n", name: "a", version, sent },
+            &Write {
+                namespace: "n",
+                name: "a",
+                version,
+                sent,
+            },
             &Workloads::new(),
             Timestamp::now(),
         )
     }
 
     fn allowed(cluster: &Fixture) -> Option<i64> {
-        if let Step::Complete { status, .. } = step(cluster, "5") { Some(status.disruptions_allowed) } else { None }
+        if let Step::Complete { status, .. } = step(cluster, "5") {
+            Some(status.disruptions_allowed)
+        } else {
+            None
+        }
     }
 
     #[tokio::test]
@@ -203,17 +249,38 @@ mod tests {
                 disruptions_allowed,
                 ..PdbStatus::default()
             };
-            let write = Write { namespace: "n", name: "a", version: "5", sent: &sent };
-            match next_step(cluster.snapshot(), &write, &Workloads::new(), Timestamp::now()) {
-                Step::Complete { status, .. } => Some((status.expected_pods, status.disruptions_allowed)),
+            let write = Write {
+                namespace: "n",
+                name: "a",
+                version: "5",
+                sent: &sent,
+            };
+            match next_step(
+                cluster.snapshot(),
+                &write,
+                &Workloads::new(),
+                Timestamp::now(),
+            ) {
+                Step::Complete { status, .. } => {
+                    Some((status.expected_pods, status.disruptions_allowed))
+                }
                 Step::Agree => None,
                 other => panic!("{other:?}"),
             }
         };
-        assert_eq!([corrected(&cluster, 3, 3), corrected(&cluster, 3, 2)], [None, None]);
-        cluster.put_node("node-0", json!({"taints": [{"key": "busy", "effect": "NoSchedule"}]}));
+        assert_eq!(
+            [corrected(&cluster, 3, 3), corrected(&cluster, 3, 2)],
+            [None, None]
+        );
+        cluster.put_node(
+            "node-0",
+            json!({"taints": [{"key": "busy", "effect": "NoSchedule"}]}),
+        );
         cluster.put_daemonset("a", json!({}), 2);
-        assert_eq!([corrected(&cluster, 2, 3), corrected(&cluster, 2, 2)], [Some((3, 1)), Some((3, 0))]);
+        assert_eq!(
+            [corrected(&cluster, 2, 3), corrected(&cluster, 2, 2)],
+            [Some((3, 1)), Some((3, 0))]
+        );
     }
 
     #[tokio::test]
@@ -221,15 +288,31 @@ mod tests {
         let mut cluster = Fixture::new(Install::default());
         cluster.add("a", 3, 0);
         cluster.put_other_pod("a", "StatefulSet", "web");
-        let Step::ReadScales(controllers) = step(&cluster, "5") else { panic!("no read") };
+        let Step::ReadScales(controllers) = step(&cluster, "5") else {
+            panic!("no read")
+        };
 
-        let write = Write { namespace: "n", name: "a", version: "5", sent: &failed("") };
+        let write = Write {
+            namespace: "n",
+            name: "a",
+            version: "5",
+            sent: &failed(""),
+        };
         let with = |replicas| {
-            let workloads = [("web".into(), Workload { reference: controllers[0].clone(), replicas })].into();
+            let workloads = [(
+                "web".into(),
+                Workload {
+                    reference: controllers[0].clone(),
+                    replicas,
+                },
+            )]
+            .into();
             next_step(cluster.snapshot(), &write, &workloads, Timestamp::now())
         };
         assert!(matches!(with(Ok(2)), Step::Complete { status, .. } if status.expected_pods == 5));
-        assert!(matches!(with(Err(NoScale::Gone)), Step::Fail(message, _) if message.contains("no controllers")));
+        assert!(
+            matches!(with(Err(NoScale::Gone)), Step::Fail(message, _) if message.contains("no controllers"))
+        );
 
         cluster.put_other_pod("a", "DaemonSet", "new");
         assert!(matches!(step(&cluster, "5"), Step::FindDaemonSet(owner) if owner.name == "new"));
@@ -241,12 +324,31 @@ mod tests {
         cluster.add("a", 3, 0);
         cluster.add("foreign", 0, 0);
         let waits = |name, failure| {
-            let write = Write { namespace: "n", name, version: "6", sent: &failed(failure) };
-            matches!(next_step(cluster.snapshot(), &write, &Workloads::new(), Timestamp::now()), Step::Wait)
+            let write = Write {
+                namespace: "n",
+                name,
+                version: "6",
+                sent: &failed(failure),
+            };
+            matches!(
+                next_step(
+                    cluster.snapshot(),
+                    &write,
+                    &Workloads::new(),
+                    Timestamp::now()
+                ),
+                Step::Wait
+            )
         };
         let unnamed = "Internal error occurred: the spec replicas field does not exist";
-        assert_eq!(["a", "foreign", "unknown"].map(|name| waits(name, unnamed)), [true, false, false]);
-        assert!(waits("unknown", "daemonsets.apps does not implement the scale subresource"));
+        assert_eq!(
+            ["a", "foreign", "unknown"].map(|name| waits(name, unnamed)),
+            [true, false, false]
+        );
+        assert!(waits(
+            "unknown",
+            "daemonsets.apps does not implement the scale subresource"
+        ));
     }
 
     #[tokio::test]
@@ -254,8 +356,14 @@ mod tests {
         let mut cluster = Fixture::new(Install::default());
         cluster.add("a", 3, 0);
         assert!(matches!(step(&cluster, "10"), Step::Wait));
-        assert!(matches!(step(&cluster, "4"), Step::Decline(Declined::Superseded)));
-        cluster.set_status("a", json!({"disruptedPods": {"a-0": Time(Timestamp::now())}}));
+        assert!(matches!(
+            step(&cluster, "4"),
+            Step::Decline(Declined::Superseded)
+        ));
+        cluster.set_status(
+            "a",
+            json!({"disruptedPods": {"a-0": Time(Timestamp::now())}}),
+        );
         cluster.set_status("a", json!({}));
         assert_eq!(allowed(&cluster), Some(0));
     }

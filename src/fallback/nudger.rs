@@ -115,12 +115,19 @@ impl Planner for Nudger {
         }
     }
 
-    fn record(&mut self, write: Write, result: Result<(), ApiError>, now: Instant) -> Option<Event> {
+    fn record(
+        &mut self,
+        write: Write,
+        result: Result<(), ApiError>,
+        now: Instant,
+    ) -> Option<Event> {
         let key = key_of(&write.pdb);
         let is_nudge = write.action != Action::Unmark;
         if let Err(error) = result {
             warn!(namespace = key.namespace, name = key.name, %error, "cannot write to a PDB");
-            let attempts = self.scheduler.finish(&key, Outcome::Failure, error.retry_after, now);
+            let attempts = self
+                .scheduler
+                .finish(&key, Outcome::Failure, error.retry_after, now);
             if !is_nudge || !error.is_from_admission() {
                 return None;
             }
@@ -128,8 +135,11 @@ impl Planner for Nudger {
             let history = self.histories.get_mut(&key)?;
             let is_news = !history.is_refused || attempts.failures.is_multiple_of(REPORT_EVERY);
             history.is_refused = true;
-            let message = format!("Its count is out of date, and every write that would mend it is refused: {error}");
-            return is_news.then(|| Event::warning(Resource::PDBS, write.pdb, "NudgeRefused", message));
+            let message = format!(
+                "Its count is out of date, and every write that would mend it is refused: {error}"
+            );
+            return is_news
+                .then(|| Event::warning(Resource::PDBS, write.pdb, "NudgeRefused", message));
         }
 
         METRICS.nudges.inc_by(is_nudge.into());
@@ -146,7 +156,10 @@ impl Planner for Nudger {
 
 impl Nudger {
     pub fn new() -> Self {
-        let changed = ChangedPdbs { all: true, keys: HashSet::new() };
+        let changed = ChangedPdbs {
+            all: true,
+            keys: HashSet::new(),
+        };
         Self {
             scheduler: Scheduler::new(POLICY),
             histories: HashMap::new(),
@@ -159,11 +172,21 @@ impl Nudger {
     fn plan_at(&mut self, snapshot: Snapshot, now: Instant, wall: Timestamp) -> Round<Write> {
         if std::mem::take(&mut self.changed.all) {
             self.changed.keys.extend(self.histories.keys().cloned());
-            self.changed.keys.extend(snapshot.pdbs().all().map(|pdb| key_of(&(&pdb.metadata).into())));
+            self.changed.keys.extend(
+                snapshot
+                    .pdbs()
+                    .all()
+                    .map(|pdb| key_of(&(&pdb.metadata).into())),
+            );
         }
-        let is_due =
-            |key: &&PdbKey| self.histories.get(*key).is_some_and(|history| history.recheck.is_some_and(|at| at <= now));
-        self.changed.keys.extend(self.active.iter().filter(is_due).cloned());
+        let is_due = |key: &&PdbKey| {
+            self.histories
+                .get(*key)
+                .is_some_and(|history| history.recheck.is_some_and(|at| at <= now))
+        };
+        self.changed
+            .keys
+            .extend(self.active.iter().filter(is_due).cloned());
         for key in Vec::from_iter(self.changed.keys.iter().take(MOST_ASSESSED).cloned()) {
             self.changed.keys.remove(&key);
             self.reassess(snapshot, key, now, wall);
@@ -179,14 +202,19 @@ impl Nudger {
     /// Those that have waited longest go first.
     fn start(&mut self, now: Instant) -> Round<Write> {
         let mut round = Round::default();
-        self.active.retain(|key| self.histories.get(key).is_some_and(History::has_work_ahead));
+        self.active
+            .retain(|key| self.histories.get(key).is_some_and(History::has_work_ahead));
         self.next_repeat.retain(|_, at| *at > now);
 
         let mut due = Vec::new();
         for key in &self.active {
-            let Some(history) = self.histories.get(key) else { continue };
+            let Some(history) = self.histories.get(key) else {
+                continue;
+            };
             round.wait_for(Turn::at(history.recheck, now));
-            let Some(owed_from) = history.owed_from() else { continue };
+            let Some(owed_from) = history.owed_from() else {
+                continue;
+            };
             match Turn::at(Some(owed_from), now).max(self.scheduler.turn_of(key, now)) {
                 // It has changed again, and is assessed first.
                 Turn::Now if self.changed.keys.contains(key) => {}
@@ -196,7 +224,13 @@ impl Nudger {
         }
         due.sort_by_key(|(attempts, _)| attempts.map(|attempts| attempts.next));
 
-        for (attempts, History { pdb, assessment, .. }) in due {
+        for (
+            attempts,
+            History {
+                pdb, assessment, ..
+            },
+        ) in due
+        {
             let is_repeat = attempts.is_some_and(|attempts| attempts.count() >= 2);
             let mut turn = self.scheduler.turn_in(&pdb.namespace, now);
             if is_repeat {
@@ -208,7 +242,8 @@ impl Nudger {
             }
 
             if is_repeat {
-                self.next_repeat.insert(pdb.namespace.clone(), now + REPEAT_GAP);
+                self.next_repeat
+                    .insert(pdb.namespace.clone(), now + REPEAT_GAP);
             }
             let was_nudged = attempts.is_some_and(|attempts| attempts.successes > 0);
             let action = match assessment.need {
@@ -219,25 +254,49 @@ impl Nudger {
                 _ => Action::Nudge(assessment.mark.clone()),
             };
             self.scheduler.start(key_of(pdb), &pdb.namespace);
-            round.jobs.push(Write { pdb: pdb.clone(), action, sent: now });
+            round.jobs.push(Write {
+                pdb: pdb.clone(),
+                action,
+                sent: now,
+            });
         }
         round
     }
 
     fn report(&self) {
         let count = |holds: fn(&Assessment) -> bool| {
-            gauge_value(self.histories.values().filter(|history| holds(&history.assessment)).count())
+            gauge_value(
+                self.histories
+                    .values()
+                    .filter(|history| holds(&history.assessment))
+                    .count(),
+            )
         };
-        METRICS.budgets_out_of_sync.set(count(|assessment| assessment.is_out_of_sync));
-        let closed = self.histories.iter().filter(|(_, history)| history.assessment.is_closed);
-        METRICS.set_closed_budgets(closed.map(|(key, _)| (key.namespace.as_str(), key.name.as_str())).collect());
+        METRICS
+            .budgets_out_of_sync
+            .set(count(|assessment| assessment.is_out_of_sync));
+        let closed = self
+            .histories
+            .iter()
+            .filter(|(_, history)| history.assessment.is_closed);
+        METRICS.set_closed_budgets(
+            closed
+                .map(|(key, _)| (key.namespace.as_str(), key.name.as_str()))
+                .collect(),
+        );
     }
 
     fn reassess(&mut self, snapshot: Snapshot, key: PdbKey, now: Instant, wall: Timestamp) {
         let earlier = self.histories.remove(&key);
-        let Some(pdb) = snapshot.pdb(&key.namespace, &key.name) else { return };
-        let Some(assessment) = assess(snapshot, pdb, wall) else { return };
-        let wait = assessment.recheck.map(|at| Duration::try_from(at.duration_since(wall)).unwrap_or_default());
+        let Some(pdb) = snapshot.pdb(&key.namespace, &key.name) else {
+            return;
+        };
+        let Some(assessment) = assess(snapshot, pdb, wall) else {
+            return;
+        };
+        let wait = assessment
+            .recheck
+            .map(|at| Duration::try_from(at.duration_since(wall)).unwrap_or_default());
         let recheck = wait.and_then(|wait| now.checked_add(wait));
         let mut history = History {
             pdb: (&pdb.metadata).into(),
@@ -253,15 +312,31 @@ impl Nudger {
         let new = &history.assessment;
         if new.need == Need::Nothing {
             self.scheduler.restart(&key, SHORTEST_GAP);
-        } else if earlier.as_ref().is_none_or(|earlier| earlier.assessment.inputs != new.inputs) {
+        } else if earlier
+            .as_ref()
+            .is_none_or(|earlier| earlier.assessment.inputs != new.inputs)
+        {
             self.scheduler.restart(&key, TIME_TO_SYNC);
         }
-        if let Some(History { assessment: old, changed, needed_since, delivered, is_refused, .. }) = earlier {
+        if let Some(History {
+            assessment: old,
+            changed,
+            needed_since,
+            delivered,
+            is_refused,
+            ..
+        }) = earlier
+        {
             history.is_refused = is_refused && new.need != Need::Nothing;
             if (old.need, old.inputs) == (new.need, new.inputs) {
                 history.needed_since = needed_since;
             }
-            if old.inputs == (Inputs { healthy: old.inputs.healthy, ..new.inputs }) {
+            if old.inputs
+                == (Inputs {
+                    healthy: old.inputs.healthy,
+                    ..new.inputs
+                })
+            {
                 (history.changed, history.delivered) = (changed, delivered);
             }
         }
@@ -271,7 +346,10 @@ impl Nudger {
 }
 
 fn key_of(pdb: &ObjectRef) -> PdbKey {
-    PdbKey { namespace: pdb.namespace.clone(), name: pdb.name.clone() }
+    PdbKey {
+        namespace: pdb.namespace.clone(),
+        name: pdb.name.clone(),
+    }
 }
 
 impl History {
@@ -286,7 +364,9 @@ impl History {
         match (self.assessment.need, self.delivered) {
             (Need::Nothing, _) => None,
             (Need::Nudge(patience), _) => Some(self.needed_since + patience),
-            (Need::NudgeAfterChange, Some(last)) => (last < all_replicas_know).then_some(all_replicas_know),
+            (Need::NudgeAfterChange, Some(last)) => {
+                (last < all_replicas_know).then_some(all_replicas_know)
+            }
             (Need::NudgeAfterChange, None) | (Need::Unmark, _) => Some(self.needed_since),
         }
     }
@@ -314,7 +394,11 @@ mod tests {
         let mut next = Some(start);
         while let Some(now) = next.filter(|now| *now - start < Duration::from_secs(600)) {
             let round = nudger.plan_at(cluster.snapshot(), now, START + (now - start));
-            next = if round.jobs.is_empty() && !round.has_backlog { round.alarm } else { Some(now) };
+            next = if round.jobs.is_empty() && !round.has_backlog {
+                round.alarm
+            } else {
+                Some(now)
+            };
             for write in round.jobs {
                 nudger.record(write, Ok(()), now);
                 writes.push(now - start);
@@ -324,7 +408,10 @@ mod tests {
     }
 
     fn hands_off(status: Value) -> Fixture {
-        let mut cluster = Fixture::new(Install { link: Mode::Off, ..Install::default() });
+        let mut cluster = Fixture::new(Install {
+            link: Mode::Off,
+            ..Install::default()
+        });
         cluster.add("a", 3, 0);
         cluster.set_status("a", status);
         cluster
@@ -340,15 +427,19 @@ mod tests {
         let gaps: Vec<_> = writes.windows(2).map(|pair| pair[1] - pair[0]).collect();
         assert_eq!(writes[0], Duration::ZERO);
         assert!(gaps.is_sorted());
-        assert_eq!((gaps[0], gaps[gaps.len() - 1]), (TIME_TO_SYNC, POLICY.longest_wait));
+        assert_eq!(
+            (gaps[0], gaps[gaps.len() - 1]),
+            (TIME_TO_SYNC, POLICY.longest_wait)
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn the_next_nudge_comes_sooner_once_the_status_has_been_right() {
         let start = Instant::now();
-        for (statuses, gap) in
-            [(vec![status(5, 3, 0)], TIME_TO_SYNC), (vec![status(3, 3, 1), status(5, 3, 0)], SHORTEST_GAP)]
-        {
+        for (statuses, gap) in [
+            (vec![status(5, 3, 0)], TIME_TO_SYNC),
+            (vec![status(3, 3, 1), status(5, 3, 0)], SHORTEST_GAP),
+        ] {
             let mut cluster = hands_off(status(4, 3, 0));
             let mut nudger = Nudger::new();
             let mut round = nudger.plan(cluster.snapshot(), start);
@@ -374,7 +465,10 @@ mod tests {
     async fn an_entry_of_disrupted_pods_is_nudged_as_it_expires() {
         let mut status = status(3, 2, 0);
         status["disruptedPods"] = json!({"a-0": Time(START)});
-        assert_eq!(writes(&hands_off(status))[0], Duration::from_secs(120) + PATIENCE);
+        assert_eq!(
+            writes(&hands_off(status))[0],
+            Duration::from_secs(120) + PATIENCE
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -385,7 +479,10 @@ mod tests {
         cluster.cordon("node-3", false);
         let mut nudger = Nudger::new();
         let actions = [Duration::ZERO, TIME_TO_SYNC].map(|wait| {
-            let write = nudger.plan(cluster.snapshot(), Instant::now() + wait).jobs.remove(0);
+            let write = nudger
+                .plan(cluster.snapshot(), Instant::now() + wait)
+                .jobs
+                .remove(0);
             let demands = matches!(write.action, Action::DemandStatus(_));
             nudger.record(write, Ok(()), Instant::now());
             demands
@@ -406,7 +503,10 @@ mod tests {
         for at in 0..200 {
             cluster.add(&format!("wrong-{at}"), 1, 0);
         }
-        let in_a_minute = writes(&cluster).iter().filter(|at| (10..70).contains(&at.as_secs())).count();
+        let in_a_minute = writes(&cluster)
+            .iter()
+            .filter(|at| (10..70).contains(&at.as_secs()))
+            .count();
         assert_eq!(in_a_minute, 300);
     }
 

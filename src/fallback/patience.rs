@@ -22,7 +22,10 @@ struct Allowance {
 }
 
 const fn allowance(seconds: u64, one_in: u32) -> Allowance {
-    Allowance { burst: Duration::from_secs(seconds), one_in }
+    Allowance {
+        burst: Duration::from_secs(seconds),
+        one_in,
+    }
 }
 
 /// Each has a namespace's, and the shared one.
@@ -46,16 +49,27 @@ impl Patience {
     pub fn left(&self, namespace: &str, now: Instant) -> Duration {
         let full_at = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let has_enough = |key: Key| {
-            let spent = full_at.get(&key).map_or(Duration::ZERO, |at| at.saturating_duration_since(now) / key.1.one_in);
+            let spent = full_at.get(&key).map_or(Duration::ZERO, |at| {
+                at.saturating_duration_since(now) / key.1.one_in
+            });
             spent + FALLBACK_PATIENCE <= key.1.burst
         };
-        let mut all = keys(namespace, IN_VAIN).into_iter().chain(keys(namespace, COMPLETED));
-        if all.all(has_enough) { FALLBACK_PATIENCE } else { Duration::ZERO }
+        let mut all = keys(namespace, IN_VAIN)
+            .into_iter()
+            .chain(keys(namespace, COMPLETED));
+        if all.all(has_enough) {
+            FALLBACK_PATIENCE
+        } else {
+            Duration::ZERO
+        }
     }
 
     pub fn spend(&self, namespace: &str, waited: Duration, is_completed: bool, now: Instant) {
-        let (cost, allowances) =
-            if is_completed { (waited.saturating_sub(FREE), COMPLETED) } else { (waited, IN_VAIN) };
+        let (cost, allowances) = if is_completed {
+            (waited.saturating_sub(FREE), COMPLETED)
+        } else {
+            (waited, IN_VAIN)
+        };
         let mut full_at = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         full_at.retain(|_, at| *at > now);
         for key @ (_, Allowance { burst, one_in }) in keys(namespace, allowances) {
@@ -77,6 +91,10 @@ fn one_tenant_gets_a_bounded_share_and_leaves_the_others_theirs() {
             now += wait + Duration::from_millis(50);
             assert_eq!(patience.left("other", now), FALLBACK_PATIENCE);
         }
-        assert!(waits > 10 && (FALLBACK_PATIENCE - FREE) * waits <= own.burst + (now - start) / own.one_in, "{waits}");
+        assert!(
+            waits > 10
+                && (FALLBACK_PATIENCE - FREE) * waits <= own.burst + (now - start) / own.one_in,
+            "{waits}"
+        );
     }
 }

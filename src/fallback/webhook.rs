@@ -58,10 +58,16 @@ struct Sent {
 /// A series that first appears at 1 shows no increase to Prometheus.
 fn register_metrics() {
     for reason in [UNLINKED_PODS, SCALE_UNREACHABLE, COUNT_DIFFERS] {
-        METRICS.fallback_completed.get_or_create(&[("reason", reason)]).inc_by(0);
+        METRICS
+            .fallback_completed
+            .get_or_create(&[("reason", reason)])
+            .inc_by(0);
     }
     for reason in Declined::ALL {
-        METRICS.fallback_declined.get_or_create(&reason.label()).inc_by(0);
+        METRICS
+            .fallback_declined
+            .get_or_create(&reason.label())
+            .inc_by(0);
     }
 }
 
@@ -71,24 +77,55 @@ impl Webhook for FallbackWebhook {
     const TIME_LIMIT: Duration = FALLBACK_DEADLINE;
 
     async fn review(&self, request: Request, _deadline: Instant) -> Response {
-        let Request { dry_run, old_object: stored, object: Sent { metadata, status: sent } } = &request;
+        let Request {
+            dry_run,
+            old_object: stored,
+            object: Sent {
+                metadata,
+                status: sent,
+            },
+        } = &request;
         if *dry_run && sent.sync_failure() == Some(PROBE) {
-            let answer = if self.state.read(Caches::is_fresh) { PROBE_ANSWER } else { PROBE_STALE };
+            let answer = if self.state.read(Caches::is_fresh) {
+                PROBE_ANSWER
+            } else {
+                PROBE_STALE
+            };
             return Response::Patch(rewording(sent, answer));
         }
 
-        let Meta { namespace, name, .. } = &stored.metadata;
+        let Meta {
+            namespace, name, ..
+        } = &stored.metadata;
         let version = metadata.resource_version.as_deref().unwrap_or_default();
         let arrived = Instant::now();
         let patience = self.patience.left(namespace, arrived);
-        let step = self.settle(&Write { namespace, name, version, sent }, arrived + patience).await;
+        let step = self
+            .settle(
+                &Write {
+                    namespace,
+                    name,
+                    version,
+                    sent,
+                },
+                arrived + patience,
+            )
+            .await;
         let is_completed = matches!(step, Step::Agree | Step::Complete { .. });
-        self.patience.spend(namespace, arrived.elapsed().min(patience), is_completed, arrived);
+        self.patience.spend(
+            namespace,
+            arrived.elapsed().min(patience),
+            is_completed,
+            arrived,
+        );
 
         let declined = match &step {
             Step::Agree => return Response::Patch(marking(metadata)),
             Step::Complete { status, reason } => {
-                METRICS.fallback_completed.get_or_create(&[("reason", reason)]).inc();
+                METRICS
+                    .fallback_completed
+                    .get_or_create(&[("reason", reason)])
+                    .inc();
                 return Response::Patch([completion(metadata, status), marking(metadata)].concat());
             }
             Step::Fail(_, declined) | Step::Decline(declined) => *declined,
@@ -96,16 +133,24 @@ impl Webhook for FallbackWebhook {
             Step::FindDaemonSet(_) | Step::List | Step::Wait => Declined::Behind,
         };
         debug!(namespace, name, reason = ?declined, "a PDB's status does not get the count");
-        METRICS.fallback_declined.get_or_create(&declined.label()).inc();
+        METRICS
+            .fallback_declined
+            .get_or_create(&declined.label())
+            .inc();
 
         let has_failed = sent.sync_failure().is_some();
         match step {
             Step::Fail(message, _) if has_failed => Response::Patch(rewording(sent, &message)),
-            _ if has_failed || [Declined::NotCovered, Declined::Superseded].contains(&declined) => Response::Admit,
+            _ if has_failed || [Declined::NotCovered, Declined::Superseded].contains(&declined) => {
+                Response::Admit
+            }
             // The eviction check would refuse too, so the status must not promise room.
             _ => {
                 let message = "daemonset-scale.io cannot count this PDB's nodes now";
-                Response::Patch(completion(metadata, &failure(stored, message, Timestamp::now())))
+                Response::Patch(completion(
+                    metadata,
+                    &failure(stored, message, Timestamp::now()),
+                ))
             }
         }
     }
@@ -127,12 +172,19 @@ impl FallbackWebhook {
         let mut wakeups = self.state.subscribe();
         let mut workloads = Workloads::new();
         loop {
-            let step = self.state.decide(|snapshot| next_step(snapshot, write, &workloads, Timestamp::now()));
+            let step = self
+                .state
+                .decide(|snapshot| next_step(snapshot, write, &workloads, Timestamp::now()));
             let step = step.unwrap_or(Step::Decline(Declined::StaleCache));
             if step.is_final() || Instant::now() >= deadline {
                 return step;
             }
-            match timeout_at(deadline, self.take(&step, write.namespace, &mut wakeups, deadline)).await {
+            match timeout_at(
+                deadline,
+                self.take(&step, write.namespace, &mut wakeups, deadline),
+            )
+            .await
+            {
                 Ok(Ok(read)) => workloads.extend(read),
                 Ok(Err(declined)) => return Step::Decline(declined),
                 Err(_) => return step,
@@ -149,7 +201,9 @@ impl FallbackWebhook {
         deadline: Instant,
     ) -> Result<Workloads, Declined> {
         match step {
-            Step::ReadScales(controllers) => return self.read_scales(namespace, controllers, deadline).await,
+            Step::ReadScales(controllers) => {
+                return self.read_scales(namespace, controllers, deadline).await;
+            }
             Step::FindDaemonSet(owner) => self.await_daemonset(namespace, owner, deadline).await?,
             Step::List => {
                 self.state.hurry_list(namespace);
@@ -168,13 +222,20 @@ impl FallbackWebhook {
         deadline: Instant,
     ) -> Result<(), Declined> {
         if self.pace.admits(1, deadline).await
-            && let Ok(live) = self.client.get::<Partial<DaemonSet>>(Some(namespace), &owner.name).await
+            && let Ok(live) = self
+                .client
+                .get::<Partial<DaemonSet>>(Some(namespace), &owner.name)
+                .await
             && live.is_none_or(|live| live.metadata.uid != owner.uid)
         {
             return Err(Declined::OwnerWithoutScale);
         }
         self.state
-            .until(|caches| caches.snapshot().is_some_and(|snapshot| snapshot.daemonset(namespace, owner).is_some()))
+            .until(|caches| {
+                caches
+                    .snapshot()
+                    .is_some_and(|snapshot| snapshot.daemonset(namespace, owner).is_some())
+            })
             .await;
         Ok(())
     }
@@ -185,12 +246,18 @@ impl FallbackWebhook {
         controllers: &[OwnerReference],
         deadline: Instant,
     ) -> Result<Workloads, Declined> {
-        if !self.pace.admits(scales::requests(controllers), deadline).await {
+        if !self
+            .pace
+            .admits(scales::requests(controllers), deadline)
+            .await
+        {
             return Err(Declined::UnreadableScale);
         }
-        scales::read(&self.client, namespace, controllers.to_vec()).await.map_err(|error| {
-            debug!(namespace, %error, "cannot read the scale of another owner");
-            Declined::UnreadableScale
-        })
+        scales::read(&self.client, namespace, controllers.to_vec())
+            .await
+            .map_err(|error| {
+                debug!(namespace, %error, "cannot read the scale of another owner");
+                Declined::UnreadableScale
+            })
     }
 }

@@ -24,7 +24,10 @@ fn annotations(mark: Option<&Mark>) -> Value {
 /// correct them. Until then the Eviction API refuses, as for any PDB whose generation is not observed.
 pub async fn demand_status(client: &Client, pdb: &ObjectRef, mark: &Mark) -> Result<(), ApiError> {
     let patch = json!({"metadata": {"annotations": annotations(Some(mark))}, "status": {"observedGeneration": null}});
-    match client.patch_status::<Partial<Pdb>>(&pdb.namespace, &pdb.name, &patch).await {
+    match client
+        .patch_status::<Partial<Pdb>>(&pdb.namespace, &pdb.name, &patch)
+        .await
+    {
         Ok(_) => Ok(()),
         Err(_) => annotate(client, pdb, Some(mark)).await,
     }
@@ -34,12 +37,25 @@ pub async fn demand_status(client: &Client, pdb: &ObjectRef, mark: &Mark) -> Res
 ///
 /// A policy on PDBs seldom covers their status subresource, which stores annotations too. If both routes are refused,
 /// the error is the first one's.
-pub async fn annotate(client: &Client, pdb: &ObjectRef, mark: Option<&Mark>) -> Result<(), ApiError> {
+pub async fn annotate(
+    client: &Client,
+    pdb: &ObjectRef,
+    mark: Option<&Mark>,
+) -> Result<(), ApiError> {
     let patch = json!({"metadata": {"annotations": annotations(mark)}});
-    match client.patch::<Partial<Pdb>>(Some(&pdb.namespace), &pdb.name, &Patch::Merge(patch.clone())).await {
-        Err(error) if error.is_from_admission() => {
-            client.patch_status::<Partial<Pdb>>(&pdb.namespace, &pdb.name, &patch).await.map(drop).or(Err(error))
-        }
+    match client
+        .patch::<Partial<Pdb>>(
+            Some(&pdb.namespace),
+            &pdb.name,
+            &Patch::Merge(patch.clone()),
+        )
+        .await
+    {
+        Err(error) if error.is_from_admission() => client
+            .patch_status::<Partial<Pdb>>(&pdb.namespace, &pdb.name, &patch)
+            .await
+            .map(drop)
+            .or(Err(error)),
         Err(error) if !error.denies_existence_of(Resource::PDBS.plural, &pdb.name) => Err(error),
         _ => Ok(()),
     }
@@ -52,8 +68,15 @@ mod tests {
 
     #[tokio::test]
     async fn only_a_404_that_names_the_pdb_means_that_it_is_gone() {
-        let pdb = ObjectRef { namespace: "n".into(), name: "a".into(), uid: "u".into() };
-        for (details, is_done) in [(json!({"kind": "poddisruptionbudgets", "name": "a"}), true), (json!({}), false)] {
+        let pdb = ObjectRef {
+            namespace: "n".into(),
+            name: "a".into(),
+            uid: "u".into(),
+        };
+        for (details, is_done) in [
+            (json!({"kind": "poddisruptionbudgets", "name": "a"}), true),
+            (json!({}), false),
+        ] {
             let client = fake::client(move |_| Answer::json(404, json!({"details": details})));
             assert_eq!(annotate(&client, &pdb, None).await.is_ok(), is_done);
         }

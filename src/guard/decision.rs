@@ -20,7 +20,10 @@ use crate::{
 
 /// The nodes that need a guard pod: those to which a DaemonSet pod of a guarded PDB is bound.
 pub fn nodes_to_guard<'a>(guarded: &[Coverage<'a>]) -> HashSet<&'a str> {
-    let groups = guarded.iter().flat_map(|coverage| &coverage.groups).filter(|group| group.daemonset().is_some());
+    let groups = guarded
+        .iter()
+        .flat_map(|coverage| &coverage.groups)
+        .filter(|group| group.daemonset().is_some());
     groups
         .flat_map(|group| group.pods().values())
         .filter(|pod| pod.is_bound)
@@ -55,27 +58,41 @@ pub fn decide(
 ) -> Decision {
     let mut total = 0;
     for coverage in guarded {
-        if !coverage.groups.iter().flat_map(|group| group.pods().values()).any(|pod| pod.node.as_deref() == Some(node))
+        if !coverage
+            .groups
+            .iter()
+            .flat_map(|group| group.pods().values())
+            .any(|pod| pod.node.as_deref() == Some(node))
         {
             continue;
         }
-        let Meta { namespace, name, .. } = &coverage.pdb.metadata;
+        let Meta {
+            namespace, name, ..
+        } = &coverage.pdb.metadata;
         let counted = match Count::of(coverage, reservations, Purpose::Decision, now) {
             Ok(count) if count.cost_of_node(node) == 0 => continue,
-            Ok(count) => coverage.other_replicas(workloads).map(|replicas| count.with_other_replicas(replicas)),
+            Ok(count) => coverage
+                .other_replicas(workloads)
+                .map(|replicas| count.with_other_replicas(replicas)),
             Err(uncounted) => Err(uncounted),
         };
         let cause = match counted {
             Ok(count) => {
                 let cost = count.cost_of_node(node);
                 total += cost;
-                let Some(shortage) = count.shortage(cost) else { continue };
+                let Some(shortage) = count.shortage(cost) else {
+                    continue;
+                };
                 shortage
             }
-            Err(Uncounted::Unread(controllers)) => return Decision::Read(namespace.clone(), controllers),
+            Err(Uncounted::Unread(controllers)) => {
+                return Decision::Read(namespace.clone(), controllers);
+            }
             Err(uncounted) => format!("It cannot be computed: {uncounted}."),
         };
-        return Decision::Wait(format!("Node {node} must wait for PodDisruptionBudget {namespace}/{name}. {cause}"));
+        return Decision::Wait(format!(
+            "Node {node} must wait for PodDisruptionBudget {namespace}/{name}. {cause}"
+        ));
     }
     Decision::Go(total)
 }
@@ -109,9 +126,22 @@ mod tests {
 
     fn decision(cluster: &Fixture, node: &str, reserved: &[&str]) -> Decision {
         let now = Timestamp::now();
-        let reservation = Reservation { uid: String::new(), since: now, admitted_at: now };
-        let reservations = reserved.iter().map(|node| (node.to_string(), reservation.clone())).collect();
-        decide(&cluster.snapshot().guarded(), node, &reservations, &Workloads::new(), now)
+        let reservation = Reservation {
+            uid: String::new(),
+            since: now,
+            admitted_at: now,
+        };
+        let reservations = reserved
+            .iter()
+            .map(|node| (node.to_string(), reservation.clone()))
+            .collect();
+        decide(
+            &cluster.snapshot().guarded(),
+            node,
+            &reservations,
+            &Workloads::new(),
+            now,
+        )
     }
 
     fn waits(decision: Decision, words: &str) -> bool {
@@ -122,12 +152,18 @@ mod tests {
     fn a_reserved_or_unhealthy_node_uses_the_room_and_costs_none() {
         let mut cluster = Fixture::guarded(4, None);
         assert_eq!(decision(&cluster, "node-0", &[]), Decision::Go(1));
-        assert_eq!(decision(&cluster, "node-0", &["node-0", "node-1"]), Decision::Go(0));
+        assert_eq!(
+            decision(&cluster, "node-0", &["node-0", "node-1"]),
+            Decision::Go(0)
+        );
         let words = "n/a. With maxUnavailable=1 it needs 3 healthy pods, and would have 2. Being drained: node-1.";
         assert!(waits(decision(&cluster, "node-0", &["node-1"]), words));
 
         cluster.put_pod("a", 2, false, false);
-        assert!(waits(decision(&cluster, "node-0", &[]), "Not healthy: a-2 on node-2."));
+        assert!(waits(
+            decision(&cluster, "node-0", &[]),
+            "Not healthy: a-2 on node-2."
+        ));
         assert_eq!(decision(&cluster, "node-2", &["node-1"]), Decision::Go(0));
     }
 
@@ -140,7 +176,10 @@ mod tests {
                 decision(&cluster, "node-0", reserved)
             };
             assert_eq!(with(None), Decision::Go(1));
-            assert!(waits(with(Some(4)), "1 node below daemonset-scale.io/min-replicas=4"));
+            assert!(waits(
+                with(Some(4)),
+                "1 node below daemonset-scale.io/min-replicas=4"
+            ));
         }
     }
 }

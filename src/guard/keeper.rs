@@ -56,9 +56,20 @@ enum Fate {
 
 #[derive(Debug)]
 pub enum Job {
-    Create { config_map: ObjectRef, node: ObjectRef, replaces_failed: bool },
-    Delete { namespace: String, node: String },
-    Release { read: Box<Meta>, kept: Reservations, back_in_service: Vec<String> },
+    Create {
+        config_map: ObjectRef,
+        node: ObjectRef,
+        replaces_failed: bool,
+    },
+    Delete {
+        namespace: String,
+        node: String,
+    },
+    Release {
+        read: Box<Meta>,
+        kept: Reservations,
+        back_in_service: Vec<String>,
+    },
 }
 
 impl Job {
@@ -72,7 +83,11 @@ impl Job {
 
     /// Each has its own share of the writes in flight.
     fn share(&self) -> &'static str {
-        if matches!(self, Self::Release { .. }) { "reservations" } else { "pods" }
+        if matches!(self, Self::Release { .. }) {
+            "reservations"
+        } else {
+            "pods"
+        }
     }
 }
 
@@ -99,12 +114,19 @@ impl Planner for GuardKeeper {
 
     fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Job> {
         let mut round = Round::default();
-        let Some(nodes) = snapshot.nodes() else { return round };
+        let Some(nodes) = snapshot.nodes() else {
+            return round;
+        };
         let guarded = snapshot.guarded();
         let to_guard = decision::nodes_to_guard(&guarded);
         let stored = snapshot.guard_config_map();
         let reservations = stored.and_then(|stored| reservations::read(stored).ok());
-        report(snapshot, nodes, &to_guard, reservations.as_ref().unwrap_or(&Reservations::new()));
+        report(
+            snapshot,
+            nodes,
+            &to_guard,
+            reservations.as_ref().unwrap_or(&Reservations::new()),
+        );
 
         self.failing.retain(|node| to_guard.contains(node.as_str()));
         if let Some((stored, reservations)) = stored.zip(reservations) {
@@ -117,11 +139,14 @@ impl Planner for GuardKeeper {
             round.run_again_at(now + POLICY.first_wait);
         } else {
             for (name, _) in snapshot.guard_pods().all() {
-                let is_needed = nodes
-                    .get(name)
-                    .is_some_and(|node| to_guard.contains(name) || decision::expects_a_pod(&guarded, node));
+                let is_needed = nodes.get(name).is_some_and(|node| {
+                    to_guard.contains(name) || decision::expects_a_pod(&guarded, node)
+                });
                 if !is_needed {
-                    let job = Job::Delete { namespace: self.namespace.clone(), node: name.into() };
+                    let job = Job::Delete {
+                        namespace: self.namespace.clone(),
+                        node: name.into(),
+                    };
                     self.offer(job, Turn::Now, &mut round, now);
                 }
             }
@@ -136,19 +161,29 @@ impl Planner for GuardKeeper {
 
     async fn send(client: &Client, job: &Job) -> Result<Rewrite, ApiError> {
         match job {
-            Job::Create { config_map, node, replaces_failed } => {
+            Job::Create {
+                config_map,
+                node,
+                replaces_failed,
+            } => {
                 if !is_in_service(client, &node.name).await? {
                     return Ok(Rewrite::Outdated);
                 }
                 if *replaces_failed {
                     writes::delete_pod(client, &config_map.namespace, &node.name).await?;
                 }
-                writes::create_pod(client, config_map, &node.name).await.map(|()| Rewrite::Done)
+                writes::create_pod(client, config_map, &node.name)
+                    .await
+                    .map(|()| Rewrite::Done)
             }
-            Job::Delete { namespace, node } => {
-                writes::delete_pod(client, namespace, node).await.map(|()| Rewrite::Done)
-            }
-            Job::Release { read, kept, back_in_service } => {
+            Job::Delete { namespace, node } => writes::delete_pod(client, namespace, node)
+                .await
+                .map(|()| Rewrite::Done),
+            Job::Release {
+                read,
+                kept,
+                back_in_service,
+            } => {
                 for node in back_in_service {
                     if !is_in_service(client, node).await? {
                         return Ok(Rewrite::Outdated);
@@ -159,15 +194,29 @@ impl Planner for GuardKeeper {
         }
     }
 
-    fn record(&mut self, job: Job, result: Result<Rewrite, ApiError>, now: Instant) -> Option<Event> {
+    fn record(
+        &mut self,
+        job: Job,
+        result: Result<Rewrite, ApiError>,
+        now: Instant,
+    ) -> Option<Event> {
         // A place that stays taken holds up drains, so a release has no back-off.
-        let outcome = if matches!(job, Job::Release { .. }) { Outcome::Void } else { Outcome::of(&result) };
+        let outcome = if matches!(job, Job::Release { .. }) {
+            Outcome::Void
+        } else {
+            Outcome::of(&result)
+        };
         let error = result.err();
-        let pause =
-            error.as_ref().and_then(|error| error.retry_after.or(error.is_refusal().then_some(PAUSE_AFTER_REFUSAL)));
+        let pause = error.as_ref().and_then(|error| {
+            error
+                .retry_after
+                .or(error.is_refusal().then_some(PAUSE_AFTER_REFUSAL))
+        });
         self.scheduler.finish(&job.key(), outcome, pause, now);
         match (job, error) {
-            (Job::Create { node, .. }, Some(error)) => self.report_failure(node, &error.to_string()),
+            (Job::Create { node, .. }, Some(error)) => {
+                self.report_failure(node, &error.to_string())
+            }
             _ => None,
         }
     }
@@ -175,18 +224,50 @@ impl Planner for GuardKeeper {
 
 /// By a live read: an eviction can arrive before our watch shows the cordon that came first.
 async fn is_in_service(client: &Client, node: &str) -> Result<bool, ApiError> {
-    Ok(client.get::<Node>(None, node).await?.is_some_and(|node| node.is_in_service()))
+    Ok(client
+        .get::<Node>(None, node)
+        .await?
+        .is_some_and(|node| node.is_in_service()))
 }
 
-fn report(snapshot: Snapshot, nodes: &Nodes, to_guard: &HashSet<&str>, reservations: &Reservations) {
-    let is_guarded = |node: &str| snapshot.guard_pods().on(node).is_some_and(|pod| !matches!(pod, GuardPod::Failed(_)));
-    let exposed = to_guard.iter().filter(|node| nodes.contains_key(**node) && !reservations.contains_key(**node));
-    let held = || reservations.iter().filter(|(node, _)| nodes.contains_key(*node));
+fn report(
+    snapshot: Snapshot,
+    nodes: &Nodes,
+    to_guard: &HashSet<&str>,
+    reservations: &Reservations,
+) {
+    let is_guarded = |node: &str| {
+        snapshot
+            .guard_pods()
+            .on(node)
+            .is_some_and(|pod| !matches!(pod, GuardPod::Failed(_)))
+    };
+    let exposed = to_guard
+        .iter()
+        .filter(|node| nodes.contains_key(**node) && !reservations.contains_key(**node));
+    let held = || {
+        reservations
+            .iter()
+            .filter(|(node, _)| nodes.contains_key(*node))
+    };
 
-    METRICS.guard_pods.set(gauge_value(snapshot.guard_pods().all().filter(|(node, _)| is_guarded(node)).count()));
-    METRICS.unguarded_nodes.set(gauge_value(exposed.filter(|node| !is_guarded(node)).count()));
+    METRICS.guard_pods.set(gauge_value(
+        snapshot
+            .guard_pods()
+            .all()
+            .filter(|(node, _)| is_guarded(node))
+            .count(),
+    ));
+    METRICS.unguarded_nodes.set(gauge_value(
+        exposed.filter(|node| !is_guarded(node)).count(),
+    ));
     METRICS.reserved_nodes.set(gauge_value(held().count()));
-    METRICS.oldest_reservation.set(held().map(|(_, reservation)| reservation.since.as_second()).min().unwrap_or(0));
+    METRICS.oldest_reservation.set(
+        held()
+            .map(|(_, reservation)| reservation.since.as_second())
+            .min()
+            .unwrap_or(0),
+    );
 }
 
 impl GuardKeeper {
@@ -203,7 +284,10 @@ impl GuardKeeper {
     /// Starts the job if its turn has come, and no sooner than `earliest`.
     fn offer(&mut self, job: Job, earliest: Turn, round: &mut Round<Job>, now: Instant) {
         let (key, share) = (job.key(), job.share());
-        match earliest.max(self.scheduler.turn_of(&key, now)).max(self.scheduler.turn_in(share, now)) {
+        match earliest
+            .max(self.scheduler.turn_of(&key, now))
+            .max(self.scheduler.turn_in(share, now))
+        {
             Turn::Now => {
                 self.scheduler.start(key, share);
                 round.jobs.push(job);
@@ -221,7 +305,9 @@ impl GuardKeeper {
                 self.failing.remove(name);
                 return self.scheduler.forget(&Key::Node(name.clone()));
             }
-            Some(GuardPod::Failed(words)) => round.events.extend(self.report_failure((&node.metadata).into(), words)),
+            Some(GuardPod::Failed(words)) => round
+                .events
+                .extend(self.report_failure((&node.metadata).into(), words)),
             None => {}
         }
 
@@ -234,13 +320,22 @@ impl GuardKeeper {
                 node: (&node.metadata).into(),
                 replaces_failed: pod.is_some(),
             };
-            self.offer(job, Turn::at(snapshot.guard_pods().preempted_until(name), now), round, now);
+            self.offer(
+                job,
+                Turn::at(snapshot.guard_pods().preempted_until(name), now),
+                round,
+                now,
+            );
         }
     }
 
     fn report_failure(&mut self, node: ObjectRef, cause: &str) -> Option<Event> {
-        let message = format!("This node has no working guard pod, so it may be removed without waiting: {cause}");
-        self.failing.insert(node.name.clone()).then(|| Event::warning(Resource::NODES, node, "GuardPodFailed", message))
+        let message = format!(
+            "This node has no working guard pod, so it may be removed without waiting: {cause}"
+        );
+        self.failing
+            .insert(node.name.clone())
+            .then(|| Event::warning(Resource::NODES, node, "GuardPodFailed", message))
     }
 
     fn release(
@@ -277,18 +372,29 @@ impl GuardKeeper {
             kept.insert(name, reservation);
         }
         if kept.len() < before {
-            let job = Job::Release { read: stored.metadata.clone().into(), kept, back_in_service };
+            let job = Job::Release {
+                read: stored.metadata.clone().into(),
+                kept,
+                back_in_service,
+            };
             self.offer(job, Turn::Now, round, now);
         }
     }
 
-    fn fate(&self, snapshot: Snapshot, name: &str, reservation: &Reservation, to_guard: &HashSet<&str>) -> Fate {
+    fn fate(
+        &self,
+        snapshot: Snapshot,
+        name: &str,
+        reservation: &Reservation,
+        to_guard: &HashSet<&str>,
+    ) -> Fate {
         if !snapshot.has_guard_annotations() {
             return Fate::Unused;
         }
         // The new guard pod comes first, so that the next drain meets either that or the reservation.
-        let awaits_pod =
-            to_guard.contains(name) && snapshot.guard_pods().on(name).is_none() && !self.failing.contains(name);
+        let awaits_pod = to_guard.contains(name)
+            && snapshot.guard_pods().on(name).is_none()
+            && !self.failing.contains(name);
         match snapshot.nodes().and_then(|nodes| nodes.get(name)) {
             Some(node) if node.metadata.uid != reservation.uid => Fate::Deleted,
             Some(node) if node.is_in_service() && !awaits_pod => Fate::Back,
@@ -298,18 +404,27 @@ impl GuardKeeper {
     }
 
     fn announce(&mut self, current: &Reservations) -> Vec<Event> {
-        let Some(earlier) = self.announced.replace(current.clone()) else { return Vec::new() };
-        let news = |of: &Reservations, except: &Reservations, reason, message: &str| {
-            let changed = of.iter().filter(|(name, _)| !except.contains_key(*name));
-            let node = |(name, reservation): (&String, &Reservation)| ObjectRef {
-                namespace: String::new(),
-                name: name.clone(),
-                uid: reservation.uid.clone(),
-            };
-            Vec::from_iter(changed.map(|entry| Event::normal(Resource::NODES, node(entry), reason, message.into())))
+        let Some(earlier) = self.announced.replace(current.clone()) else {
+            return Vec::new();
         };
-        let mut events =
-            news(current, &earlier, "NodeReserved", "Its drain was admitted, so its guarded pods count as down");
+        let news =
+            |of: &Reservations, except: &Reservations, reason, message: &str| {
+                let changed = of.iter().filter(|(name, _)| !except.contains_key(*name));
+                let node = |(name, reservation): (&String, &Reservation)| ObjectRef {
+                    namespace: String::new(),
+                    name: name.clone(),
+                    uid: reservation.uid.clone(),
+                };
+                Vec::from_iter(changed.map(|entry| {
+                    Event::normal(Resource::NODES, node(entry), reason, message.into())
+                }))
+            };
+        let mut events = news(
+            current,
+            &earlier,
+            "NodeReserved",
+            "Its drain was admitted, so its guarded pods count as down",
+        );
         events.extend(news(
             &earlier,
             current,
@@ -337,7 +452,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_reservation_ends_only_after_its_node_is_back_with_a_guard_pod() {
         let mut cluster = Fixture::guarded(1, None);
-        let plan = |cluster: &Fixture| kinds(&GuardKeeper::new("own").plan(cluster.snapshot(), Instant::now()));
+        let plan = |cluster: &Fixture| {
+            kinds(&GuardKeeper::new("own").plan(cluster.snapshot(), Instant::now()))
+        };
         cluster.reserve(&["node-0"]);
         cluster.cordon("node-0", true);
         assert_eq!(plan(&cluster), [""; 0]);
@@ -354,18 +471,33 @@ mod tests {
         cluster.delete_node("node-0");
         let (mut keeper, now) = (GuardKeeper::new("own"), Instant::now());
         let first = keeper.plan(cluster.snapshot(), now);
-        assert_eq!((first.jobs.len(), first.alarm), (0, Some(now + STALENESS_BOUND)));
-        assert_eq!(kinds(&keeper.plan(cluster.snapshot(), now + STALENESS_BOUND)), ["release"]);
+        assert_eq!(
+            (first.jobs.len(), first.alarm),
+            (0, Some(now + STALENESS_BOUND))
+        );
+        assert_eq!(
+            kinds(&keeper.plan(cluster.snapshot(), now + STALENESS_BOUND)),
+            ["release"]
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn pods_are_made_in_batches_and_a_full_node_is_tried_ever_more_slowly() {
         let mut cluster = Fixture::guarded(50, None);
         cluster.reserve(&[]);
-        assert_eq!(GuardKeeper::new("own").plan(cluster.snapshot(), Instant::now()).jobs.len(), BATCH);
+        assert_eq!(
+            GuardKeeper::new("own")
+                .plan(cluster.snapshot(), Instant::now())
+                .jobs
+                .len(),
+            BATCH
+        );
 
         for at in 0..50 {
-            cluster.put_guard_pod(&format!("node-{at}"), if at == 0 { "Failed" } else { "Running" });
+            cluster.put_guard_pod(
+                &format!("node-{at}"),
+                if at == 0 { "Failed" } else { "Running" },
+            );
         }
         let mut keeper = GuardKeeper::new("own");
         let (mut tries, mut events) = (0, 0);

@@ -105,7 +105,9 @@ impl Webhook for GuardWebhook {
 
     fn in_doubt(&self, cause: &str) -> Response {
         METRICS.guard_decisions.in_doubt.inc();
-        Response::TryLater(format!("daemonset-scale cannot decide this drain now, because {cause}."))
+        Response::TryLater(format!(
+            "daemonset-scale cannot decide this drain now, because {cause}."
+        ))
     }
 }
 
@@ -125,7 +127,11 @@ impl GuardWebhook {
         if !is_ours {
             return Ok(());
         }
-        let Some(node) = review.name.strip_prefix(names::GUARD).and_then(|rest| rest.strip_prefix('-')) else {
+        let Some(node) = review
+            .name
+            .strip_prefix(names::GUARD)
+            .and_then(|rest| rest.strip_prefix('-'))
+        else {
             return Ok(());
         };
         let is_dry_run = review.dry_run || !review.object.delete_options.dry_run.is_empty();
@@ -134,7 +140,11 @@ impl GuardWebhook {
         if let Some(message) = self.state.read(|caches| refusal_from_cache(caches, node)) {
             return Err(Refusal::NoRoom(message));
         }
-        if self.state.decide(|snapshot| snapshot.has_guard_annotations()) == Some(false) {
+        if self
+            .state
+            .decide(|snapshot| snapshot.has_guard_annotations())
+            == Some(false)
+        {
             return Ok(());
         }
 
@@ -143,7 +153,11 @@ impl GuardWebhook {
             if !self.pace.admits(REQUESTS, deadline).await {
                 return Err(doubt("too many nodes are being drained at once"));
             }
-            if self.try_to_reserve(&namespace, &review.name, is_dry_run, deadline).await? == Rewrite::Done {
+            if self
+                .try_to_reserve(&namespace, &review.name, is_dry_run, deadline)
+                .await?
+                == Rewrite::Done
+            {
                 return Ok(());
             }
         }
@@ -157,7 +171,9 @@ impl GuardWebhook {
         deadline: Instant,
     ) -> Result<Rewrite, Refusal> {
         let guard_pod = self.client.get::<Pod>(Some(namespace), guard_pod).await?;
-        let Some(name) = guard_pod.as_ref().and_then(guard_pods::guarded_node) else { return Ok(Rewrite::Done) };
+        let Some(name) = guard_pod.as_ref().and_then(guard_pods::guarded_node) else {
+            return Ok(Rewrite::Done);
+        };
         let mut pods = Vec::new();
         let on_node = Query::pods_on(name);
         let (node, stored, _) = tokio::try_join!(
@@ -165,8 +181,11 @@ impl GuardWebhook {
             self.client.get::<ConfigMap>(Some(namespace), names::GUARD),
             self.client.page(&on_node, |pod: Pod| pods.push(pod)),
         )?;
-        let Some(node) = node else { return Ok(Rewrite::Done) };
-        let stored = stored.ok_or_else(|| doubt("the ConfigMap with its reservations is missing"))?;
+        let Some(node) = node else {
+            return Ok(Rewrite::Done);
+        };
+        let stored =
+            stored.ok_or_else(|| doubt("the ConfigMap with its reservations is missing"))?;
         let mut reservations = reservations::read(&stored).map_err(Refusal::Doubt)?;
 
         let cost = self.cost_of(&node, &pods, &reservations, deadline).await?;
@@ -178,7 +197,9 @@ impl GuardWebhook {
         }
         reservations::reserve(&mut reservations, &node, Timestamp::now());
         if reservations.len() > MOST_RESERVATIONS {
-            return Err(Refusal::Doubt(format!("{MOST_RESERVATIONS} nodes are reserved already, which is its limit")));
+            return Err(Refusal::Doubt(format!(
+                "{MOST_RESERVATIONS} nodes are reserved already, which is its limit"
+            )));
         }
         if is_dry_run {
             return Ok(Rewrite::Done);
@@ -203,15 +224,26 @@ impl GuardWebhook {
         loop {
             let decision = self.state.decide(|snapshot| {
                 let name = &node.metadata.name;
-                (!is_behind(snapshot, node, pods))
-                    .then(|| decision::decide(&snapshot.guarded(), name, reservations, &workloads, Timestamp::now()))
+                (!is_behind(snapshot, node, pods)).then(|| {
+                    decision::decide(
+                        &snapshot.guarded(),
+                        name,
+                        reservations,
+                        &workloads,
+                        Timestamp::now(),
+                    )
+                })
             });
             let decision = decision.ok_or_else(|| doubt("its cache is stale"))?;
             match decision.ok_or_else(|| doubt("its cache has not caught up with this node"))? {
                 Decision::Go(cost) => return Ok(cost),
                 Decision::Wait(message) => return Err(Refusal::NoRoom(message)),
                 Decision::Read(namespace, controllers) => {
-                    if !self.pace.admits(scales::requests(&controllers), deadline).await {
+                    if !self
+                        .pace
+                        .admits(scales::requests(&controllers), deadline)
+                        .await
+                    {
                         return Err(doubt("too many nodes are being drained at once"));
                     }
                     workloads.extend(scales::read(&self.client, &namespace, controllers).await?);
@@ -224,7 +256,13 @@ impl GuardWebhook {
 fn refusal_from_cache(caches: &Caches, node: &str) -> Option<String> {
     let snapshot = caches.snapshot()?;
     snapshot.guard_pods().on(node)?;
-    match decision::decide(&snapshot.guarded(), node, snapshot.reservations(), &Workloads::new(), Timestamp::now()) {
+    match decision::decide(
+        &snapshot.guarded(),
+        node,
+        snapshot.reservations(),
+        &Workloads::new(),
+        Timestamp::now(),
+    ) {
         Decision::Wait(message) => Some(message),
         Decision::Go(_) | Decision::Read(..) => None,
     }
@@ -239,17 +277,30 @@ fn is_behind(snapshot: Snapshot, node: &Node, pods: &[Pod]) -> bool {
         if !snapshot.install().guards(namespace) {
             return false;
         }
-        let is_asked_for =
-            snapshot.daemonset(namespace, owner).is_some_and(|daemonset| asks_for_guard(&daemonset.metadata));
-        let cached = snapshot.pods().group_of(namespace, pod.name()).and_then(|group| group.pods().get(pod.name()));
+        let is_asked_for = snapshot
+            .daemonset(namespace, owner)
+            .is_some_and(|daemonset| asks_for_guard(&daemonset.metadata));
+        let cached = snapshot
+            .pods()
+            .group_of(namespace, pod.name())
+            .and_then(|group| group.pods().get(pod.name()));
 
-        let mut selecting = snapshot.pdbs().within(namespace).filter(|pdb| pdb.selects(&pod.metadata.labels));
+        let mut selecting = snapshot
+            .pdbs()
+            .within(namespace)
+            .filter(|pdb| pdb.selects(&pod.metadata.labels));
         selecting.any(|pdb| match snapshot.coverage(pdb) {
             Ok(_) if cached.is_some_and(|cached| cached.is_healthy()) => false,
             Ok(coverage) if coverage.is_guarded() => true,
             _ => is_asked_for || asks_for_guard(&pdb.metadata),
         })
     };
-    let is_cached = snapshot.nodes().is_some_and(|nodes| nodes.contains_key(&node.metadata.name));
-    !is_cached || pods.iter().filter(|pod| pod.is_ready() && !pod.is_terminating()).any(is_missed)
+    let is_cached = snapshot
+        .nodes()
+        .is_some_and(|nodes| nodes.contains_key(&node.metadata.name));
+    !is_cached
+        || pods
+            .iter()
+            .filter(|pod| pod.is_ready() && !pod.is_terminating())
+            .any(is_missed)
 }

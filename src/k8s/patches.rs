@@ -1,7 +1,9 @@
 //! JSON patch operations, from the unescaped parts of a path.
 
 pub use json_patch::PatchOperation as Operation;
-use json_patch::{AddOperation, RemoveOperation, ReplaceOperation, TestOperation, jsonptr::PointerBuf};
+use json_patch::{
+    AddOperation, RemoveOperation, ReplaceOperation, TestOperation, jsonptr::PointerBuf,
+};
 use serde::Serialize;
 use serde_json::json;
 
@@ -10,17 +12,28 @@ fn pointer(path: &[&str]) -> PointerBuf {
 }
 
 pub fn add(path: &[&str], value: impl Serialize) -> Operation {
-    Operation::Add(AddOperation { path: pointer(path), value: json!(value) })
+    Operation::Add(AddOperation {
+        path: pointer(path),
+        value: json!(value),
+    })
 }
 
 pub fn replace(path: &[&str], value: impl Serialize) -> Operation {
-    Operation::Replace(ReplaceOperation { path: pointer(path), value: json!(value) })
+    Operation::Replace(ReplaceOperation {
+        path: pointer(path),
+        value: json!(value),
+    })
 }
 
 pub fn test(path: &[&str], value: impl Serialize) -> Operation {
-    Operation::Test(TestOperation { path: pointer(path), value: json!(value) })
+    Operation::Test(TestOperation {
+        path: pointer(path),
+        value: json!(value),
+    })
 }
 
 pub fn remove(path: &[&str]) -> Operation {
-    Operation::Remove(RemoveOperation { path: pointer(path) })
+    Operation::Remove(RemoveOperation {
+        path: pointer(path),
+    })
 }

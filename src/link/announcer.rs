@@ -27,21 +27,28 @@ impl Announcer {
 
     /// `unsettled` has the uids of the DaemonSets with pods that still wait for a patch.
     pub fn news(&mut self, snapshot: Snapshot, unsettled: &HashSet<&str>) -> Vec<Event> {
-        let event = |about: &ObjectRef, reason, message| Event::normal(Resource::PDBS, about.clone(), reason, message);
+        let event = |about: &ObjectRef, reason, message| {
+            Event::normal(Resource::PDBS, about.clone(), reason, message)
+        };
         let mut news = Vec::new();
         let mut current = HashSet::new();
         for pdb in snapshot.pdbs().all() {
-            let Ok(coverage) = snapshot.coverage(pdb) else { continue };
+            let Ok(coverage) = snapshot.coverage(pdb) else {
+                continue;
+            };
             for pods in coverage.daemonsets.iter().filter(|pods| pods.linked() > 0) {
                 let pair = (ObjectRef::from(&pdb.metadata), pods.owner.uid.clone());
                 let is_settled = !unsettled.contains(pods.owner.uid.as_str());
-                if (is_settled || !self.has_baseline && !pods.has_unlinked()) && !self.linked.contains_key(&pair) {
+                if (is_settled || !self.has_baseline && !pods.has_unlinked())
+                    && !self.linked.contains_key(&pair)
+                {
                     self.linked.insert(pair.clone(), pods.owner.clone());
                     if self.has_baseline {
                         let linked = counted(pods.linked(), "pod");
                         let name = &pods.owner.name;
-                        let message =
-                            format!("Linked {linked} of DaemonSet {name}, so that this PDB can read its scale");
+                        let message = format!(
+                            "Linked {linked} of DaemonSet {name}, so that this PDB can read its scale"
+                        );
                         news.push(event(&pair.0, "Linked", message));
                     }
                 }
@@ -54,7 +61,11 @@ impl Announcer {
                 return true;
             }
             if self.unlinking.contains(uid) {
-                news.push(event(pdb, "Unlinked", format!("Unlinked the pods of DaemonSet {}", owner.name)));
+                news.push(event(
+                    pdb,
+                    "Unlinked",
+                    format!("Unlinked the pods of DaemonSet {}", owner.name),
+                ));
                 return false;
             }
             // No pod just now. If both objects remain, the next pod is no news either.
@@ -62,7 +73,8 @@ impl Announcer {
             still_there.is_some_and(|found| found.metadata.uid == pdb.uid)
                 && snapshot.daemonset(&pdb.namespace, owner).is_some()
         });
-        self.unlinking.retain(|uid| unsettled.contains(uid.as_str()));
+        self.unlinking
+            .retain(|uid| unsettled.contains(uid.as_str()));
         self.has_baseline = true;
         news
     }

@@ -43,11 +43,19 @@ pub struct Link {
 impl Link {
     pub async fn send(&self, client: &Client, patch: &OwnerPatch) -> Result<Rewrite, ApiError> {
         if let Some(node) = &self.node
-            && client.get::<Node>(None, node).await?.is_some_and(|node| node.spec.unschedulable)
+            && client
+                .get::<Node>(None, node)
+                .await?
+                .is_some_and(|node| node.spec.unschedulable)
         {
             return Ok(Rewrite::Outdated);
         }
-        OwnerPatch { version: Some(self.pod_version.clone()), ..patch.clone() }.send(client).await
+        OwnerPatch {
+            version: Some(self.pod_version.clone()),
+            ..patch.clone()
+        }
+        .send(client)
+        .await
     }
 }
 
@@ -67,14 +75,21 @@ impl Drop for Unfinished<'_> {
     fn drop(&mut self) {
         if let Some(cause) = &self.cause {
             METRICS.cordons_incomplete.inc();
-            warn!(node = self.node, cause, "a cordon goes ahead with pods still linked, so a drain may evict them");
+            warn!(
+                node = self.node,
+                cause, "a cordon goes ahead with pods still linked, so a drain may evict them"
+            );
         }
     }
 }
 
 impl Unlinker {
     pub fn new(client: Client) -> Self {
-        Self { client, pace: Pace::after_burst_of(BURST), slots: Semaphore::new(IN_FLIGHT) }
+        Self {
+            client,
+            pace: Pace::after_burst_of(BURST),
+            slots: Semaphore::new(IN_FLIGHT),
+        }
     }
 
     /// Returns whether every pod is unlinked. A cordon goes ahead either way.
@@ -84,13 +99,19 @@ impl Unlinker {
         is_about_to_be_linked: impl Fn(&Meta) -> bool,
         deadline: Instant,
     ) -> bool {
-        let mut unfinished = Unfinished { node, cause: Some("it ran out of time".into()) };
+        let mut unfinished = Unfinished {
+            node,
+            cause: Some("it ran out of time".into()),
+        };
         let work = async {
             let pods = with_retries(|| self.list(node, deadline)).await?;
-            let due = pods
-                .iter()
-                .filter(|pod| owner_references::is_linked(&pod.owner_references) || is_about_to_be_linked(pod));
-            join_all(due.map(|pod| self.unlink_pod(pod, deadline))).await.into_iter().collect::<Result<(), _>>()
+            let due = pods.iter().filter(|pod| {
+                owner_references::is_linked(&pod.owner_references) || is_about_to_be_linked(pod)
+            });
+            join_all(due.map(|pod| self.unlink_pod(pod, deadline)))
+                .await
+                .into_iter()
+                .collect::<Result<(), _>>()
         };
         if let Ok(outcome) = timeout_at(deadline, work).await {
             unfinished.cause = outcome.err().map(|error| error.to_string());
@@ -123,12 +144,25 @@ impl Unlinker {
             Err(error) if error.is_refusal() => return Ok(()),
             outcome => outcome?,
         };
-        writes::unlink(&self.client, &Meta { owner_references: patch.new, ..pod.clone() }).await
+        writes::unlink(
+            &self.client,
+            &Meta {
+                owner_references: patch.new,
+                ..pod.clone()
+            },
+        )
+        .await
     }
 
-    async fn wait_for_room(&self, requests: usize, deadline: Instant) -> Result<impl Sized, ApiError> {
+    async fn wait_for_room(
+        &self,
+        requests: usize,
+        deadline: Instant,
+    ) -> Result<impl Sized, ApiError> {
         if !self.pace.admits(requests, deadline).await {
-            return Err(ApiError::without_answer("too many nodes are being cordoned at once"));
+            return Err(ApiError::without_answer(
+                "too many nodes are being cordoned at once",
+            ));
         }
         Ok(self.slots.acquire().await)
     }
@@ -149,15 +183,24 @@ mod tests {
         let link = json!({"apiVersion": "daemonset-scale.io/v1", "kind": "DaemonSet", "name": "a", "uid": "a", "controller": true});
         let pod = json!({"metadata": {"name": "a", "ownerReferences": [link]}});
         let answer = json!({"metadata": {}, "items": vec![pod; 5]});
-        let unlinker = Unlinker::new(fake::client(move |_| Answer::stream([(50, Some(answer.clone()))])));
+        let unlinker = Unlinker::new(fake::client(move |_| {
+            Answer::stream([(50, Some(answer.clone()))])
+        }));
         let deadline = Instant::now() + CORDON_DEADLINE;
         let cordons = (0..nodes).map(|_| unlinker.unlink_node("node", |_| false, deadline));
-        join_all(cordons).await.into_iter().filter(|is_finished| *is_finished).count()
+        join_all(cordons)
+            .await
+            .into_iter()
+            .filter(|is_finished| *is_finished)
+            .count()
     }
 
     #[tokio::test(start_paused = true)]
     async fn two_hundred_cordons_at_once_finish_and_each_beyond_the_limit_is_counted() {
-        assert_eq!((finished(200).await, METRICS.cordons_incomplete.get()), (200, 0));
+        assert_eq!(
+            (finished(200).await, METRICS.cordons_incomplete.get()),
+            (200, 0)
+        );
         let given_up = 1000 - finished(1000).await;
         assert!(given_up > 0);
         assert_eq!(METRICS.cordons_incomplete.get(), given_up as u64);

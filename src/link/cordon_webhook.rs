@@ -48,11 +48,16 @@ fn node_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Er
 
 impl CordonWebhook {
     pub fn new(client: &Client, state: &State) -> Self {
-        Self { state: state.clone(), unlinker: Unlinker::new(client.clone()) }
+        Self {
+            state: state.clone(),
+            unlinker: Unlinker::new(client.clone()),
+        }
     }
 
     fn is_about_to_be_linked(&self, pod: &Meta) -> bool {
-        self.state.decide(|snapshot| snapshot.is_about_to_be_linked(pod)).unwrap_or(false)
+        self.state
+            .decide(|snapshot| snapshot.is_about_to_be_linked(pod))
+            .unwrap_or(false)
     }
 }
 
@@ -68,7 +73,13 @@ impl Webhook for CordonWebhook {
         // Unlinking is safe whatever the caches say, so this needs no fresh one.
         let links = self.state.read(|caches| caches.install().links());
         if is_cordon && links && !request.dry_run {
-            self.unlinker.unlink_node(&request.name, |pod| self.is_about_to_be_linked(pod), deadline).await;
+            self.unlinker
+                .unlink_node(
+                    &request.name,
+                    |pod| self.is_about_to_be_linked(pod),
+                    deadline,
+                )
+                .await;
         }
         Response::Admit
     }

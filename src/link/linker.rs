@@ -115,17 +115,25 @@ impl Planner for Linker {
     }
 
     fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Job> {
-        let linked = snapshot.pods().groups().filter(|(_, group)| group.is_linked());
-        METRICS.linked_pods.set(gauge_value(linked.map(|(_, group)| group.pods().len()).sum()));
+        let linked = snapshot
+            .pods()
+            .groups()
+            .filter(|(_, group)| group.is_linked());
+        METRICS.linked_pods.set(gauge_value(
+            linked.map(|(_, group)| group.pods().len()).sum(),
+        ));
         let mut pending = Vec::new();
         for (namespace, group) in snapshot.pods().groups() {
             self.find_pending(snapshot, namespace, group, &mut pending);
         }
         METRICS.pending_pods.set(gauge_value(pending.len()));
 
-        let unsettled: HashSet<&str> =
-            pending.iter().filter_map(|pending| Some(&*pending.group.daemonset()?.uid)).collect();
-        self.refusals.retain(|(uid, _), _| unsettled.contains(uid.as_str()));
+        let unsettled: HashSet<&str> = pending
+            .iter()
+            .filter_map(|pending| Some(&*pending.group.daemonset()?.uid))
+            .collect();
+        self.refusals
+            .retain(|(uid, _), _| unsettled.contains(uid.as_str()));
         let mut round = self.start(snapshot, pending, now);
         if round.jobs.len() == BATCH {
             round.run_again_at(now);
@@ -149,26 +157,50 @@ impl Planner for Linker {
         }
     }
 
-    fn record(&mut self, job: Job, result: Result<Rewrite, ApiError>, now: Instant) -> Option<Event> {
-        let Job { patch: OwnerPatch { pod, .. }, direction, daemonset, is_probe, .. } = job;
+    fn record(
+        &mut self,
+        job: Job,
+        result: Result<Rewrite, ApiError>,
+        now: Instant,
+    ) -> Option<Event> {
+        let Job {
+            patch: OwnerPatch { pod, .. },
+            direction,
+            daemonset,
+            is_probe,
+            ..
+        } = job;
         let outcome = Outcome::of(&result);
         let retry_after = result.as_ref().err().and_then(|error| error.retry_after);
-        let attempts = self.pods.finish(&(pod.uid.clone(), direction), outcome, retry_after, now);
+        let attempts = self
+            .pods
+            .finish(&(pod.uid.clone(), direction), outcome, retry_after, now);
         let daemonset = daemonset?;
         let key = (daemonset.uid.clone(), direction);
         if is_probe {
             self.probes.finish(&key, outcome, None, now);
         }
 
-        let verb = if direction == Direction::Link { "link" } else { "unlink" };
+        let verb = if direction == Direction::Link {
+            "link"
+        } else {
+            "unlink"
+        };
         match (outcome, result) {
             (Outcome::Success, _) => {
                 self.probes.forget(&key);
-                self.refusals.entry(key).and_modify(|refusals| refusals.pods.clear());
-                METRICS.link_failures.inc_by((attempts.successes > 1).into());
+                self.refusals
+                    .entry(key)
+                    .and_modify(|refusals| refusals.pods.clear());
+                METRICS
+                    .link_failures
+                    .inc_by((attempts.successes > 1).into());
                 let advice = "Look for a webhook or controller that rewrites its owner references";
-                let message = format!("Something keeps undoing the patch to {verb} this pod; backing off. {advice}");
-                (attempts.successes == REPORT_AT).then(|| Event::warning(Resource::PODS, pod, "LinkUndone", message))
+                let message = format!(
+                    "Something keeps undoing the patch to {verb} this pod; backing off. {advice}"
+                );
+                (attempts.successes == REPORT_AT)
+                    .then(|| Event::warning(Resource::PODS, pod, "LinkUndone", message))
             }
             (Outcome::Failure, Err(refusal)) => {
                 METRICS.link_failures.inc();
@@ -176,13 +208,22 @@ impl Planner for Linker {
                 if refusals.pods.len() < PROBE_AFTER {
                     refusals.pods.insert(pod.uid);
                 }
-                if refusals.is_reported || refusals.pods.len() < PROBE_AFTER && attempts.failures < REPORT_AT {
+                if refusals.is_reported
+                    || refusals.pods.len() < PROBE_AFTER && attempts.failures < REPORT_AT
+                {
                     return None;
                 }
                 refusals.is_reported = true;
-                let message =
-                    format!("Cannot {verb} its pods, such as {}; trying one now and then: {refusal}", pod.name);
-                Some(Event::warning(Resource::DAEMONSETS, daemonset, "LinkFailed", message))
+                let message = format!(
+                    "Cannot {verb} its pods, such as {}; trying one now and then: {refusal}",
+                    pod.name
+                );
+                Some(Event::warning(
+                    Resource::DAEMONSETS,
+                    daemonset,
+                    "LinkFailed",
+                    message,
+                ))
             }
             _ => None,
         }
@@ -193,7 +234,10 @@ impl Linker {
     pub fn new() -> Self {
         Self {
             pods: Scheduler::new(POLICY),
-            probes: Scheduler::new(Policy { first_wait: 2 * POLICY.first_wait, ..POLICY }),
+            probes: Scheduler::new(Policy {
+                first_wait: 2 * POLICY.first_wait,
+                ..POLICY
+            }),
             refusals: HashMap::new(),
             announcer: Announcer::default(),
             announced: None,
@@ -207,10 +251,16 @@ impl Linker {
         group: &'a PodGroup,
         pending: &mut Vec<Pending<'a>>,
     ) {
-        let Some(wants_link) = snapshot.wants_link(namespace, group) else { return };
+        let Some(wants_link) = snapshot.wants_link(namespace, group) else {
+            return;
+        };
         let is_whole = owner_references::has_both(&group.shape.owners);
         let has_cordons = snapshot.cordons().any();
-        let is_settled = if wants_link { is_whole && !has_cordons } else { !group.is_linked() };
+        let is_settled = if wants_link {
+            is_whole && !has_cordons
+        } else {
+            !group.is_linked()
+        };
         if is_settled {
             return;
         }
@@ -219,14 +269,33 @@ impl Linker {
         }
 
         // A link lets the controller open a PDB by itself, so the mark must be there first.
-        let pdbs = group.pdbs.iter().filter_map(|name| snapshot.pdb(namespace, name));
-        let are_marked = pdbs.filter(|pdb| pdb.needs_scale()).all(|pdb| Mark::on(&pdb.metadata).is_some());
+        let pdbs = group
+            .pdbs
+            .iter()
+            .filter_map(|name| snapshot.pdb(namespace, name));
+        let are_marked = pdbs
+            .filter(|pdb| pdb.needs_scale())
+            .all(|pdb| Mark::on(&pdb.metadata).is_some());
         for (name, pod) in group.pods() {
             let should_link = wants_link && !snapshot.is_kept_unlinked(pod.node.as_deref());
-            let direction = if should_link { Direction::Link } else { Direction::Unlink };
-            let needs_patch = if should_link { !is_whole && are_marked } else { group.is_linked() };
+            let direction = if should_link {
+                Direction::Link
+            } else {
+                Direction::Unlink
+            };
+            let needs_patch = if should_link {
+                !is_whole && are_marked
+            } else {
+                group.is_linked()
+            };
             if needs_patch {
-                pending.push(Pending { namespace, group, name, pod, direction });
+                pending.push(Pending {
+                    namespace,
+                    group,
+                    name,
+                    pod,
+                    direction,
+                });
             } else if !should_link {
                 // The cordon undid our link, which is no sign of a fight.
                 self.pods.forget(&(pod.uid.to_string(), Direction::Link));
@@ -246,12 +315,20 @@ impl Linker {
             }
         }
         for queue in queues.values_mut() {
-            queue.sort_by_cached_key(|pending| Reverse(self.pods.attempts(&pending.key()).map_or(0, Attempts::count)));
+            queue.sort_by_cached_key(|pending| {
+                Reverse(
+                    self.pods
+                        .attempts(&pending.key())
+                        .map_or(0, Attempts::count),
+                )
+            });
         }
 
         let mut queues = VecDeque::from_iter(queues);
         while round.jobs.len() < BATCH {
-            let Some((namespace, mut queue)) = queues.pop_front() else { break };
+            let Some((namespace, mut queue)) = queues.pop_front() else {
+                break;
+            };
             let Some(pending) = queue.pop() else { continue };
             let turn = self.pods.turn_in(namespace, now);
             if turn != Turn::Now {
@@ -259,7 +336,10 @@ impl Linker {
                 continue;
             }
             let probe = self.probe_for(snapshot, &pending);
-            match probe.as_ref().map_or(Turn::Now, |key| self.probes.turn_of(key, now)) {
+            match probe
+                .as_ref()
+                .map_or(Turn::Now, |key| self.probes.turn_of(key, now))
+            {
                 Turn::Now => round.jobs.push(self.start_job(pending, probe)),
                 later => round.wait_for(later),
             }
@@ -283,33 +363,60 @@ impl Linker {
     /// A pod that was never tried need not, as long as some sibling has got through.
     fn probe_for(&self, snapshot: Snapshot, pending: &Pending) -> Option<Key> {
         let key = (pending.group.daemonset()?.uid.clone(), pending.direction);
-        self.refusals.get(&key).filter(|refusals| refusals.pods.len() >= PROBE_AFTER)?;
+        self.refusals
+            .get(&key)
+            .filter(|refusals| refusals.pods.len() >= PROBE_AFTER)?;
         let siblings = snapshot.pods().owned_by(pending.namespace, &key.0);
-        let has_got_through = siblings.iter().any(|group| group.is_linked() == (pending.direction == Direction::Link));
-        (!has_got_through || self.pods.attempts(&pending.key()).is_some_and(|attempts| attempts.failures > 0))
-            .then_some(key)
+        let has_got_through = siblings
+            .iter()
+            .any(|group| group.is_linked() == (pending.direction == Direction::Link));
+        (!has_got_through
+            || self
+                .pods
+                .attempts(&pending.key())
+                .is_some_and(|attempts| attempts.failures > 0))
+        .then_some(key)
     }
 
     fn start_job(&mut self, pending: Pending, probe: Option<Key>) -> Job {
-        let Pending { namespace, group, name, pod, direction } = pending;
+        let Pending {
+            namespace,
+            group,
+            name,
+            pod,
+            direction,
+        } = pending;
         if let Some(key) = &probe {
             self.probes.start(key.clone(), namespace);
         }
         self.pods.start(pending.key(), namespace);
 
-        let object =
-            |name: &str, uid: &str| ObjectRef { namespace: namespace.into(), name: name.into(), uid: uid.into() };
+        let object = |name: &str, uid: &str| ObjectRef {
+            namespace: namespace.into(),
+            name: name.into(),
+            uid: uid.into(),
+        };
         let old = group.shape.owners.clone();
         let new = match direction {
             Direction::Link => owner_references::linked(&old),
             Direction::Unlink => owner_references::unlinked(&old),
         };
-        let link = cordon::Link { node: pod.node.as_deref().map(Into::into), pod_version: pod.version.to_string() };
+        let link = cordon::Link {
+            node: pod.node.as_deref().map(Into::into),
+            pod_version: pod.version.to_string(),
+        };
         Job {
-            patch: OwnerPatch { pod: object(name, &pod.uid), old, new, version: None },
+            patch: OwnerPatch {
+                pod: object(name, &pod.uid),
+                old,
+                new,
+                version: None,
+            },
             link: (direction == Direction::Link).then_some(link),
             direction,
-            daemonset: group.daemonset().map(|owner| object(&owner.name, &owner.uid)),
+            daemonset: group
+                .daemonset()
+                .map(|owner| object(&owner.name, &owner.uid)),
             is_probe: probe.is_some(),
         }
     }
@@ -321,7 +428,11 @@ mod tests {
     use crate::{cache::fixture::Fixture, pdb::install::Install, timings::HOLD_AFTER_UNLINK};
 
     fn names(round: &Round<Job>) -> Vec<(&str, Direction)> {
-        round.jobs.iter().map(|job| (job.patch.pod.name.as_str(), job.direction)).collect()
+        round
+            .jobs
+            .iter()
+            .map(|job| (job.patch.pod.name.as_str(), job.direction))
+            .collect()
     }
 
     /// Refuses every patch for that many seconds, and returns how many those were, and the Events.
@@ -343,7 +454,10 @@ mod tests {
         cluster.add("a", 500, 0);
         let mut linker = Linker::new();
         let (patches, events) = refuse_for(600, &mut linker, &cluster);
-        assert_eq!((patches, events.len(), events[0].about.name.as_str()), (BATCH + 9, 1, "a"));
+        assert_eq!(
+            (patches, events.len(), events[0].about.name.as_str()),
+            (BATCH + 9, 1, "a")
+        );
         assert!(events[0].message.ends_with("no limits"));
 
         let later = Instant::now() + Duration::from_secs(900);
@@ -360,7 +474,10 @@ mod tests {
             let mut linker = Linker::new();
             refuse_for(100, &mut linker, &cluster);
             cluster.put_pod("a", 50, false, true);
-            let round = linker.plan(cluster.snapshot(), Instant::now() + Duration::from_secs(100));
+            let round = linker.plan(
+                cluster.snapshot(),
+                Instant::now() + Duration::from_secs(100),
+            );
             assert_eq!(names(&round), [("a-50", Direction::Link)], "{pods} pods");
         }
     }
@@ -369,9 +486,15 @@ mod tests {
     async fn no_pod_is_linked_before_its_pdb_is_marked() {
         let mut cluster = Fixture::new(Install::default());
         cluster.add("a", 2, 1);
-        assert_eq!(names(&Linker::new().plan(cluster.snapshot(), Instant::now())), [("a-1", Direction::Link)]);
+        assert_eq!(
+            names(&Linker::new().plan(cluster.snapshot(), Instant::now())),
+            [("a-1", Direction::Link)]
+        );
         cluster.unmark("a");
-        assert_eq!(names(&Linker::new().plan(cluster.snapshot(), Instant::now())), []);
+        assert_eq!(
+            names(&Linker::new().plan(cluster.snapshot(), Instant::now())),
+            []
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -379,7 +502,10 @@ mod tests {
         let mut cluster = Fixture::new(Install::default());
         cluster.add("a", 50, 20);
         let mut linker = Linker::new();
-        assert_eq!([(); 2].map(|()| linker.plan(cluster.snapshot(), Instant::now()).jobs.len()), [BATCH, 0]);
+        assert_eq!(
+            [(); 2].map(|()| linker.plan(cluster.snapshot(), Instant::now()).jobs.len()),
+            [BATCH, 0]
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -387,18 +513,28 @@ mod tests {
         let mut cluster = Fixture::new(Install::default());
         cluster.add("a", 3, 3);
         cluster.start_watching();
-        let plan = |cluster: &Fixture, wait| Linker::new().plan(cluster.snapshot(), Instant::now() + wait);
+        let plan =
+            |cluster: &Fixture, wait| Linker::new().plan(cluster.snapshot(), Instant::now() + wait);
         cluster.cordon("node-0", true);
-        assert_eq!(names(&plan(&cluster, Duration::ZERO)), [("a-0", Direction::Unlink)]);
+        assert_eq!(
+            names(&plan(&cluster, Duration::ZERO)),
+            [("a-0", Direction::Unlink)]
+        );
 
         cluster.put_pod("a", 0, false, true);
         cluster.put_pod("a", 1, false, true);
         assert_eq!(names(&plan(&cluster, Duration::ZERO)), []);
-        assert_eq!(names(&plan(&cluster, HOLD_AFTER_UNLINK)), [("a-1", Direction::Link)]);
+        assert_eq!(
+            names(&plan(&cluster, HOLD_AFTER_UNLINK)),
+            [("a-1", Direction::Link)]
+        );
 
         cluster.cordon("node-1", true);
         assert_eq!(names(&plan(&cluster, HOLD_AFTER_UNLINK)), []);
         cluster.cordon("node-1", false);
-        assert_eq!(names(&plan(&cluster, Duration::ZERO)), [("a-1", Direction::Link)]);
+        assert_eq!(
+            names(&plan(&cluster, Duration::ZERO)),
+            [("a-1", Direction::Link)]
+        );
     }
 }

@@ -37,7 +37,10 @@ pub struct Request {
 
 impl OwnersWebhook {
     pub fn new(client: &Client, state: &State) -> Self {
-        Self { client: client.clone(), state: state.clone() }
+        Self {
+            client: client.clone(),
+            state: state.clone(),
+        }
     }
 }
 
@@ -47,36 +50,54 @@ impl Webhook for OwnersWebhook {
     const TIME_LIMIT: Duration = OWNERS_DEADLINE;
 
     async fn review(&self, request: Request, _deadline: Instant) -> Response {
-        let Request { namespace, old_object: old, object: new } = request;
-        let Some(link) = owner_references::link(&old.metadata.owner_references) else { return Response::Admit };
+        let Request {
+            namespace,
+            old_object: old,
+            object: new,
+        } = request;
+        let Some(link) = owner_references::link(&old.metadata.owner_references) else {
+            return Response::Admit;
+        };
         if !new.metadata.owner_references.is_empty() {
             return Response::Admit;
         }
         let name = &link.name;
 
         // An orphaning delete keeps the DaemonSet until its pods are released, so it needs no live read to finish.
-        if let Some(cached) = self.state.read(|caches| caches.daemonsets()?.get(&namespace, name).cloned())
+        if let Some(cached) = self
+            .state
+            .read(|caches| caches.daemonsets()?.get(&namespace, name).cloned())
             && cached.metadata.uid == link.uid
             && is_deleted_with(&cached.metadata, "orphan")
         {
             return Response::Admit;
         }
 
-        match with_retries(|| self.client.get::<Partial<DaemonSet>>(Some(&namespace), name)).await {
+        match with_retries(|| {
+            self.client
+                .get::<Partial<DaemonSet>>(Some(&namespace), name)
+        })
+        .await
+        {
             Ok(Some(live))
-                if live.metadata.uid == link.uid && !is_deleted_with(&live.metadata, "foregroundDeletion") =>
+                if live.metadata.uid == link.uid
+                    && !is_deleted_with(&live.metadata, "foregroundDeletion") =>
             {
                 Response::Admit
             }
-            Ok(_) => {
-                Response::Refuse(format!("DaemonSet {name} is deleted, so its pod is to be collected and not orphaned"))
-            }
-            Err(_) => self.in_doubt(&format!("it cannot tell whether DaemonSet {name} is deleted")),
+            Ok(_) => Response::Refuse(format!(
+                "DaemonSet {name} is deleted, so its pod is to be collected and not orphaned"
+            )),
+            Err(_) => self.in_doubt(&format!(
+                "it cannot tell whether DaemonSet {name} is deleted"
+            )),
         }
     }
 
     fn in_doubt(&self, cause: &str) -> Response {
-        Response::Refuse(format!("daemonset-scale lets this pod keep its owners, because {cause}; try again"))
+        Response::Refuse(format!(
+            "daemonset-scale lets this pod keep its owners, because {cause}; try again"
+        ))
     }
 }
 

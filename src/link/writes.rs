@@ -24,32 +24,53 @@ pub struct OwnerPatch {
 
 impl OwnerPatch {
     pub fn linking(pod: &Meta) -> Self {
-        Self { new: owner_references::linked(&pod.owner_references), ..Self::unlinking(pod) }
+        Self {
+            new: owner_references::linked(&pod.owner_references),
+            ..Self::unlinking(pod)
+        }
     }
 
     pub fn unlinking(pod: &Meta) -> Self {
         let old = pod.owner_references.clone();
-        Self { pod: pod.into(), new: owner_references::unlinked(&old), old, version: None }
+        Self {
+            pod: pod.into(),
+            new: owner_references::unlinked(&old),
+            old,
+            version: None,
+        }
     }
 
     /// A JSON patch, because apply refuses two references with one uid and strategic merge collapses them.
     pub async fn send(&self, client: &Client) -> Result<Rewrite, ApiError> {
-        let ObjectRef { namespace, name, uid } = &self.pod;
+        let ObjectRef {
+            namespace,
+            name,
+            uid,
+        } = &self.pod;
         let owners = ["metadata", "ownerReferences"];
         let mut operations = vec![
             patches::test(&["metadata", "uid"], uid),
             patches::test(&owners, &self.old),
             patches::replace(&owners, &self.new),
         ];
-        operations
-            .extend(self.version.iter().map(|version| patches::replace(&["metadata", "resourceVersion"], version)));
+        operations.extend(
+            self.version
+                .iter()
+                .map(|version| patches::replace(&["metadata", "resourceVersion"], version)),
+        );
 
         let patch = Patch::Json(json_patch::Patch(operations));
-        match client.patch::<Partial<Pod>>(Some(namespace), name, &patch).await {
+        match client
+            .patch::<Partial<Pod>>(Some(namespace), name, &patch)
+            .await
+        {
             Ok(_) => Ok(Rewrite::Done),
             Err(error) if error.is(StatusCode::CONFLICT) => Ok(Rewrite::Outdated),
             // A failed `test` has the same code as a refusal by admission. Only the pod can tell them apart.
-            Err(error) if error.is(StatusCode::UNPROCESSABLE_ENTITY) || error.is(StatusCode::NOT_FOUND) => {
+            Err(error)
+                if error.is(StatusCode::UNPROCESSABLE_ENTITY)
+                    || error.is(StatusCode::NOT_FOUND) =>
+            {
                 match read(client, &self.pod).await? {
                     Some(pod) if pod.uid == *uid && pod.owner_references == self.old => Err(error),
                     _ => Ok(Rewrite::Outdated),
@@ -68,13 +89,20 @@ pub async fn unlink(client: &Client, listed: &Meta) -> Result<(), ApiError> {
             return Ok(());
         }
         match read(client, &patch.pod).await? {
-            Some(pod) if owner_references::is_linked(&pod.owner_references) => patch = OwnerPatch::unlinking(&pod),
+            Some(pod) if owner_references::is_linked(&pod.owner_references) => {
+                patch = OwnerPatch::unlinking(&pod)
+            }
             _ => return Ok(()),
         }
     }
-    Err(ApiError::without_answer("its owner references keep changing"))
+    Err(ApiError::without_answer(
+        "its owner references keep changing",
+    ))
 }
 
 async fn read(client: &Client, pod: &ObjectRef) -> Result<Option<Meta>, ApiError> {
-    Ok(client.get::<Partial<Pod>>(Some(&pod.namespace), &pod.name).await?.map(|pod| pod.metadata))
+    Ok(client
+        .get::<Partial<Pod>>(Some(&pod.namespace), &pod.name)
+        .await?
+        .map(|pod| pod.metadata))
 }

@@ -93,7 +93,12 @@ struct Counter<'a, 'b> {
 
 impl<'a> Coverage<'a> {
     /// With the reservations that the cluster has.
-    pub fn count(&self, workloads: &Workloads, purpose: Purpose, now: Timestamp) -> Result<Count<'a>, Uncounted> {
+    pub fn count(
+        &self,
+        workloads: &Workloads,
+        purpose: Purpose,
+        now: Timestamp,
+    ) -> Result<Count<'a>, Uncounted> {
         let count = Count::of(self, self.cluster.reservations(), purpose, now)?;
         Ok(count.with_other_replicas(self.other_replicas(workloads)?))
     }
@@ -118,9 +123,16 @@ impl<'a> Count<'a> {
             evicted: coverage.evicted(now),
         };
         let reservations = coverage.is_guarded().then_some(reservations);
-        let mut counter = Counter { count, nodes: coverage.cluster.nodes(), reservations, purpose };
+        let mut counter = Counter {
+            count,
+            nodes: coverage.cluster.nodes(),
+            reservations,
+            purpose,
+        };
         for pods in &coverage.daemonsets {
-            let daemonset = pods.daemonset.ok_or_else(|| Uncounted::UnknownDaemonSet(pods.owner.clone()))?;
+            let daemonset = pods
+                .daemonset
+                .ok_or_else(|| Uncounted::UnknownDaemonSet(pods.owner.clone()))?;
             counter.add_daemonset(daemonset, &pods.groups);
         }
         for replica in replicas(&coverage.other_groups()) {
@@ -161,7 +173,9 @@ impl<'a> Count<'a> {
     }
 
     pub fn is_reserved(&self, node: &str) -> bool {
-        self.gaps.iter().any(|gap| matches!(gap.cause, Cause::Reserved(reserved) if reserved == node))
+        self.gaps
+            .iter()
+            .any(|gap| matches!(gap.cause, Cause::Reserved(reserved) if reserved == node))
     }
 
     /// In words, what uses the PDB up. `None` if it is within its limit with `cost` more replicas down.
@@ -175,7 +189,10 @@ impl<'a> Count<'a> {
             return None;
         }
         let needed = counted(needed, "healthy pod");
-        Some(format!("With {limit} it needs {needed}, and would have {remaining}.{}", self.gaps_in_words()))
+        Some(format!(
+            "With {limit} it needs {needed}, and would have {remaining}.{}",
+            self.gaps_in_words()
+        ))
     }
 
     fn gaps_in_words(&self) -> String {
@@ -184,13 +201,18 @@ impl<'a> Count<'a> {
         let mut empty = BTreeSet::new();
         let mut lacking = String::new();
         for gap in &self.gaps {
-            let name = gap.daemonset.map_or("", |daemonset| &daemonset.metadata.name);
+            let name = gap
+                .daemonset
+                .map_or("", |daemonset| &daemonset.metadata.name);
             match gap.cause {
                 Cause::Reserved(node) => {
                     reserved.insert(node.to_owned());
                 }
                 Cause::Unhealthy(Replica { name, pod, .. }) => {
-                    unhealthy.insert(format!("{name} on {}", pod.node.as_deref().unwrap_or("no node")));
+                    unhealthy.insert(format!(
+                        "{name} on {}",
+                        pod.node.as_deref().unwrap_or("no node")
+                    ));
                 }
                 Cause::NoPod(node) => {
                     empty.insert(node.to_owned());
@@ -198,14 +220,23 @@ impl<'a> Count<'a> {
                 Cause::BelowFloor(nodes) => {
                     let floor = gap.daemonset.and_then(scale::floor).unwrap_or_default();
                     let nodes = counted(nodes, "node");
-                    lacking += &format!(" DaemonSet {name} is {nodes} below {}={floor}.", names::FLOOR_ANNOTATION);
+                    lacking += &format!(
+                        " DaemonSet {name} is {nodes} below {}={floor}.",
+                        names::FLOOR_ANNOTATION
+                    );
                 }
-                Cause::Unseen(nodes) => lacking += &format!(" DaemonSet {name} lacks {}.", counted(nodes, "pod")),
+                Cause::Unseen(nodes) => {
+                    lacking += &format!(" DaemonSet {name} lacks {}.", counted(nodes, "pod"))
+                }
             }
         }
 
         let mut words = String::new();
-        for (what, names) in [("Being drained", reserved), ("Not healthy", unhealthy), ("No pod on", empty)] {
+        for (what, names) in [
+            ("Being drained", reserved),
+            ("Not healthy", unhealthy),
+            ("No pod on", empty),
+        ] {
             if !names.is_empty() {
                 words += &format!(" {what}: {}.", some_of(&Vec::from_iter(names)));
             }
@@ -215,7 +246,12 @@ impl<'a> Count<'a> {
 }
 
 fn replicas<'a>(groups: &[&'a PodGroup]) -> impl Iterator<Item = Replica<'a>> {
-    groups.iter().flat_map(|group| group.pods().iter().map(|(name, pod)| Replica { name, pod, group }))
+    groups.iter().flat_map(|group| {
+        group
+            .pods()
+            .iter()
+            .map(|(name, pod)| Replica { name, pod, group })
+    })
 }
 
 impl<'a> Counter<'a, '_> {
@@ -235,7 +271,9 @@ impl<'a> Counter<'a, '_> {
             self.count.expected += 1;
             match best {
                 Some(replica) => self.add_replica(Some(daemonset), replica),
-                None if self.is_reserved(name) => self.add_gap(Some(daemonset), Cause::Reserved(name)),
+                None if self.is_reserved(name) => {
+                    self.add_gap(Some(daemonset), Cause::Reserved(name))
+                }
                 None => self.add_gap(Some(daemonset), Cause::NoPod(name)),
             }
         }
@@ -260,11 +298,18 @@ impl<'a> Counter<'a, '_> {
         let nodes = self.count.expected - expected_before;
         if self.count.pdb.needs_scale() {
             // Without the nodes, only the status tells how many of these pods are on nodes that are not wanted.
-            let misscheduled = if self.nodes.is_none() { daemonset.status.number_misscheduled } else { 0 };
+            let misscheduled = if self.nodes.is_none() {
+                daemonset.status.number_misscheduled
+            } else {
+                0
+            };
             let in_status = i64::from(scale::desired(daemonset)) + i64::from(misscheduled);
             let unseen = (in_status - lingering_in_status - nodes).max(0);
             let below_floor = i64::from(scale::floor(daemonset).unwrap_or(0)) - nodes - unseen;
-            for (lacking, cause) in [(unseen, Cause::Unseen(unseen)), (below_floor, Cause::BelowFloor(below_floor))] {
+            for (lacking, cause) in [
+                (unseen, Cause::Unseen(unseen)),
+                (below_floor, Cause::BelowFloor(below_floor)),
+            ] {
                 if lacking > 0 {
                     self.count.expected += lacking;
                     self.add_gap(Some(daemonset), cause);
@@ -278,12 +323,19 @@ impl<'a> Counter<'a, '_> {
     }
 
     fn best_pod_by_node(&mut self, groups: &[&'a PodGroup]) -> HashMap<&'a str, Replica<'a>> {
-        let mut best_pods = HashMap::with_capacity(groups.iter().map(|group| group.pods().len()).sum());
+        let mut best_pods =
+            HashMap::with_capacity(groups.iter().map(|group| group.pods().len()).sum());
         for replica in replicas(groups) {
-            let Some(node) = replica.pod.node.as_deref() else { continue };
-            let Some(rival) = best_pods.insert(node, replica) else { continue };
+            let Some(node) = replica.pod.node.as_deref() else {
+                continue;
+            };
+            let Some(rival) = best_pods.insert(node, replica) else {
+                continue;
+            };
             let mut pair = [replica, rival];
-            pair.sort_by_key(|replica| (self.standing(*replica), replica.pod.created, replica.name));
+            pair.sort_by_key(|replica| {
+                (self.standing(*replica), replica.pod.created, replica.name)
+            });
             let [worse, better] = pair;
             best_pods.insert(node, better);
             if self.standing(worse) == Standing::Healthy {
@@ -298,7 +350,8 @@ impl<'a> Counter<'a, '_> {
         let is_healthy = self.standing(replica) == Standing::Healthy;
         match node {
             Some(node)
-                if self.is_reserved(node) && !(is_healthy && self.stays_up_for_its_drain(daemonset, replica)) =>
+                if self.is_reserved(node)
+                    && !(is_healthy && self.stays_up_for_its_drain(daemonset, replica)) =>
             {
                 self.add_gap(daemonset, Cause::Reserved(node));
             }
@@ -324,7 +377,8 @@ impl<'a> Counter<'a, '_> {
     }
 
     fn is_reserved(&self, node: &str) -> bool {
-        self.reservations.is_some_and(|reservations| reservations.contains_key(node))
+        self.reservations
+            .is_some_and(|reservations| reservations.contains_key(node))
     }
 
     fn is_wanted(&self, daemonset: &DaemonSet, node: &Node) -> bool {
@@ -340,11 +394,16 @@ impl<'a> Counter<'a, '_> {
         if self.purpose != Purpose::Status {
             return false;
         }
-        let node = self.nodes.zip(replica.pod.node.as_deref()).and_then(|(nodes, name)| nodes.get(name));
-        let (Some(daemonset), Some(node)) = (daemonset, node) else { return true };
+        let node = self
+            .nodes
+            .zip(replica.pod.node.as_deref())
+            .and_then(|(nodes, name)| nodes.get(name));
+        let (Some(daemonset), Some(node)) = (daemonset, node) else {
+            return true;
+        };
         let kubectl_evicts_it = node.spec.unschedulable && replica.group.is_linked();
-        let karpenter_evicts_it =
-            node.is_being_removed() && !placement::tolerates(daemonset.pod_spec(), &Taint::of_karpenter());
+        let karpenter_evicts_it = node.is_being_removed()
+            && !placement::tolerates(daemonset.pod_spec(), &Taint::of_karpenter());
         kubectl_evicts_it || karpenter_evicts_it
     }
 }

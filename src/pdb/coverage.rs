@@ -41,8 +41,15 @@ pub trait Cluster {
     /// Whether the group's pods get the link on a node that is not cordoned.
     /// `None` when the answer hangs on a DaemonSet that is unknown.
     fn wants_link(&self, namespace: &str, group: &PodGroup) -> Option<bool> {
-        let pdbs = || group.pdbs.iter().filter_map(|name| self.pdb(namespace, name));
-        let Some(owner) = group.daemonset() else { return Some(false) };
+        let pdbs = || {
+            group
+                .pdbs
+                .iter()
+                .filter_map(|name| self.pdb(namespace, name))
+        };
+        let Some(owner) = group.daemonset() else {
+            return Some(false);
+        };
         if !self.install().wants_link(Choice::In, pdbs()) {
             return Some(false);
         }
@@ -80,7 +87,11 @@ pub struct DaemonSetPods<'a> {
 
 impl DaemonSetPods<'_> {
     pub fn linked(&self) -> usize {
-        self.groups.iter().filter(|group| group.is_linked()).map(|group| group.pods().len()).sum()
+        self.groups
+            .iter()
+            .filter(|group| group.is_linked())
+            .map(|group| group.pods().len())
+            .sum()
     }
 
     pub fn has_unlinked(&self) -> bool {
@@ -114,12 +125,23 @@ impl<'a> Coverage<'a> {
     pub fn of(cluster: &'a dyn Cluster, pdb: &'a Pdb, groups: Vec<&'a PodGroup>) -> Self {
         let mut daemonsets = BTreeMap::new();
         for group in &groups {
-            let Some(owner) = group.daemonset() else { continue };
+            let Some(owner) = group.daemonset() else {
+                continue;
+            };
             let daemonset = cluster.daemonset(&pdb.metadata.namespace, owner);
-            let pods = daemonsets.entry(&owner.uid).or_insert(DaemonSetPods { owner, daemonset, groups: Vec::new() });
+            let pods = daemonsets.entry(&owner.uid).or_insert(DaemonSetPods {
+                owner,
+                daemonset,
+                groups: Vec::new(),
+            });
             pods.groups.push(*group);
         }
-        Self { cluster, pdb, groups, daemonsets: daemonsets.into_values().collect() }
+        Self {
+            cluster,
+            pdb,
+            groups,
+            daemonsets: daemonsets.into_values().collect(),
+        }
     }
 
     pub fn has_linked_pods(&self) -> bool {
@@ -136,8 +158,11 @@ impl<'a> Coverage<'a> {
     }
 
     pub fn is_guarded(&self) -> bool {
-        let is_asked_for = asks_for_guard(&self.pdb.metadata) || self.guarding_daemonset().is_some();
-        is_asked_for && !self.daemonsets.is_empty() && self.cluster.install().guards(&self.pdb.metadata.namespace)
+        let is_asked_for =
+            asks_for_guard(&self.pdb.metadata) || self.guarding_daemonset().is_some();
+        is_asked_for
+            && !self.daemonsets.is_empty()
+            && self.cluster.install().guards(&self.pdb.metadata.namespace)
     }
 
     /// Whether its evictions pass the eviction check.
@@ -147,7 +172,8 @@ impl<'a> Coverage<'a> {
 
     /// One that asks for the drain guard on the PDB's behalf.
     pub fn guarding_daemonset(&self) -> Option<&'a DaemonSet> {
-        self.known_daemonsets().find(|daemonset| asks_for_guard(&daemonset.metadata))
+        self.known_daemonsets()
+            .find(|daemonset| asks_for_guard(&daemonset.metadata))
     }
 
     pub fn known_daemonsets(&self) -> impl Iterator<Item = &'a DaemonSet> {
@@ -160,14 +186,19 @@ impl<'a> Coverage<'a> {
 
     /// Those of no DaemonSet.
     pub fn other_groups(&self) -> Vec<&'a PodGroup> {
-        self.groups.iter().copied().filter(|group| group.daemonset().is_none()).collect()
+        self.groups
+            .iter()
+            .copied()
+            .filter(|group| group.daemonset().is_none())
+            .collect()
     }
 
     /// The controllers that are no DaemonSets, each with its first pod by name. The order never varies.
     pub fn other_controllers(&self) -> Vec<(&'a OwnerReference, &'a str)> {
         let mut controllers = BTreeMap::new();
         for group in self.other_groups() {
-            if let Some((owner, pod)) = owner_references::controller(&group.shape.owners).zip(group.pods().keys().min())
+            if let Some((owner, pod)) =
+                owner_references::controller(&group.shape.owners).zip(group.pods().keys().min())
             {
                 let (_, first) = controllers.entry(&owner.uid).or_insert((owner, &**pod));
                 *first = (*first).min(pod);
@@ -178,22 +209,35 @@ impl<'a> Coverage<'a> {
 
     /// What the disruption controller reads for the DaemonSets.
     pub fn sum_of_scales(&self) -> i64 {
-        self.known_daemonsets().map(|daemonset| i64::from(scale::replicas(daemonset))).sum()
+        self.known_daemonsets()
+            .map(|daemonset| i64::from(scale::replicas(daemonset)))
+            .sum()
     }
 
     /// The sum of the other workloads' scales. An integer `minAvailable` counts their pods instead.
     pub fn other_replicas(&self, workloads: &Workloads) -> Result<i64, Uncounted> {
         if !self.pdb.needs_scale() {
-            return Ok(count(self.other_groups().iter().map(|group| group.pods().len()).sum()));
+            return Ok(count(
+                self.other_groups()
+                    .iter()
+                    .map(|group| group.pods().len())
+                    .sum(),
+            ));
         }
         let mut scales = HashMap::new();
         let mut unread = Vec::new();
         for (controller, pod) in self.other_controllers() {
             match workloads.get(&controller.uid) {
-                Some(Workload { reference, replicas: Ok(replicas) }) => {
+                Some(Workload {
+                    reference,
+                    replicas: Ok(replicas),
+                }) => {
                     scales.insert(&reference.uid, i64::from(*replicas));
                 }
-                Some(Workload { replicas: Err(cause), .. }) => {
+                Some(Workload {
+                    replicas: Err(cause),
+                    ..
+                }) => {
                     return Err(Uncounted::Failure(cause.message(controller, pod)));
                 }
                 None => unread.push(controller.clone()),
@@ -202,16 +246,29 @@ impl<'a> Coverage<'a> {
         if let Some(message) = sync_failure::too_many_owners(&unread) {
             return Err(Uncounted::TooManyOwners(message));
         }
-        if unread.is_empty() { Ok(scales.values().sum()) } else { Err(Uncounted::Unread(unread)) }
+        if unread.is_empty() {
+            Ok(scales.values().sum())
+        } else {
+            Err(Uncounted::Unread(unread))
+        }
     }
 
     /// The pods that were evicted, and have not begun to terminate, each with the time of its eviction.
     pub fn evicted(&self, now: Timestamp) -> BTreeMap<&'a str, Timestamp> {
         let mut evicted = BTreeMap::new();
         let is_recent = |at: Timestamp| now.duration_since(at) < DELETION_TIMEOUT;
-        for (name, at) in self.cluster.evictions(&self.pdb.metadata.namespace).into_iter().flatten() {
+        for (name, at) in self
+            .cluster
+            .evictions(&self.pdb.metadata.namespace)
+            .into_iter()
+            .flatten()
+        {
             // A remembered eviction says nothing about a later pod of the same name.
-            if is_recent(*at) && self.pod(name).is_some_and(|pod| !pod.is_terminating && pod.created <= *at) {
+            if is_recent(*at)
+                && self
+                    .pod(name)
+                    .is_some_and(|pod| !pod.is_terminating && pod.created <= *at)
+            {
                 evicted.insert(name.as_str(), *at);
             }
         }

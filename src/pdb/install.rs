@@ -24,7 +24,8 @@ pub enum Mode {
 
 impl fmt::Display for Mode {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        self.to_possible_value().map_or(Ok(()), |value| out.write_str(value.get_name()))
+        self.to_possible_value()
+            .map_or(Ok(()), |value| out.write_str(value.get_name()))
     }
 }
 
@@ -96,12 +97,19 @@ pub static DO_NOTHING: Install = Install {
     link: Mode::Off,
     guard_drains: false,
     has_api_service: false,
-    scope: Scope { include: Some(Vec::new()), exclude: Vec::new() },
+    scope: Scope {
+        include: Some(Vec::new()),
+        exclude: Vec::new(),
+    },
 };
 
 impl Install {
     /// Whether a DaemonSet's pod gets the link on a node that is not cordoned. `selecting` are the PDBs that select it.
-    pub fn wants_link<'a>(&self, daemonset: Choice, selecting: impl IntoIterator<Item = &'a Pdb>) -> bool {
+    pub fn wants_link<'a>(
+        &self,
+        daemonset: Choice,
+        selecting: impl IntoIterator<Item = &'a Pdb>,
+    ) -> bool {
         let mut is_needed = false;
         let mut is_asked_for = daemonset == Choice::In;
         for pdb in selecting.into_iter().filter(|pdb| self.serves(pdb)) {
@@ -132,7 +140,11 @@ impl Install {
 
     /// The names of its ValidatingWebhookConfigurations.
     pub fn validating_webhooks(&self) -> &'static [&'static str] {
-        if self.guard_drains { &[names::APP, names::GUARD] } else { &[names::APP] }
+        if self.guard_drains {
+            &[names::APP, names::GUARD]
+        } else {
+            &[names::APP]
+        }
     }
 
     pub fn links(&self) -> bool {
@@ -147,12 +159,19 @@ mod tests {
     use super::*;
 
     fn budget(spec: Value, link: Option<&str>) -> Pdb {
-        from_value(json!({"metadata": {"annotations": {"daemonset-scale.io/link": link}}, "spec": spec})).unwrap()
+        from_value(
+            json!({"metadata": {"annotations": {"daemonset-scale.io/link": link}}, "spec": spec}),
+        )
+        .unwrap()
     }
 
     fn wants_link(link: Mode, daemonset: Choice, pdbs: &[Pdb]) -> bool {
         let labels = from_value(json!({"app": "a"})).unwrap();
-        Install { link, ..Install::default() }.wants_link(daemonset, pdbs.iter().filter(|pdb| pdb.selects(&labels)))
+        Install {
+            link,
+            ..Install::default()
+        }
+        .wants_link(daemonset, pdbs.iter().filter(|pdb| pdb.selects(&labels)))
     }
 
     #[test]
@@ -160,16 +179,34 @@ mod tests {
         let names = |text: &str| text.split_whitespace().map(String::from).collect();
         let mut pdb = budget(json!({"maxUnavailable": 1, "selector": {}}), Some("true"));
         pdb.metadata.namespace = "a".into();
-        for (include, exclude, is_in) in [("", "", true), ("a b", "b", true), ("b", "", false), ("a", "a", false)] {
-            let scope = Scope { include: (!include.is_empty()).then(|| names(include)), exclude: names(exclude) };
-            let install = Install { scope, ..Install::default() };
-            assert_eq!([install.wants_link(Choice::In, [&pdb]), install.serves(&pdb)], [is_in; 2], "{install:?}");
+        for (include, exclude, is_in) in [
+            ("", "", true),
+            ("a b", "b", true),
+            ("b", "", false),
+            ("a", "a", false),
+        ] {
+            let scope = Scope {
+                include: (!include.is_empty()).then(|| names(include)),
+                exclude: names(exclude),
+            };
+            let install = Install {
+                scope,
+                ..Install::default()
+            };
+            assert_eq!(
+                [install.wants_link(Choice::In, [&pdb]), install.serves(&pdb)],
+                [is_in; 2],
+                "{install:?}"
+            );
         }
     }
 
     #[test]
     fn only_a_selecting_budget_that_needs_a_scale_links() {
-        let (ours, other) = (json!({"matchLabels": {"app": "a"}}), json!({"matchLabels": {"app": "b"}}));
+        let (ours, other) = (
+            json!({"matchLabels": {"app": "a"}}),
+            json!({"matchLabels": {"app": "b"}}),
+        );
         for (spec, linked) in [
             (json!({"maxUnavailable": 0, "selector": ours}), true),
             (json!({"maxUnavailable": "10%", "selector": {}}), true),
@@ -180,7 +217,11 @@ mod tests {
             (json!({"maxUnavailable": 1}), false),
         ] {
             let budgets = [budget(spec.clone(), None)];
-            assert_eq!(wants_link(Mode::All, Choice::Unstated, &budgets), linked, "{spec}");
+            assert_eq!(
+                wants_link(Mode::All, Choice::Unstated, &budgets),
+                linked,
+                "{spec}"
+            );
         }
     }
 
@@ -201,8 +242,15 @@ mod tests {
         ];
         for (mode, daemonset, links, linked) in cases {
             let spec = json!({"maxUnavailable": 1, "selector": {}});
-            let budgets: Vec<_> = links.iter().map(|link| budget(spec.clone(), *link)).collect();
-            assert_eq!(wants_link(mode, daemonset, &budgets), linked, "{mode:?} {daemonset:?} {links:?}");
+            let budgets: Vec<_> = links
+                .iter()
+                .map(|link| budget(spec.clone(), *link))
+                .collect();
+            assert_eq!(
+                wants_link(mode, daemonset, &budgets),
+                linked,
+                "{mode:?} {daemonset:?} {links:?}"
+            );
         }
     }
 }

@@ -13,12 +13,21 @@ pub struct Mark {
 impl Mark {
     /// `None` if it should carry nothing.
     pub fn due(coverage: &Coverage) -> Option<Self> {
-        let asking = if coverage.is_guarded() { coverage.guarding_daemonset() } else { None };
-        coverage.is_checked().then(|| Self { guarded_by: asking.map(|daemonset| daemonset.metadata.name.clone()) })
+        let asking = if coverage.is_guarded() {
+            coverage.guarding_daemonset()
+        } else {
+            None
+        };
+        coverage.is_checked().then(|| Self {
+            guarded_by: asking.map(|daemonset| daemonset.metadata.name.clone()),
+        })
     }
 
     pub fn on(pdb: &Meta) -> Option<Self> {
         let guarded_by = pdb.annotations.guarded_by.as_deref().map(String::from);
-        pdb.annotations.nudged_at.is_some().then_some(Self { guarded_by })
+        pdb.annotations
+            .nudged_at
+            .is_some()
+            .then_some(Self { guarded_by })
     }
 }

@@ -30,19 +30,35 @@ impl Numbers {
 
     pub fn with_at_most_healthy(self, pods: i64) -> Self {
         let current_healthy = self.current_healthy.min(pods);
-        let disruptions_allowed = (self.disruptions_allowed - (self.current_healthy - current_healthy)).max(0);
-        Self { current_healthy, disruptions_allowed, ..self }
+        let disruptions_allowed =
+            (self.disruptions_allowed - (self.current_healthy - current_healthy)).max(0);
+        Self {
+            current_healthy,
+            disruptions_allowed,
+            ..self
+        }
     }
 
     pub fn compute(limit: Option<&Limit>, expected_pods: i64, current_healthy: i64) -> Self {
         let expected_pods = if limit.is_some() { expected_pods } else { 0 };
         let desired_healthy = match limit {
-            Some(Limit::MaxUnavailable(most)) => (expected_pods - scaled(most, expected_pods)).max(0),
+            Some(Limit::MaxUnavailable(most)) => {
+                (expected_pods - scaled(most, expected_pods)).max(0)
+            }
             Some(Limit::MinAvailable(least)) => scaled(least, expected_pods),
             None => 0,
         };
-        let disruptions_allowed = if expected_pods > 0 { (current_healthy - desired_healthy).max(0) } else { 0 };
-        Self { expected_pods, current_healthy, desired_healthy, disruptions_allowed }
+        let disruptions_allowed = if expected_pods > 0 {
+            (current_healthy - desired_healthy).max(0)
+        } else {
+            0
+        };
+        Self {
+            expected_pods,
+            current_healthy,
+            desired_healthy,
+            disruptions_allowed,
+        }
     }
 }
 
@@ -78,7 +94,11 @@ mod tests {
         ] {
             let pdb: Pdb = from_value(json!({"spec": spec})).unwrap();
             let numbers = Numbers::compute(pdb.limit().as_ref(), expected, healthy);
-            assert_eq!((numbers.desired_healthy, numbers.disruptions_allowed), (desired, allowed), "{spec}");
+            assert_eq!(
+                (numbers.desired_healthy, numbers.disruptions_allowed),
+                (desired, allowed),
+                "{spec}"
+            );
         }
     }
 }

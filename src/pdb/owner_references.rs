@@ -31,7 +31,11 @@ pub fn is_linked(owners: &[OwnerReference]) -> bool {
 
 /// Whether the link is whole. A strategic merge can collapse the pair into ours alone.
 pub fn has_both(owners: &[OwnerReference]) -> bool {
-    link(owners).is_some_and(|ours| owners.iter().any(|owner| is_real(owner) && owner.uid == ours.uid))
+    link(owners).is_some_and(|ours| {
+        owners
+            .iter()
+            .any(|owner| is_real(owner) && owner.uid == ours.uid)
+    })
 }
 
 /// The DaemonSet that controls the pod, directly or through the link.
@@ -46,7 +50,11 @@ pub fn linked(owners: &[OwnerReference]) -> Vec<OwnerReference> {
     for mut owner in unlinked(owners) {
         if is_real(&owner) && controls(&owner) {
             let api_version = names::API_VERSION.to_owned();
-            result.push(OwnerReference { api_version, block_owner_deletion: Some(false), ..owner.clone() });
+            result.push(OwnerReference {
+                api_version,
+                block_owner_deletion: Some(false),
+                ..owner.clone()
+            });
             // Explicit, because the VPA updater dereferences it unchecked.
             owner.controller = Some(false);
         }
@@ -57,16 +65,24 @@ pub fn linked(owners: &[OwnerReference]) -> Vec<OwnerReference> {
 
 pub fn unlinked(owners: &[OwnerReference]) -> Vec<OwnerReference> {
     let twin = |of: &OwnerReference, wanted: fn(&OwnerReference) -> bool| {
-        owners.iter().find(|owner| wanted(owner) && owner.uid == of.uid)
+        owners
+            .iter()
+            .find(|owner| wanted(owner) && owner.uid == of.uid)
     };
     let restore = |owner: &OwnerReference| {
         if is_ours(owner) {
             // The pod must not be left without an owner.
-            let real =
-                OwnerReference { api_version: APPS.to_owned(), block_owner_deletion: Some(true), ..owner.clone() };
+            let real = OwnerReference {
+                api_version: APPS.to_owned(),
+                block_owner_deletion: Some(true),
+                ..owner.clone()
+            };
             twin(owner, is_real).is_none().then_some(real)
         } else if is_real(owner) && twin(owner, is_ours).is_some_and(controls) {
-            Some(OwnerReference { controller: Some(true), ..owner.clone() })
+            Some(OwnerReference {
+                controller: Some(true),
+                ..owner.clone()
+            })
         } else {
             Some(owner.clone())
         }
@@ -80,7 +96,12 @@ mod tests {
 
     use super::*;
 
-    fn owner(api_version: &str, uid: &str, controller: Option<bool>, block: Option<bool>) -> OwnerReference {
+    fn owner(
+        api_version: &str,
+        uid: &str,
+        controller: Option<bool>,
+        block: Option<bool>,
+    ) -> OwnerReference {
         OwnerReference {
             api_version: api_version.into(),
             kind: "DaemonSet".into(),
@@ -114,9 +135,18 @@ mod tests {
         for _ in 0..2000 {
             let (count, controller) = (rng.usize(0..5), rng.usize(0..5));
             let generate = |at: usize| {
-                let controls = if at == controller { Some(true) } else { [None, Some(false)][rng.usize(..2)] };
+                let controls = if at == controller {
+                    Some(true)
+                } else {
+                    [None, Some(false)][rng.usize(..2)]
+                };
                 let api_version = [APPS, "apps.kruise.io/v1alpha1"][rng.usize(..2)];
-                owner(api_version, &at.to_string(), controls, [None, Some(true), Some(false)][rng.usize(..3)])
+                owner(
+                    api_version,
+                    &at.to_string(),
+                    controls,
+                    [None, Some(true), Some(false)][rng.usize(..3)],
+                )
             };
             let original: Vec<OwnerReference> = (0..count).map(generate).collect();
             let with_link = linked(&original);

@@ -55,7 +55,11 @@ impl From<&Pod> for Member {
             version: pod.metadata.resource_version.as_str().into(),
             node: pod.spec.node().map(Into::into),
             is_bound: pod.spec.node_name.is_some(),
-            created: pod.metadata.creation_timestamp.as_ref().map_or(Timestamp::MIN, |time| time.0),
+            created: pod
+                .metadata
+                .creation_timestamp
+                .as_ref()
+                .map_or(Timestamp::MIN, |time| time.0),
             is_ready: pod.is_ready(),
             is_terminating: pod.is_terminating(),
         }
@@ -71,7 +75,11 @@ impl Member {
 
 impl PodGroup {
     pub fn new(shape: Arc<Shape>, pdbs: Vec<Name>) -> Self {
-        Self { shape, pdbs, pods: HashMap::new() }
+        Self {
+            shape,
+            pdbs,
+            pods: HashMap::new(),
+        }
     }
 
     pub fn daemonset(&self) -> Option<&OwnerReference> {

@@ -36,9 +36,14 @@ struct Stored<Nodes> {
 
 /// The `Err` says in words why they cannot be read.
 pub fn read(stored: &ConfigMap) -> Result<Reservations, String> {
-    let Some(text) = stored.data.get(KEY) else { return Ok(Reservations::new()) };
+    let Some(text) = stored.data.get(KEY) else {
+        return Ok(Reservations::new());
+    };
     match serde_json::from_str(text) {
-        Ok(Stored { version: FORMAT_VERSION, nodes }) => Ok(nodes),
+        Ok(Stored {
+            version: FORMAT_VERSION,
+            nodes,
+        }) => Ok(nodes),
         _ => Err(format!(
             "the key {KEY} of the ConfigMap {}/{} is not in format {FORMAT_VERSION}",
             stored.metadata.namespace,
@@ -49,21 +54,41 @@ pub fn read(stored: &ConfigMap) -> Result<Reservations, String> {
 
 /// `None` when there is nothing to store.
 pub fn write(nodes: &Reservations) -> Option<String> {
-    (!nodes.is_empty()).then(|| serde_json::json!(Stored { version: FORMAT_VERSION, nodes }).to_string())
+    (!nodes.is_empty()).then(|| {
+        serde_json::json!(Stored {
+            version: FORMAT_VERSION,
+            nodes
+        })
+        .to_string()
+    })
 }
 
 pub fn reserve(reservations: &mut Reservations, node: &Node, now: Timestamp) {
-    let earlier = reservations.get(&node.metadata.name).filter(|earlier| earlier.uid == node.metadata.uid);
+    let earlier = reservations
+        .get(&node.metadata.name)
+        .filter(|earlier| earlier.uid == node.metadata.uid);
     let since = earlier.map_or(now, |earlier| earlier.since);
-    reservations
-        .insert(node.metadata.name.clone(), Reservation { uid: node.metadata.uid.clone(), since, admitted_at: now });
+    reservations.insert(
+        node.metadata.name.clone(),
+        Reservation {
+            uid: node.metadata.uid.clone(),
+            since,
+            admitted_at: now,
+        },
+    );
 }
 
 #[test]
 fn the_stored_form() {
-    let text =
-        r#"{"nodes":{"a":{"admittedAt":"2026-01-01T00:00:05Z","since":"2026-01-01T00:00:00Z","uid":"u"}},"version":1}"#;
-    let stored = |text: &str| ConfigMap { data: [(KEY.into(), text.into())].into(), ..ConfigMap::default() };
+    let text = r#"{"nodes":{"a":{"admittedAt":"2026-01-01T00:00:05Z","since":"2026-01-01T00:00:00Z","uid":"u"}},"version":1}"#;
+    let stored = |text: &str| ConfigMap {
+        data: [(KEY.into(), text.into())].into(),
+        ..ConfigMap::default()
+    };
     assert_eq!(write(&read(&stored(text)).unwrap()).as_deref(), Some(text));
-    assert!(read(&stored(&text.replace(":1}", ":2}"))).unwrap_err().contains("not in format 1"));
+    assert!(
+        read(&stored(&text.replace(":1}", ":2}")))
+            .unwrap_err()
+            .contains("not in format 1")
+    );
 }

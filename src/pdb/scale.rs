@@ -17,7 +17,10 @@ pub fn desired(daemonset: &DaemonSet) -> i32 {
 /// The least that its scale may be. A value that is no count is ignored.
 pub fn floor(daemonset: &DaemonSet) -> Option<i32> {
     let value = daemonset.metadata.annotations.min_replicas.as_deref()?;
-    value.parse().ok().filter(|floor| (0..=HIGHEST_FLOOR).contains(floor))
+    value
+        .parse()
+        .ok()
+        .filter(|floor| (0..=HIGHEST_FLOOR).contains(floor))
 }
 
 /// What is wrong with its `min-replicas` annotation, if anything.
@@ -28,7 +31,9 @@ pub fn floor_mistake(daemonset: &DaemonSet) -> Option<String> {
     let value = daemonset.metadata.annotations.min_replicas.as_deref()?;
     let value: String = value.chars().take(40).collect();
     let name = crate::names::FLOOR_ANNOTATION;
-    Some(format!("{name} is {value:?}, which is no count from 0 to {HIGHEST_FLOOR}, so it is ignored"))
+    Some(format!(
+        "{name} is {value:?}, which is no count from 0 to {HIGHEST_FLOOR}, so it is ignored"
+    ))
 }
 
 /// The Scale's `spec.replicas`.
@@ -47,7 +52,9 @@ pub fn scale(daemonset: &DaemonSet) -> Scale {
             creation_timestamp: meta.creation_timestamp.clone(),
             ..Default::default()
         },
-        spec: Some(ScaleSpec { replicas: Some(replicas(daemonset)) }),
+        spec: Some(ScaleSpec {
+            replicas: Some(replicas(daemonset)),
+        }),
         status: Some(ScaleStatus {
             replicas: daemonset.status.current_number_scheduled,
             selector: Some(daemonset.selector_text()),
@@ -58,10 +65,17 @@ pub fn scale(daemonset: &DaemonSet) -> Scale {
 #[test]
 fn only_a_floor_that_is_a_count_raises_the_scale() {
     let with = |floor: &str| {
-        let metadata = serde_json::json!({"annotations": {"daemonset-scale.io/min-replicas": floor}});
+        let metadata =
+            serde_json::json!({"annotations": {"daemonset-scale.io/min-replicas": floor}});
         let status = serde_json::json!({"desiredNumberScheduled": 2, "numberMisscheduled": 3});
-        replicas(&serde_json::from_value(serde_json::json!({"metadata": metadata, "status": status})).unwrap())
+        replicas(
+            &serde_json::from_value(serde_json::json!({"metadata": metadata, "status": status}))
+                .unwrap(),
+        )
     };
     assert_eq!(["1", "4"].map(with), [2, 4]);
-    assert_eq!(["-4", "4.0", "four", "50%", "99999999999"].map(with), [2; 5]);
+    assert_eq!(
+        ["-4", "4.0", "four", "50%", "99999999999"].map(with),
+        [2; 5]
+    );
 }

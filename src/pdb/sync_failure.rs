@@ -6,7 +6,11 @@ use crate::{
 };
 
 /// The kinds of controller that can be listed together, and that need no discovery.
-pub const BUILT_IN: [Resource; 3] = [Resource::REPLICA_SETS, Resource::DEPLOYMENTS, Resource::STATEFUL_SETS];
+pub const BUILT_IN: [Resource; 3] = [
+    Resource::REPLICA_SETS,
+    Resource::DEPLOYMENTS,
+    Resource::STATEFUL_SETS,
+];
 /// How many other controllers a PDB may select beside a DaemonSet. Their scales are read at each sync.
 const MOST_OWNERS: usize = 500;
 /// Each of these takes a request of its own.
@@ -19,12 +23,17 @@ pub const PROBE_ANSWER: &str = "it is there";
 pub const PROBE_STALE: &str = "its cache is stale";
 
 pub fn built_in(owner: &OwnerReference) -> Option<Resource> {
-    BUILT_IN.into_iter().find(|resource| resource.is_kind_of(owner))
+    BUILT_IN
+        .into_iter()
+        .find(|resource| resource.is_kind_of(owner))
 }
 
 /// The failure of a PDB that is past a limit.
 pub fn too_many_owners(controllers: &[OwnerReference]) -> Option<String> {
-    let custom = controllers.iter().filter(|controller| built_in(controller).is_none()).count();
+    let custom = controllers
+        .iter()
+        .filter(|controller| built_in(controller).is_none())
+        .count();
     (controllers.len() > MOST_OWNERS || custom > MOST_CUSTOM_OWNERS).then(|| {
         format!(
             "{TOO_MANY} {MOST_OWNERS} other controllers for one PDB, of which {MOST_CUSTOM_OWNERS} may be custom resources"
@@ -50,9 +59,14 @@ impl NoScale {
     /// In the disruption controller's words.
     pub fn message(&self, controller: &OwnerReference, pod: &str) -> String {
         match self {
-            Self::NoSubresource(resource) => format!("{resource} does not implement the scale subresource"),
+            Self::NoSubresource(resource) => {
+                format!("{resource} does not implement the scale subresource")
+            }
             Self::UnknownKind => {
-                format!("no matches for kind {:?} in version {:?}", controller.kind, controller.api_version)
+                format!(
+                    "no matches for kind {:?} in version {:?}",
+                    controller.kind, controller.api_version
+                )
             }
             Self::Gone => format!("found no controllers for pod {pod:?}"),
         }
@@ -80,12 +94,27 @@ mod tests {
     fn only_failures_of_other_owners_are_theirs() {
         for (failure, is_theirs) in [
             ("jobs.batch does not implement the scale subresource", true),
-            (r#"no matches for kind "Widget" in version "example.com/v1""#, true),
+            (
+                r#"no matches for kind "Widget" in version "example.com/v1""#,
+                true,
+            ),
             (r#"found no controllers for pod "web-1""#, true),
-            ("the server is currently unable to handle the request (get widgets.example.com w)", true),
-            ("the server is currently unable to handle the request (get daemonsets.daemonset-scale.io a)", false),
-            ("daemonsets.apps does not implement the scale subresource", false),
-            (r#"no matches for kind "DaemonSet" in group "daemonset-scale.io""#, false),
+            (
+                "the server is currently unable to handle the request (get widgets.example.com w)",
+                true,
+            ),
+            (
+                "the server is currently unable to handle the request (get daemonsets.daemonset-scale.io a)",
+                false,
+            ),
+            (
+                "daemonsets.apps does not implement the scale subresource",
+                false,
+            ),
+            (
+                r#"no matches for kind "DaemonSet" in group "daemonset-scale.io""#,
+                false,
+            ),
             ("error trying to reach service: EOF", false),
         ] {
             assert_eq!(blames_another_owner(failure), is_theirs, "{failure}");

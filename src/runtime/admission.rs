@@ -63,14 +63,27 @@ struct Identity {
 
 impl Admission {
     pub fn new() -> Self {
-        Self { slots: Semaphore::new(limits::REQUESTS), bodies: limits::BodyReader::default() }
+        Self {
+            slots: Semaphore::new(limits::REQUESTS),
+            bodies: limits::BodyReader::default(),
+        }
     }
 
-    pub async fn answer<W: Webhook>(&self, webhook: &W, call: http::Request<Incoming>) -> Result<Reply, StatusError> {
+    pub async fn answer<W: Webhook>(
+        &self,
+        webhook: &W,
+        call: http::Request<Incoming>,
+    ) -> Result<Reply, StatusError> {
         if call.method() != Method::POST {
-            return Err(StatusError::new(StatusCode::METHOD_NOT_ALLOWED, "this path takes an AdmissionReview by POST"));
+            return Err(StatusError::new(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "this path takes an AdmissionReview by POST",
+            ));
         }
-        let _slot = self.slots.try_acquire().map_err(|_| StatusError::too_many_requests())?;
+        let _slot = self
+            .slots
+            .try_acquire()
+            .map_err(|_| StatusError::too_many_requests())?;
         let body = self.bodies.read(call.into_body()).await?;
         let uid = uid_of(&body.bytes)?;
         let Some(request) = decode(&body.bytes) else {
@@ -89,8 +102,16 @@ impl Admission {
 }
 
 fn uid_of(body: &[u8]) -> Result<String, StatusError> {
-    let not_a_review = |error| StatusError::new(StatusCode::BAD_REQUEST, format!("not an AdmissionReview: {error}"));
-    Ok(serde_json::from_slice::<Envelope<Identity>>(body).map_err(not_a_review)?.request.uid)
+    let not_a_review = |error| {
+        StatusError::new(
+            StatusCode::BAD_REQUEST,
+            format!("not an AdmissionReview: {error}"),
+        )
+    };
+    Ok(serde_json::from_slice::<Envelope<Identity>>(body)
+        .map_err(not_a_review)?
+        .request
+        .uid)
 }
 
 fn decode<Request: DeserializeOwned>(body: &[u8]) -> Option<Request> {
@@ -117,7 +138,9 @@ fn encode(uid: String, response: Response) -> Result<Reply, StatusError> {
         Response::Patch(operations) => {
             encoded = encoded
                 .with_patch(json_patch::Patch(operations))
-                .map_err(|error| StatusError::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+                .map_err(|error| {
+                    StatusError::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
+                })?;
         }
         Response::Refuse(message) => {
             encoded = encoded.deny(message);
@@ -140,7 +163,16 @@ mod tests {
 
     #[test]
     fn any_body_is_a_review_or_a_400() {
-        let pieces = [r#"{"request":{"uid":"u""#, r#","object":"#, r#"{"metadata":"#, "{}", "}", "}}", "[", "null"];
+        let pieces = [
+            r#"{"request":{"uid":"u""#,
+            r#","object":"#,
+            r#"{"metadata":"#,
+            "{}",
+            "}",
+            "}}",
+            "[",
+            "null",
+        ];
         let mut reviews = 0;
         for body in jumbles(&pieces) {
             match uid_of(body.as_bytes()) {
@@ -153,7 +185,10 @@ mod tests {
 
     #[test]
     fn deep_nesting_does_not_overflow_the_stack() {
-        let body = format!(r#"{{"request":{{"uid":"u","object":{{"other":{}"#, "[".repeat(500_000));
+        let body = format!(
+            r#"{{"request":{{"uid":"u","object":{{"other":{}"#,
+            "[".repeat(500_000)
+        );
         assert_eq!(uid_of(body.as_bytes()).unwrap_err().code(), 400);
         assert!(decode::<serde_json::Value>(body.as_bytes()).is_none());
     }

@@ -33,7 +33,12 @@ pub trait Planner {
 
     async fn send(client: &Client, job: &Self::Job) -> Result<Self::Done, ApiError>;
 
-    fn record(&mut self, job: Self::Job, outcome: Result<Self::Done, ApiError>, now: Instant) -> Option<Event>;
+    fn record(
+        &mut self,
+        job: Self::Job,
+        outcome: Result<Self::Done, ApiError>,
+        now: Instant,
+    ) -> Option<Event>;
 }
 
 pub struct Round<Job> {
@@ -47,7 +52,12 @@ pub struct Round<Job> {
 
 impl<Job> Default for Round<Job> {
     fn default() -> Self {
-        Self { jobs: Vec::new(), events: Vec::new(), alarm: None, has_backlog: false }
+        Self {
+            jobs: Vec::new(),
+            events: Vec::new(),
+            alarm: None,
+            has_backlog: false,
+        }
     }
 }
 
@@ -71,8 +81,15 @@ pub async fn drive<P: Planner>(mut planner: P, client: &Client, state: &State) -
         let revision = P::revision(state.read(|caches| caches.revisions()));
         planner.take_changes(|| state.take_changed_pdbs());
         // While a cache is stale nothing is planned. Its recovery counts as a change of everything.
-        let mut round = state.decide(|snapshot| planner.plan(snapshot, now)).unwrap_or_default();
-        writes.extend(round.jobs.drain(..).map(|job| async move { (P::send(client, &job).await, job) }));
+        let mut round = state
+            .decide(|snapshot| planner.plan(snapshot, now))
+            .unwrap_or_default();
+        writes.extend(
+            round
+                .jobs
+                .drain(..)
+                .map(|job| async move { (P::send(client, &job).await, job) }),
+        );
 
         loop {
             for event in round.events.drain(..) {
@@ -95,7 +112,9 @@ pub async fn drive<P: Planner>(mut planner: P, client: &Client, state: &State) -
                 Some(finished) = writes.next() => finished,
                 () = next_round => break,
             };
-            round.events.extend(planner.record(job, outcome, Instant::now()));
+            round
+                .events
+                .extend(planner.record(job, outcome, Instant::now()));
             round.alarm = Some(now);
         }
     }

@@ -25,20 +25,65 @@ pub struct Event {
 }
 
 impl Event {
-    pub fn normal(resource: Resource, about: ObjectRef, reason: &'static str, message: String) -> Self {
-        Self { resource, about, is_warning: false, reason, message }
+    pub fn normal(
+        resource: Resource,
+        about: ObjectRef,
+        reason: &'static str,
+        message: String,
+    ) -> Self {
+        Self {
+            resource,
+            about,
+            is_warning: false,
+            reason,
+            message,
+        }
     }
 
-    pub fn warning(resource: Resource, about: ObjectRef, reason: &'static str, message: String) -> Self {
-        Self { resource, about, is_warning: true, reason, message }
+    pub fn warning(
+        resource: Resource,
+        about: ObjectRef,
+        reason: &'static str,
+        message: String,
+    ) -> Self {
+        Self {
+            resource,
+            about,
+            is_warning: true,
+            reason,
+            message,
+        }
     }
 
     pub async fn publish(self, client: Client) {
-        let Self { resource, about: ObjectRef { namespace, name, uid }, is_warning, reason, message } = self;
+        let Self {
+            resource,
+            about:
+                ObjectRef {
+                    namespace,
+                    name,
+                    uid,
+                },
+            is_warning,
+            reason,
+            message,
+        } = self;
         if is_warning {
-            warn!(kind = resource.kind, namespace, name, reason, detail = message);
+            warn!(
+                kind = resource.kind,
+                namespace,
+                name,
+                reason,
+                detail = message
+            );
         } else {
-            info!(kind = resource.kind, namespace, name, reason, detail = message);
+            info!(
+                kind = resource.kind,
+                namespace,
+                name,
+                reason,
+                detail = message
+            );
         }
         let now = Time(Timestamp::now());
         let event = json!({
@@ -54,9 +99,14 @@ impl Event {
             "firstTimestamp": now, "lastTimestamp": now, "count": 1,
         });
         // Kubernetes keeps the Events of nodes there.
-        let namespace = if namespace.is_empty() { "default" } else { &namespace };
+        let namespace = if namespace.is_empty() {
+            "default"
+        } else {
+            &namespace
+        };
         if let Err(error) =
-            with_retries(|| client.create::<IgnoredAny>(Resource::EVENTS, Some(namespace), &event)).await
+            with_retries(|| client.create::<IgnoredAny>(Resource::EVENTS, Some(namespace), &event))
+                .await
         {
             debug!(%error, "cannot write the Event");
         }

@@ -50,8 +50,16 @@ pub struct Candidate<'a> {
 impl<'a> Candidate<'a> {
     pub fn new(client: &'a Client, namespace: &'a str) -> Self {
         // Under its pod's name, a restarted container takes its own Lease back at once.
-        let identity = std::env::var("POD_NAME").unwrap_or_else(|_| format!("{:016x}", fastrand::u64(..)));
-        Self { client, namespace, identity, seen: Lease::default(), seen_at: Instant::now(), adopted: None }
+        let identity =
+            std::env::var("POD_NAME").unwrap_or_else(|_| format!("{:016x}", fastrand::u64(..)));
+        Self {
+            client,
+            namespace,
+            identity,
+            seen: Lease::default(),
+            seen_at: Instant::now(),
+            adopted: None,
+        }
     }
 
     pub async fn acquire(&mut self) {
@@ -90,9 +98,15 @@ impl<'a> Candidate<'a> {
     /// Lets another replica take over without waiting for expiry.
     pub async fn release(&mut self) {
         let handover = async {
-            let Some(lease) = self.client.get(Some(self.namespace), names::APP).await? else { return Ok(()) };
+            let Some(lease) = self.client.get(Some(self.namespace), names::APP).await? else {
+                return Ok(());
+            };
             self.seen = lease;
-            if self.is_holder() { self.write(json!({"spec": {"holderIdentity": null}})).await } else { Ok(()) }
+            if self.is_holder() {
+                self.write(json!({"spec": {"holderIdentity": null}})).await
+            } else {
+                Ok(())
+            }
         };
         if !matches!(timeout(POLL, handover).await, Ok(Ok(()))) {
             debug!("cannot release the Lease; it will expire");
@@ -100,7 +114,12 @@ impl<'a> Candidate<'a> {
     }
 
     fn holder(&self) -> Option<&str> {
-        self.seen.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
+        self.seen
+            .spec
+            .as_ref()?
+            .holder_identity
+            .as_deref()
+            .filter(|holder| !holder.is_empty())
     }
 
     fn is_holder(&self) -> bool {
@@ -109,13 +128,18 @@ impl<'a> Candidate<'a> {
 
     async fn renew(&mut self) -> Result<Holder, ApiError> {
         match self.claim().await {
-            Err(error) if error.is(StatusCode::CONFLICT) || error.is(StatusCode::NOT_FOUND) => self.contend().await,
+            Err(error) if error.is(StatusCode::CONFLICT) || error.is(StatusCode::NOT_FOUND) => {
+                self.contend().await
+            }
             outcome => outcome,
         }
     }
 
     async fn contend(&mut self) -> Result<Holder, ApiError> {
-        let lease: Lease = self.client.get_or_create(self.namespace, names::APP).await?;
+        let lease: Lease = self
+            .client
+            .get_or_create(self.namespace, names::APP)
+            .await?;
         if lease.metadata.resource_version != self.seen.metadata.resource_version {
             self.seen = lease;
             self.seen_at = Instant::now();
@@ -133,7 +157,9 @@ impl<'a> Candidate<'a> {
         }
         match timeout(POLL / 2, self.adopt()).await {
             Ok(Ok(())) => {}
-            Ok(Err(error)) if error.is_refusal() => debug!(%error, "cannot give the Lease an owner"),
+            Ok(Err(error)) if error.is_refusal() => {
+                debug!(%error, "cannot give the Lease an owner")
+            }
             _ => return,
         }
         self.adopted.clone_from(&self.seen.metadata.uid);
@@ -142,17 +168,35 @@ impl<'a> Candidate<'a> {
     /// Argo CD neither creates nor removes a Lease. With our ServiceAccount as its owner, an uninstall collects it.
     async fn adopt(&mut self) -> Result<(), ApiError> {
         let question = SelfSubjectReview::default();
-        let review: SelfSubjectReview = self.client.create(Resource::SELF_REVIEWS, None, &question).await?;
-        let user = review.status.and_then(|status| status.user_info).unwrap_or_default();
+        let review: SelfSubjectReview = self
+            .client
+            .create(Resource::SELF_REVIEWS, None, &question)
+            .await?;
+        let user = review
+            .status
+            .and_then(|status| status.user_info)
+            .unwrap_or_default();
         let prefix = format!("system:serviceaccount:{}:", self.namespace);
-        let Some(account) = user.username.as_deref().and_then(|name| name.strip_prefix(&prefix)) else { return Ok(()) };
-        let owner = json!({"apiVersion": "v1", "kind": "ServiceAccount", "name": account, "uid": user.uid});
+        let Some(account) = user
+            .username
+            .as_deref()
+            .and_then(|name| name.strip_prefix(&prefix))
+        else {
+            return Ok(());
+        };
+        let owner =
+            json!({"apiVersion": "v1", "kind": "ServiceAccount", "name": account, "uid": user.uid});
         self.write(json!({"metadata": {"labels": {"app.kubernetes.io/name": names::APP}, "ownerReferences": [owner]}}))
             .await
     }
 
     async fn claim(&mut self) -> Result<Holder, ApiError> {
-        let transitions = self.seen.spec.as_ref().and_then(|spec| spec.lease_transitions).unwrap_or(0);
+        let transitions = self
+            .seen
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.lease_transitions)
+            .unwrap_or(0);
         let spec = json!({
             "holderIdentity": self.identity,
             "leaseDurationSeconds": LEASE_DURATION.as_secs(),
@@ -166,7 +210,10 @@ impl<'a> Candidate<'a> {
         let sent = Instant::now();
         let version = json!({"metadata": {"resourceVersion": self.seen.metadata.resource_version}});
         k8s_openapi::DeepMerge::merge_from(&mut patch, version);
-        self.seen = self.client.patch(Some(self.namespace), names::APP, &Patch::Merge(patch)).await?;
+        self.seen = self
+            .client
+            .patch(Some(self.namespace), names::APP, &Patch::Merge(patch))
+            .await?;
         self.seen_at = sent;
         Ok(())
     }
@@ -190,11 +237,14 @@ mod tests {
             let version = lease["metadata"]["resourceVersion"].clone();
             if lease.is_null() || request.method() == "POST" {
                 return Answer::json(500, json!({}));
-            } else if request.method() == "PATCH" && request.body()["metadata"]["resourceVersion"] != version {
+            } else if request.method() == "PATCH"
+                && request.body()["metadata"]["resourceVersion"] != version
+            {
                 return Answer::json(409, json!({}));
             } else if request.method() == "PATCH" {
                 lease.merge_from(request.into_body());
-                lease["metadata"]["resourceVersion"] = json!(format!("{}1", version.as_str().unwrap()));
+                lease["metadata"]["resourceVersion"] =
+                    json!(format!("{}1", version.as_str().unwrap()));
             }
             Answer::json(200, lease.clone())
         });
@@ -204,8 +254,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn another_takes_over_only_after_the_holder_has_stopped_renewing() {
         let (client, _) = server();
-        let [mut first, mut second] =
-            ["a", "b"].map(|identity| Candidate { identity: identity.into(), ..Candidate::new(&client, "n") });
+        let [mut first, mut second] = ["a", "b"].map(|identity| Candidate {
+            identity: identity.into(),
+            ..Candidate::new(&client, "n")
+        });
         first.acquire().await;
         tokio::select! {
             () = first.hold() => panic!("the Lease was lost"),

@@ -77,7 +77,11 @@ impl Outcome {
 impl Policy {
     fn wait_after(self, attempts: u32) -> Duration {
         let factor = self.growth.powf(attempts.saturating_sub(1).into());
-        Duration::from_secs_f64(self.longest_wait.as_secs_f64().min(self.first_wait.as_secs_f64() * factor))
+        Duration::from_secs_f64(
+            self.longest_wait
+                .as_secs_f64()
+                .min(self.first_wait.as_secs_f64() * factor),
+        )
     }
 }
 
@@ -89,7 +93,12 @@ impl Attempts {
 
 impl<Key: Clone + Eq + Hash> Scheduler<Key> {
     pub fn new(policy: Policy) -> Self {
-        Self { policy, attempts: HashMap::new(), in_flight: HashMap::new(), paused: HashMap::new() }
+        Self {
+            policy,
+            attempts: HashMap::new(),
+            in_flight: HashMap::new(),
+            paused: HashMap::new(),
+        }
     }
 
     pub fn attempts(&self, key: &Key) -> Option<Attempts> {
@@ -108,8 +117,14 @@ impl<Key: Clone + Eq + Hash> Scheduler<Key> {
     }
 
     pub fn turn_in(&self, namespace: &str, now: Instant) -> Turn {
-        let neighbours = self.in_flight.values().filter(|other| *other == namespace).count();
-        if self.in_flight.len() >= self.policy.in_flight || neighbours >= self.policy.in_flight_per_namespace {
+        let neighbours = self
+            .in_flight
+            .values()
+            .filter(|other| *other == namespace)
+            .count();
+        if self.in_flight.len() >= self.policy.in_flight
+            || neighbours >= self.policy.in_flight_per_namespace
+        {
             return Turn::AfterAnother;
         }
         Turn::at(self.paused.get(namespace).copied(), now)
@@ -119,12 +134,23 @@ impl<Key: Clone + Eq + Hash> Scheduler<Key> {
         self.in_flight.insert(key, namespace.into());
     }
 
-    pub fn finish(&mut self, key: &Key, outcome: Outcome, retry_after: Option<Duration>, now: Instant) -> Attempts {
+    pub fn finish(
+        &mut self,
+        key: &Key,
+        outcome: Outcome,
+        retry_after: Option<Duration>,
+        now: Instant,
+    ) -> Attempts {
         if let Some((namespace, wait)) = self.in_flight.remove(key).zip(retry_after) {
             self.paused.insert(namespace, now + wait);
         }
 
-        let first = Attempts { successes: 0, failures: 0, last: now, next: now };
+        let first = Attempts {
+            successes: 0,
+            failures: 0,
+            last: now,
+            next: now,
+        };
         let attempts = self.attempts.entry(key.clone()).or_insert(first);
         match outcome {
             Outcome::Success => attempts.successes += 1,
@@ -139,7 +165,12 @@ impl<Key: Clone + Eq + Hash> Scheduler<Key> {
     /// Starts the back-off over. The next write comes no later than `gap` after the last one.
     pub fn restart(&mut self, key: &Key, gap: Duration) {
         if let Some(old) = self.attempts.get_mut(key) {
-            *old = Attempts { successes: 0, failures: 0, last: old.last, next: old.next.min(old.last + gap) };
+            *old = Attempts {
+                successes: 0,
+                failures: 0,
+                last: old.last,
+                next: old.next.min(old.last + gap),
+            };
         }
     }
 
@@ -149,7 +180,8 @@ impl<Key: Clone + Eq + Hash> Scheduler<Key> {
 
     pub fn forget_the_past(&mut self, now: Instant) {
         self.paused.retain(|_, until| *until > now);
-        self.attempts.retain(|_, attempts| now < attempts.next + (attempts.next - attempts.last) + MEMORY);
+        self.attempts
+            .retain(|_, attempts| now < attempts.next + (attempts.next - attempts.last) + MEMORY);
         if self.attempts.is_empty() {
             self.attempts.shrink_to_fit();
         }

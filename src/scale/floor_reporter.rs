@@ -36,19 +36,27 @@ impl Planner for FloorReporter {
     fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Infallible> {
         let mut round = Round::default();
         let earlier = std::mem::take(&mut self.0);
-        for daemonset in snapshot
-            .daemonsets()
-            .all()
-            .filter(|daemonset| snapshot.install().scope.contains(&daemonset.metadata.namespace))
-        {
-            let Some(mistake) = scale::floor_mistake(daemonset) else { continue };
+        for daemonset in snapshot.daemonsets().all().filter(|daemonset| {
+            snapshot
+                .install()
+                .scope
+                .contains(&daemonset.metadata.namespace)
+        }) {
+            let Some(mistake) = scale::floor_mistake(daemonset) else {
+                continue;
+            };
             if earlier.get(&daemonset.metadata.uid) != Some(&mistake) {
                 if round.events.len() == EVENTS_PER_ROUND {
                     round.alarm = Some(now);
                     continue;
                 }
                 let about = (&daemonset.metadata).into();
-                round.events.push(Event::warning(Resource::DAEMONSETS, about, "InvalidMinReplicas", mistake.clone()));
+                round.events.push(Event::warning(
+                    Resource::DAEMONSETS,
+                    about,
+                    "InvalidMinReplicas",
+                    mistake.clone(),
+                ));
             }
             self.0.insert(daemonset.metadata.uid.clone(), mistake);
         }

@@ -64,13 +64,24 @@ impl Flags {
     pub fn complete(&self, namespace: Option<&str>) -> Install {
         let defaults = Install::default();
         let has_api_service = self.api_service.unwrap_or(defaults.has_api_service);
-        let include = self.include_namespaces.clone().map(|Names(names)| names).filter(|names| !names.is_empty());
+        let include = self
+            .include_namespaces
+            .clone()
+            .map(|Names(names)| names)
+            .filter(|names| !names.is_empty());
         Install {
             namespace: namespace.map_or(defaults.namespace, String::from),
-            link: if has_api_service { self.link.unwrap_or(defaults.link) } else { Mode::Off },
+            link: if has_api_service {
+                self.link.unwrap_or(defaults.link)
+            } else {
+                Mode::Off
+            },
             guard_drains: self.guard_drains.unwrap_or(defaults.guard_drains),
             has_api_service,
-            scope: Scope { include, exclude: self.exclude_namespaces.clone().unwrap_or_default().0 },
+            scope: Scope {
+                include,
+                exclude: self.exclude_namespaces.clone().unwrap_or_default().0,
+            },
         }
     }
 }

@@ -15,7 +15,12 @@ use crate::{
 };
 
 /// Does the leader's work whenever this replica holds the Lease, until `stop`.
-pub async fn run(client: &Client, state: &State, install: &Install, stop: impl Future<Output = ()>) {
+pub async fn run(
+    client: &Client,
+    state: &State,
+    install: &Install,
+    stop: impl Future<Output = ()>,
+) {
     let mut lease = Candidate::new(client, &install.namespace);
     let terms = async {
         loop {

@@ -1,7 +1,9 @@
 //! Logs go to standard error. Libraries' logs are left out, because they can quote headers and bodies.
 
 use tracing::Level;
-use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing_subscriber::{
+    Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt,
+};
 
 #[derive(clap::Args)]
 #[group(id = "logging")]

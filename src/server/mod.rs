@@ -61,18 +61,38 @@ struct Started {
 }
 
 /// `namespace` is that of our Service, certificate Secret and Lease.
-pub async fn run(options: Options, namespace: Option<String>, connection: &Connection) -> Result<()> {
-    let Options { listen, health_listen, shutdown_delay, tls, logging, flags } = options;
+pub async fn run(
+    options: Options,
+    namespace: Option<String>,
+    connection: &Connection,
+) -> Result<()> {
+    let Options {
+        listen,
+        health_listen,
+        shutdown_delay,
+        tls,
+        logging,
+        flags,
+    } = options;
     if let Some(conflict) = flags.conflict() {
         bail!(conflict);
     }
     let install = flags.complete(namespace.as_deref());
     logging.start();
-    let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let mut signals = [
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    ];
     let socket = bind(listen, "--listen").await?;
     let ready = watch::Sender::new(false);
     let mut tasks = Tasks::default();
-    tasks.spawn("health server", health::serve(bind(health_listen, "--health-listen").await?, ready.subscribe()));
+    tasks.spawn(
+        "health server",
+        health::serve(
+            bind(health_listen, "--health-listen").await?,
+            ready.subscribe(),
+        ),
+    );
 
     let startup = async {
         let started = start(connection, &install, tls, &mut tasks).await?;
@@ -81,7 +101,12 @@ pub async fn run(options: Options, namespace: Option<String>, connection: &Conne
             death = tasks.failure() => Err(death),
         }
     };
-    let Started { client, state, tls, front_proxy } = tokio::select! {
+    let Started {
+        client,
+        state,
+        tls,
+        front_proxy,
+    } = tokio::select! {
         started = startup => started?,
         () = any_of(&mut signals) => return Ok(()),
     };
@@ -101,40 +126,69 @@ pub async fn run(options: Options, namespace: Option<String>, connection: &Conne
         ready.send_replace(false);
         sleep(shutdown_delay).await;
     };
-    let serving = Router::new(&client, &state, front_proxy, ready.subscribe()).serve(socket, Arc::new(tls), stop);
+    let serving = Router::new(&client, &state, front_proxy, ready.subscribe()).serve(
+        socket,
+        Arc::new(tls),
+        stop,
+    );
     tokio::select! {
         ((), ()) = async { tokio::join!(leading, serving) } => Ok(()),
         death = tasks.failure() => Err(death),
     }
 }
 
-async fn start(connection: &Connection, install: &Install, tls: tls::Options, tasks: &mut Tasks) -> Result<Started> {
+async fn start(
+    connection: &Connection,
+    install: &Install,
+    tls: tls::Options,
+    tasks: &mut Tasks,
+) -> Result<Started> {
     let (client, version) = connection.open().await?;
     ensure_supported(&version)?;
     permissions::verify(&client, install, tls.is_self_managed()).await?;
     let state = State::start(&client, install, tasks);
-    let front_proxy = if install.has_api_service { Some(FrontProxy::start(&client, tasks).await?) } else { None };
+    let front_proxy = if install.has_api_service {
+        Some(FrontProxy::start(&client, tasks).await?)
+    } else {
+        None
+    };
     let tls = tls.start(&client, install, tasks).await?;
-    Ok(Started { client, state, tls, front_proxy })
+    Ok(Started {
+        client,
+        state,
+        tls,
+        front_proxy,
+    })
 }
 
 fn ensure_supported(version: &Info) -> Result<()> {
     // Managed clusters report minors such as "30+".
     let number = |text: &str| text.trim_end_matches('+').parse::<u32>().ok();
-    let is_too_old = number(&version.major).zip(number(&version.minor)).is_some_and(|found| found < (1, 30));
-    ensure!(!is_too_old, "this needs Kubernetes 1.30 or later, and the cluster runs {}", version.git_version);
+    let is_too_old = number(&version.major)
+        .zip(number(&version.minor))
+        .is_some_and(|found| found < (1, 30));
+    ensure!(
+        !is_too_old,
+        "this needs Kubernetes 1.30 or later, and the cluster runs {}",
+        version.git_version
+    );
     Ok(())
 }
 
 async fn until_synced(state: &State) {
     state.until(Caches::can_serve_scales).await;
-    if timeout(WAIT_FOR_PODS, state.until(Caches::is_fresh)).await.is_err() {
+    if timeout(WAIT_FOR_PODS, state.until(Caches::is_fresh))
+        .await
+        .is_err()
+    {
         warn!("still listing pods or nodes; serving scales meanwhile");
     }
 }
 
 async fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}; choose another {flag}"))
+    TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on {address}; choose another {flag}"))
 }
 
 async fn any_of([first, second]: &mut [Signal; 2]) {
@@ -146,7 +200,16 @@ async fn any_of([first, second]: &mut [Signal; 2]) {
 
 #[test]
 fn kubernetes_before_1_30_is_refused() {
-    let is_supported =
-        |minor: &str| ensure_supported(&Info { major: "1".into(), minor: minor.into(), ..Info::default() }).is_ok();
-    assert_eq!(["9", "29+", "30", "34+"].map(is_supported), [false, false, true, true]);
+    let is_supported = |minor: &str| {
+        ensure_supported(&Info {
+            major: "1".into(),
+            minor: minor.into(),
+            ..Info::default()
+        })
+        .is_ok()
+    };
+    assert_eq!(
+        ["9", "29+", "30", "34+"].map(is_supported),
+        [false, false, true, true]
+    );
 }

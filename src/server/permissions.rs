@@ -21,7 +21,9 @@ const KEEP: &[&str] = &["get", "list", "watch", "patch"];
 
 pub async fn verify(client: &Client, install: &Install, keeps_certificate: bool) -> Result<()> {
     let needed = needed(install, keeps_certificate);
-    let lacking = missing(client, &needed).await.context("cannot ask for our own permissions")?;
+    let lacking = missing(client, &needed)
+        .await
+        .context("cannot ask for our own permissions")?;
     ensure!(
         lacking.is_empty(),
         "this account may not {}; apply the RBAC of the manifests or the chart, and check --namespace, --link, --api-service and --guard-drains",
@@ -36,9 +38,18 @@ fn needed(install: &Install, keeps_certificate: bool) -> Vec<Permission<'_>> {
         Permission::to(READ, Resource::DAEMONSETS),
         Permission::to(WATCH, Resource::PDBS),
         Permission::to(WATCH, Resource::PODS),
-        Permission::to(if install.links() || install.guard_drains { READ } else { WATCH }, Resource::NODES),
+        Permission::to(
+            if install.links() || install.guard_drains {
+                READ
+            } else {
+                WATCH
+            },
+            Resource::NODES,
+        ),
         Permission::to(&["create"], Resource::EVENTS),
-        Permission::to(&["get", "patch"], Resource::LEASES).within(namespace).named(names::APP),
+        Permission::to(&["get", "patch"], Resource::LEASES)
+            .within(namespace)
+            .named(names::APP),
         Permission::to(&["get", "list"], Resource::REPLICA_SETS),
         Permission::to(&["list"], Resource::DEPLOYMENTS),
         Permission::to(&["list"], Resource::STATEFUL_SETS),
@@ -47,9 +58,14 @@ fn needed(install: &Install, keeps_certificate: bool) -> Vec<Permission<'_>> {
     if install.has_api_service {
         needed.extend([
             Permission::to(&["create"], Resource::ACCESS_REVIEWS),
-            Permission::to(READ, Resource::CONFIG_MAPS).within(CONFIG_MAP_NAMESPACE).named(CONFIG_MAP),
-            Permission::to(if keeps_certificate { KEEP } else { WATCH }, Resource::API_SERVICES)
-                .named(names::API_SERVICE),
+            Permission::to(READ, Resource::CONFIG_MAPS)
+                .within(CONFIG_MAP_NAMESPACE)
+                .named(CONFIG_MAP),
+            Permission::to(
+                if keeps_certificate { KEEP } else { WATCH },
+                Resource::API_SERVICES,
+            )
+            .named(names::API_SERVICE),
         ]);
     } else if !keeps_certificate {
         needed.push(Permission::to(WATCH, Resource::MUTATING_WEBHOOKS).named(names::APP));
@@ -66,12 +82,16 @@ fn needed(install: &Install, keeps_certificate: bool) -> Vec<Permission<'_>> {
     if install.guard_drains {
         needed.extend([
             Permission::to(&["get", "create", "delete"], Resource::PODS).within(namespace),
-            Permission::to(KEEP, Resource::CONFIG_MAPS).within(namespace).named(names::GUARD),
+            Permission::to(KEEP, Resource::CONFIG_MAPS)
+                .within(namespace)
+                .named(names::GUARD),
         ]);
     }
     if keeps_certificate {
         needed.extend([
-            Permission::to(KEEP, Resource::SECRETS).within(namespace).named(names::TLS_SECRET),
+            Permission::to(KEEP, Resource::SECRETS)
+                .within(namespace)
+                .named(names::TLS_SECRET),
             Permission::to(KEEP, Resource::MUTATING_WEBHOOKS).named(names::APP),
         ]);
         for name in install.validating_webhooks() {

@@ -9,7 +9,9 @@ use http::{HeaderValue, Request, StatusCode, Version, header, request::Parts};
 use hyper::body::Incoming;
 use tokio::{net::TcpListener, sync::watch, time::timeout};
 use tokio_rustls::TlsAcceptor;
-use tower::{BoxError, ServiceBuilder, ServiceExt, load_shed::error::Overloaded, util::BoxCloneSyncService};
+use tower::{
+    BoxError, ServiceBuilder, ServiceExt, load_shed::error::Overloaded, util::BoxCloneSyncService,
+};
 use tracing::debug;
 
 use crate::{
@@ -55,13 +57,23 @@ impl Router {
         let api = Arc::new(Api::new(client.clone(), state.clone()));
         let authenticator = front_proxy.clone();
         let authenticate = move |(peer, head): (Arc<Peer>, Parts)| {
-            let user =
-                authenticator.as_ref().ok_or_else(StatusError::no_such_path)?.authenticate(&peer, &head.headers)?;
-            Ok::<_, StatusError>((user, RequestInfo::parse(&head.method, &head.uri, head.headers)?))
+            let user = authenticator
+                .as_ref()
+                .ok_or_else(StatusError::no_such_path)?
+                .authenticate(&peer, &head.headers)?;
+            Ok::<_, StatusError>((
+                user,
+                RequestInfo::parse(&head.method, &head.uri, head.headers)?,
+            ))
         };
         let authorize = move |(user, request): (User, RequestInfo)| {
             let authorizer = authorizer.clone();
-            async move { authorizer.authorize(&user, &request).await.map(|()| request) }
+            async move {
+                authorizer
+                    .authorize(&user, &request)
+                    .await
+                    .map(|()| request)
+            }
         };
         // Strangers are turned away before the limit, so they cannot use it up.
         let layers = ServiceBuilder::new()
@@ -83,7 +95,12 @@ impl Router {
         }
     }
 
-    pub async fn serve(self, socket: TcpListener, tls: Arc<rustls::ServerConfig>, stop: impl Future<Output = ()>) {
+    pub async fn serve(
+        self,
+        socket: TcpListener,
+        tls: Arc<rustls::ServerConfig>,
+        stop: impl Future<Output = ()>,
+    ) {
         let router = Arc::new(self);
         let acceptor = TlsAcceptor::from(tls);
         listener::accept(socket, limits::CONNECTIONS, stop, |stream, slot| {
@@ -93,7 +110,11 @@ impl Router {
                 match handshake.await.unwrap_or_else(|late| Err(late.into())) {
                     Ok(stream) => {
                         let peer = Arc::new(Peer::new(stream.get_ref().1.peer_certificates()));
-                        if router.front_proxy.as_ref().is_some_and(|proxy| proxy.trusts(&peer)) {
+                        if router
+                            .front_proxy
+                            .as_ref()
+                            .is_some_and(|proxy| proxy.trusts(&peer))
+                        {
                             slot.protect();
                         }
                         listener::serve_connection(stream, slot, |request| {
@@ -119,16 +140,26 @@ impl Router {
             "fallback" => Box::pin(self.admission.answer(&self.fallback, request)).await,
             "guard" => Box::pin(self.admission.answer(&self.guard, request)).await,
             "owners" => Box::pin(self.admission.answer(&self.owners, request)).await,
-            "scale" => self.call_api(peer, request, limits::SCALE_TIME).await.map_err(StatusError::for_the_controller),
+            "scale" => self
+                .call_api(peer, request, limits::SCALE_TIME)
+                .await
+                .map_err(StatusError::for_the_controller),
             _ => self.call_api(peer, request, limits::REQUEST_TIME).await,
         };
         let mut reply = outcome.unwrap_or_else(|error| {
-            debug!(route, code = error.code().as_u16(), detail = error.to_string(), "refused a request");
+            debug!(
+                route,
+                code = error.code().as_u16(),
+                detail = error.to_string(),
+                "refused a request"
+            );
             error.into_reply()
         });
         // HTTP/1.1 has no GOAWAY. Moving a busy client off now keeps it from sending into a closing connection.
         if version == Version::HTTP_11 && !*self.is_ready.borrow() {
-            reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            reply
+                .headers_mut()
+                .insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         METRICS.answered(route, reply.status().as_u16(), started.elapsed());
         reply
@@ -140,9 +171,17 @@ impl Router {
         request: Request<Incoming>,
         limit: Duration,
     ) -> Result<Reply, StatusError> {
-        match timeout(limit, self.api.clone().oneshot((peer, request.into_parts().0))).await {
+        match timeout(
+            limit,
+            self.api.clone().oneshot((peer, request.into_parts().0)),
+        )
+        .await
+        {
             Ok(answer) => answer.map_err(status_error),
-            Err(_) => Err(StatusError::new(StatusCode::GATEWAY_TIMEOUT, "the request took too long")),
+            Err(_) => Err(StatusError::new(
+                StatusCode::GATEWAY_TIMEOUT,
+                "the request took too long",
+            )),
         }
     }
 }
@@ -161,7 +200,9 @@ fn route_label(path: &str) -> &'static str {
     match segments.as_slice() {
         ["apis", _, _, "namespaces", _, names::RESOURCE, _, "scale"] => "scale",
         ["apis", _, _, "namespaces", _, names::RESOURCE, _] => "parent",
-        ["apis", _, _, "namespaces", _, names::RESOURCE] | ["apis", _, _, names::RESOURCE] => "list",
+        ["apis", _, _, "namespaces", _, names::RESOURCE] | ["apis", _, _, names::RESOURCE] => {
+            "list"
+        }
         ["apis"] | ["apis", _] | ["apis", _, _] => "discovery",
         ["cordon"] => "cordon",
         ["eviction"] => "eviction",

@@ -22,12 +22,25 @@ fn serve(files: HashMap<&'static str, Vec<u8>>) -> String {
     let url = format!("http://{}", socket.local_addr().unwrap());
     thread::spawn(move || {
         for mut stream in socket.incoming().flatten() {
-            let head: Vec<_> =
-                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+            let head: Vec<_> = BufReader::new(&stream)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|line| !line.is_empty())
+                .collect();
             let file = files.get(head[0].split(' ').nth(1).unwrap());
-            let status = if file.is_some() { "200 OK" } else { "404 Not Found" };
+            let status = if file.is_some() {
+                "200 OK"
+            } else {
+                "404 Not Found"
+            };
             stream
-                .write_all(&[format!("HTTP/1.0 {status}\r\n\r\n").as_bytes(), file.map_or(&[], Vec::as_slice)].concat())
+                .write_all(
+                    &[
+                        format!("HTTP/1.0 {status}\r\n\r\n").as_bytes(),
+                        file.map_or(&[], Vec::as_slice),
+                    ]
+                    .concat(),
+                )
                 .unwrap();
         }
     });
@@ -38,10 +51,17 @@ fn serve(files: HashMap<&'static str, Vec<u8>>) -> String {
 fn downloads_are_verified_and_cached() {
     let (sandbox, program) = (Sandbox::default(), b"#!/bin/sh\necho works\n".to_vec());
     sandbox.write("release/packed", &program);
-    run(Command::new("tar").args(["-czf", "packed.tar.gz", "release"]).current_dir(&sandbox.folder)).success();
+    run(Command::new("tar")
+        .args(["-czf", "packed.tar.gz", "release"])
+        .current_dir(&sandbox.folder))
+    .success();
     let archive = fs::read(sandbox.folder.join("packed.tar.gz")).unwrap();
-    let sums =
-        format!("{}  other.zip\n{}  packed.tar.gz\n{}  tampered\n", sha256(b""), sha256(&archive), sha256(&program));
+    let sums = format!(
+        "{}  other.zip\n{}  packed.tar.gz\n{}  tampered\n",
+        sha256(b""),
+        sha256(&archive),
+        sha256(&program)
+    );
     let url = serve(HashMap::from([
         ("/plain.sha256", sha256(&program).into()),
         ("/plain", program),
@@ -60,25 +80,49 @@ fn downloads_are_verified_and_cached() {
             },
         )
     };
-    let finder = Finder { folders: vec![sandbox.folder.join("bin")], cache: sandbox.folder.join("cache") };
-    for tool in
-        [tool("plain", "plain", "plain.sha256", None), tool("packed", "packed.tar.gz", "SUMS", Some("release/packed"))]
-    {
-        assert_eq!(run(Command::new("sh").arg(finder.find(&tool).unwrap())).success(), "works\n");
+    let finder = Finder {
+        folders: vec![sandbox.folder.join("bin")],
+        cache: sandbox.folder.join("cache"),
+    };
+    for tool in [
+        tool("plain", "plain", "plain.sha256", None),
+        tool("packed", "packed.tar.gz", "SUMS", Some("release/packed")),
+    ] {
+        assert_eq!(
+            run(Command::new("sh").arg(finder.find(&tool).unwrap())).success(),
+            "works\n"
+        );
     }
-    assert!(finder.find(&tool("plain", "gone", "gone", None)).is_ok(), "the cache answers");
+    assert!(
+        finder.find(&tool("plain", "gone", "gone", None)).is_ok(),
+        "the cache answers"
+    );
     for _ in 0..2 {
         assert_has(
-            &format!("{:#}", finder.find(&tool("tampered", "tampered", "SUMS", None)).unwrap_err()),
+            &format!(
+                "{:#}",
+                finder
+                    .find(&tool("tampered", "tampered", "SUMS", None))
+                    .unwrap_err()
+            ),
             "and not the published",
         );
     }
     assert_has(
-        &format!("{:#}", finder.find(&tool("unlisted", "plain", "SUMS", None)).unwrap_err()),
+        &format!(
+            "{:#}",
+            finder
+                .find(&tool("unlisted", "plain", "SUMS", None))
+                .unwrap_err()
+        ),
         "has no checksum for plain",
     );
     let own = sandbox.write("bin/plain", "");
-    assert_eq!(finder.find(&tool("plain", "gone", "gone", None)).unwrap(), own, "a named folder comes first");
+    assert_eq!(
+        finder.find(&tool("plain", "gone", "gone", None)).unwrap(),
+        own,
+        "a named folder comes first"
+    );
 }
 
 #[test]
@@ -87,17 +131,26 @@ fn a_killed_demo_leaves_nothing_behind() {
         let sandbox = Sandbox::default();
         let scratch = sandbox.folder.join("scratch");
         fs::create_dir(&scratch).unwrap();
-        let mut demo = Command::new(std::path::Path::new(env!("CARGO_BIN_EXE_daemonset-scale")).with_file_name("demo"));
-        let mut demo =
-            Process::spawn(demo.env("TMPDIR", &scratch).env_remove("TESTBED_KEEP"), &sandbox.folder.join("log"));
+        let mut demo = Command::new(
+            std::path::Path::new(env!("CARGO_BIN_EXE_daemonset-scale")).with_file_name("demo"),
+        );
+        let mut demo = Process::spawn(
+            demo.env("TMPDIR", &scratch).env_remove("TESTBED_KEEP"),
+            &sandbox.folder.join("log"),
+        );
         let children = || {
             let processes = fs::read_dir("/proc").unwrap().flatten();
             processes
-                .filter(|process| fs::read_link(process.path().join("cwd")).is_ok_and(|cwd| cwd.starts_with(&scratch)))
+                .filter(|process| {
+                    fs::read_link(process.path().join("cwd"))
+                        .is_ok_and(|cwd| cwd.starts_with(&scratch))
+                })
                 .count()
         };
         eventually("processes of the control plane", true, || children() >= 2);
         demo.signal(signal);
-        eventually("processes and files left", (0, 0), || (children(), fs::read_dir(&scratch).unwrap().count()));
+        eventually("processes and files left", (0, 0), || {
+            (children(), fs::read_dir(&scratch).unwrap().count())
+        });
     }
 }

@@ -12,7 +12,9 @@ mod server;
 mod soak;
 
 use serde_json::Value;
-use testbed::{Json, Lease, Options, Scene, client::Recording, objects::is_failed, process::Outcome};
+use testbed::{
+    Json, Lease, Options, Scene, client::Recording, objects::is_failed, process::Outcome,
+};
 
 fn options() -> Options {
     Options::new(env!("CARGO_BIN_EXE_daemonset-scale"))
@@ -52,8 +54,9 @@ fn bare(nodes: usize) -> Scene {
 
 /// Installs the chart, or upgrades it, with helm's own arguments.
 fn helm_install(scene: &Scene, namespace: &str, arguments: &str) {
-    let install =
-        format!("upgrade --install daemonset-scale manifests/chart --create-namespace -n {namespace} {arguments}");
+    let install = format!(
+        "upgrade --install daemonset-scale manifests/chart --create-namespace -n {namespace} {arguments}"
+    );
     scene.helm(&install).success();
     scene.await_install();
     scene.refresh_discovery();
@@ -61,26 +64,51 @@ fn helm_install(scene: &Scene, namespace: &str, arguments: &str) {
 
 /// Each pod's uid and owner references.
 fn owners(scene: &Scene, app: &str) -> Vec<(String, Value)> {
-    scene.pods(app).iter().map(|pod| (pod.uid().into(), pod["metadata"]["ownerReferences"].clone())).collect()
+    scene
+        .pods(app)
+        .iter()
+        .map(|pod| (pod.uid().into(), pod["metadata"]["ownerReferences"].clone()))
+        .collect()
 }
 
 fn may(scene: &Scene, permission: &str) -> bool {
-    let answer = scene.kubectl(&format!("auth can-i {permission} --as={}", testbed::OUR_ACCOUNT)).stdout;
-    assert!(answer.starts_with("yes") || answer.starts_with("no"), "{permission}: {answer:?}");
+    let answer = scene
+        .kubectl(&format!(
+            "auth can-i {permission} --as={}",
+            testbed::OUR_ACCOUNT
+        ))
+        .stdout;
+    assert!(
+        answer.starts_with("yes") || answer.starts_with("no"),
+        "{permission}: {answer:?}"
+    );
     answer.starts_with("yes")
 }
 
 /// The names of our registered webhooks, without their domain.
 fn webhooks(scene: &Scene) -> Vec<String> {
-    let configurations = [testbed::WEBHOOK, testbed::VALIDATING_WEBHOOK, testbed::GUARD_WEBHOOK]
-        .map(|path| scene.admin.fetch(path).body);
-    let all = configurations.iter().flat_map(|configuration| configuration["webhooks"].items());
-    all.map(|webhook| webhook["name"].text().trim_end_matches(".daemonset-scale.io").into()).collect()
+    let configurations = [
+        testbed::WEBHOOK,
+        testbed::VALIDATING_WEBHOOK,
+        testbed::GUARD_WEBHOOK,
+    ]
+    .map(|path| scene.admin.fetch(path).body);
+    let all = configurations
+        .iter()
+        .flat_map(|configuration| configuration["webhooks"].items());
+    all.map(|webhook| {
+        webhook["name"]
+            .text()
+            .trim_end_matches(".daemonset-scale.io")
+            .into()
+    })
+    .collect()
 }
 
 /// Makes the disruption controller compute a PDB again.
 fn wake(scene: &Scene, budget: &str) {
-    let patch = serde_json::json!({"metadata": {"annotations": {"wake": fastrand::u64(..).to_string()}}});
+    let patch =
+        serde_json::json!({"metadata": {"annotations": {"wake": fastrand::u64(..).to_string()}}});
     scene.merge(&format!("poddisruptionbudgets/{budget}"), patch);
 }
 
@@ -98,7 +126,10 @@ fn assert_never_failed(states: &Recording) {
     let states = states.states();
     assert!(!states.is_empty(), "the PDB was never written");
     let failed = states.iter().find(|state| is_failed(state));
-    assert_eq!(failed.map(|state| format!("{}: {}", state.name(), state["status"])), None);
+    assert_eq!(
+        failed.map(|state| format!("{}: {}", state.name(), state["status"])),
+        None
+    );
 }
 
 fn check(scene: &Scene, flags: &str) -> Outcome {
@@ -107,7 +138,10 @@ fn check(scene: &Scene, flags: &str) -> Outcome {
 
 /// The codes of the findings whose subject ends so.
 fn codes<'a>(report: &'a Value, subject: &str) -> Vec<&'a str> {
-    let about = report["findings"].items().iter().filter(|finding| finding["subject"].text().ends_with(subject));
+    let about = report["findings"]
+        .items()
+        .iter()
+        .filter(|finding| finding["subject"].text().ends_with(subject));
     about
         .inspect(|finding| assert!(!finding["remedy"].text().is_empty()))
         .map(|finding| finding["code"].text())
@@ -121,7 +155,10 @@ fn has_mark(scene: &Scene, budget: &str) -> bool {
 
 /// The codes that the garbage collector got for this scene's "agent". A shared cluster's log has earlier scenes too.
 fn collector_lookups(scene: &Scene) -> Vec<i64> {
-    let by_collector = scene.audit().into_iter().filter(|call| call.user.ends_with("garbage-collector"));
+    let by_collector = scene
+        .audit()
+        .into_iter()
+        .filter(|call| call.user.ends_with("garbage-collector"));
     by_collector
         .filter(|call| call.namespace == scene.namespace && call.name == "agent")
         .map(|call| call.code)
@@ -130,7 +167,10 @@ fn collector_lookups(scene: &Scene) -> Vec<i64> {
 
 /// The lines of a table, with single spaces between the cells.
 fn rows(table: &str) -> Vec<String> {
-    table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
+    table
+        .lines()
+        .map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "))
+        .collect()
 }
 
 #[track_caller]
@@ -141,7 +181,10 @@ fn assert_has(text: &str, part: &str) {
 /// The fenced code block that follows a marker comment in one of our documents.
 fn snippet(document: &str, marker: &str) -> String {
     let text = std::fs::read_to_string(testbed::root().join(document)).unwrap();
-    let block = text.split(&format!("<!-- tested: {marker} -->")).nth(1).and_then(|rest| rest.split("```").nth(1));
+    let block = text
+        .split(&format!("<!-- tested: {marker} -->"))
+        .nth(1)
+        .and_then(|rest| rest.split("```").nth(1));
     block
         .and_then(|block| block.split_once('\n'))
         .unwrap_or_else(|| panic!("{document} has no snippet {marker}"))

@@ -71,16 +71,18 @@ enum FailOn {
 
 fn pdb_name(text: &str) -> Result<String, &'static str> {
     match text.split_once('/') {
-        Some(("pdb" | "poddisruptionbudget" | "poddisruptionbudgets" | "poddisruptionbudget.policy", name)) => {
-            object_name(name)
-        }
+        Some((
+            "pdb" | "poddisruptionbudget" | "poddisruptionbudgets" | "poddisruptionbudget.policy",
+            name,
+        )) => object_name(name),
         _ => object_name(text),
     }
 }
 
 fn finding_code(text: &str) -> Result<String, String> {
-    let nearest =
-        findings::CODES.iter().min_by_key(|code| strsim::levenshtein(&code.to_lowercase(), &text.to_lowercase()));
+    let nearest = findings::CODES
+        .iter()
+        .min_by_key(|code| strsim::levenshtein(&code.to_lowercase(), &text.to_lowercase()));
     match nearest.copied().unwrap_or_default() {
         code if code == text => Ok(text.into()),
         code => Err(format!("no finding has that code; the nearest is {code}")),
@@ -88,7 +90,11 @@ fn finding_code(text: &str) -> Result<String, String> {
 }
 
 pub async fn run(options: Options, global: &Global) -> Result<ExitCode> {
-    if options.filename.is_empty() { check_cluster(&options, global).await } else { check_files(&options, global) }
+    if options.filename.is_empty() {
+        check_cluster(&options, global).await
+    } else {
+        check_files(&options, global)
+    }
 }
 
 async fn check_cluster(options: &Options, global: &Global) -> Result<ExitCode> {
@@ -96,12 +102,19 @@ async fn check_cluster(options: &Options, global: &Global) -> Result<ExitCode> {
     let namespace = if options.all_namespaces {
         None
     } else {
-        Some(global.namespace.as_deref().unwrap_or(client.default_namespace()))
+        Some(
+            global
+                .namespace
+                .as_deref()
+                .unwrap_or(client.default_namespace()),
+        )
     };
     cluster::ensure_namespace_exists(&client, namespace).await?;
     let labelled = match &options.selector {
         Some(selector) => {
-            let matching = client.list::<Partial<Pdb>>(&Query::within(namespace).labels(selector), |_| true).await;
+            let matching = client
+                .list::<Partial<Pdb>>(&Query::within(namespace).labels(selector), |_| true)
+                .await;
             Some(
                 matching
                     .context("cannot list the PDBs")?
@@ -112,8 +125,12 @@ async fn check_cluster(options: &Options, global: &Global) -> Result<ExitCode> {
         }
         None => None,
     };
-    let is_chosen =
-        |pdb: &Pdb| options.names(pdb) && labelled.as_ref().is_none_or(|uids| uids.contains(&pdb.metadata.uid));
+    let is_chosen = |pdb: &Pdb| {
+        options.names(pdb)
+            && labelled
+                .as_ref()
+                .is_none_or(|uids| uids.contains(&pdb.metadata.uid))
+    };
     let mut inventory = cluster::read(&client, &[namespace], options.supposed.clone()).await;
     options.ensure_names_exist(&inventory)?;
     options.note_unexamined(&mut inventory);
@@ -124,16 +141,32 @@ async fn check_cluster(options: &Options, global: &Global) -> Result<ExitCode> {
     let analyses: Vec<_> = PdbAnalysis::all(&inventory, is_chosen).collect();
     let mut findings = findings::of_install(&inventory, left_linked.as_deref().unwrap_or_default());
     let guard = GuardReport::of(&inventory, &analyses);
-    findings.extend(guard.iter().flat_map(|report| findings::of_guard(report, &inventory)));
+    findings.extend(
+        guard
+            .iter()
+            .flat_map(|report| findings::of_guard(report, &inventory)),
+    );
     let findings = options.findings(findings, &inventory, &analyses, is_chosen);
-    let report = Report::new(&inventory, namespace, &analyses, guard, findings, left_linked.map(|pods| pods.len()));
+    let report = Report::new(
+        &inventory,
+        namespace,
+        &analyses,
+        guard,
+        findings,
+        left_linked.map(|pods| pods.len()),
+    );
     output::show(&report, global.output, text::write)?;
     Ok(options.exit_code(report.verdict, &report.findings))
 }
 
 fn check_files(options: &Options, global: &Global) -> Result<ExitCode> {
     let namespace = global.namespace.as_deref().unwrap_or("default");
-    let mut inventory = files::read(&options.filename, options.recursive, namespace, options.supposed.clone())?;
+    let mut inventory = files::read(
+        &options.filename,
+        options.recursive,
+        namespace,
+        options.supposed.clone(),
+    )?;
     options.ensure_names_exist(&inventory)?;
     options.note_unexamined(&mut inventory);
     let analyses: Vec<_> = PdbAnalysis::all(&inventory, |pdb| options.names(pdb)).collect();
@@ -153,21 +186,32 @@ impl Options {
 
     fn ensure_names_exist(&self, inventory: &Inventory) -> Result<()> {
         for name in &self.names {
-            let may_exist =
-                inventory.pdbs.as_ref().is_none_or(|pdbs| pdbs.iter().any(|pdb| pdb.metadata.name == *name));
-            ensure!(may_exist, "there is no PDB {name} here; see kubectl get pdb -A");
+            let may_exist = inventory
+                .pdbs
+                .as_ref()
+                .is_none_or(|pdbs| pdbs.iter().any(|pdb| pdb.metadata.name == *name));
+            ensure!(
+                may_exist,
+                "there is no PDB {name} here; see kubectl get pdb -A"
+            );
         }
         Ok(())
     }
 
     /// A PDB that the caller names must not pass as healthy if it is none of our business.
     fn note_unexamined(&self, inventory: &mut Inventory) {
-        let named = inventory.pdbs.iter().flatten().filter(|pdb| self.names.contains(&pdb.metadata.name));
+        let named = inventory
+            .pdbs
+            .iter()
+            .flatten()
+            .filter(|pdb| self.names.contains(&pdb.metadata.name));
         let foreign = named.filter(|pdb| PdbAnalysis::of(pdb, inventory).is_none());
-        let notes =
-            Vec::from_iter(foreign.map(|pdb| {
-                format!("PDB {}: it selects no DaemonSet's pods, so it was not examined", pdb.metadata.name)
-            }));
+        let notes = Vec::from_iter(foreign.map(|pdb| {
+            format!(
+                "PDB {}: it selects no DaemonSet's pods, so it was not examined",
+                pdb.metadata.name
+            )
+        }));
         inventory.unseen.is_incomplete |= !notes.is_empty();
         inventory.unseen.notes.extend(notes);
     }
@@ -187,7 +231,11 @@ impl Options {
                 .flat_map(findings::of_pdb),
         );
         let chosen = inventory.pdbs.iter().flatten().filter(|pdb| is_chosen(pdb));
-        found.extend(chosen.filter_map(|pdb| findings::selects_nothing(pdb, inventory, !self.names.is_empty())));
+        found.extend(
+            chosen.filter_map(|pdb| {
+                findings::selects_nothing(pdb, inventory, !self.names.is_empty())
+            }),
+        );
         found.retain(|finding| !self.ignore.iter().any(|code| code == finding.code));
         found
     }
@@ -204,16 +252,26 @@ impl Options {
 }
 
 /// Pods that are linked and should not be. With no APIService nothing will mend them, so all namespaces count.
-async fn left_linked(client: &Client, inventory: &Inventory, namespace: Option<&str>) -> Option<Vec<String>> {
+async fn left_linked(
+    client: &Client,
+    inventory: &Inventory,
+    namespace: Option<&str>,
+) -> Option<Vec<String>> {
     let name = |pod: &Meta| format!("{}/{}", pod.namespace, pod.name);
-    let linked = inventory.pods.as_ref().map(|_| inventory.all_pods().filter(|pod| is_linked(pod)));
+    let linked = inventory
+        .pods
+        .as_ref()
+        .map(|_| inventory.all_pods().filter(|pod| is_linked(pod)));
     if inventory.observed().api_service != Health::Absent {
         if inventory.pdbs.is_none() || inventory.daemonsets.is_none() {
             return None;
         }
         let install = inventory.source.installed()?;
         return Some(
-            linked?.filter(|pod| !inventory.should_be_linked(&install, pod)).map(|pod| name(&pod.metadata)).collect(),
+            linked?
+                .filter(|pod| !inventory.should_be_linked(&install, pod))
+                .map(|pod| name(&pod.metadata))
+                .collect(),
         );
     }
     let has_link = |pod: &Partial<Pod>| owner_references::is_linked(&pod.metadata.owner_references);

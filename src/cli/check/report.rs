@@ -94,7 +94,10 @@ pub struct BudgetReport {
 
 impl Verdict {
     fn of(findings: &[Finding], is_incomplete: bool) -> Self {
-        if findings.iter().any(|finding| finding.severity == Severity::Error) {
+        if findings
+            .iter()
+            .any(|finding| finding.severity == Severity::Error)
+        {
             Self::Broken
         } else if is_incomplete {
             Self::Incomplete
@@ -132,7 +135,10 @@ impl Report {
             namespace: namespace.map(Into::into),
             install,
             guard,
-            budgets: inventory.pdbs.as_ref().map(|_| analyses.iter().map(BudgetReport::of).collect()),
+            budgets: inventory
+                .pdbs
+                .as_ref()
+                .map(|_| analyses.iter().map(BudgetReport::of).collect()),
             findings,
             unseen: inventory.unseen.notes.clone(),
         }
@@ -165,10 +171,16 @@ impl BudgetSpec {
 
 impl BudgetReport {
     fn of(analysis: &PdbAnalysis) -> Self {
-        let PdbAnalysis { inventory, pods, .. } = analysis;
+        let PdbAnalysis {
+            inventory, pods, ..
+        } = analysis;
         let install = &inventory.install;
         let sees_pods = inventory.pods.is_some();
-        let to_link = || pods.iter().filter(|pod| inventory.should_be_linked(install, pod)).count();
+        let to_link = || {
+            pods.iter()
+                .filter(|pod| inventory.should_be_linked(install, pod))
+                .count()
+        };
         Self {
             spec: BudgetSpec::of(analysis),
             state: analysis.state(),

@@ -15,7 +15,9 @@ use crate::{
 };
 
 const SPEC_COLUMNS: [&str; 4] = ["NAMESPACE", "NAME", "DAEMONSETS", "LIMIT"];
-const LIVE_COLUMNS: [&str; 6] = ["STATE", "EXPECTED", "HEALTHY", "DESIRED", "ALLOWED", "LINKED"];
+const LIVE_COLUMNS: [&str; 6] = [
+    "STATE", "EXPECTED", "HEALTHY", "DESIRED", "ALLOWED", "LINKED",
+];
 const WIDE_COLUMNS: [&str; 2] = ["LIMIT-ALLOWS", "COMPUTED-BY"];
 const ARROW: &str = "->";
 
@@ -23,9 +25,9 @@ pub fn write(report: &Report, page: &mut Page) {
     match (report.budgets.as_deref(), &report.namespace) {
         (None, _) => {}
         (Some([]), None) => page.line("No budget selects DaemonSet pods."),
-        (Some([]), Some(namespace)) => {
-            page.line(&format!("No budget selects DaemonSet pods in namespace {namespace}."))
-        }
+        (Some([]), Some(namespace)) => page.line(&format!(
+            "No budget selects DaemonSet pods in namespace {namespace}."
+        )),
         (Some(budgets), namespace) => table(budgets, namespace.is_none(), page),
     }
     page.heading("Install");
@@ -39,18 +41,33 @@ pub fn write(report: &Report, page: &mut Page) {
     }
     findings::write(&report.findings, page);
     page.unseen(&report.unseen);
-    verdict(report.verdict, &report.findings, report.budgets.iter().flatten().count(), page);
+    verdict(
+        report.verdict,
+        &report.findings,
+        report.budgets.iter().flatten().count(),
+        page,
+    );
 }
 
 pub fn write_for_files(report: &FilesReport, page: &mut Page) {
-    let heading = SPEC_COLUMNS.into_iter().chain(["NEEDS-DAEMONSET-SCALE"]).map(String::from).collect();
+    let heading = SPEC_COLUMNS
+        .into_iter()
+        .chain(["NEEDS-DAEMONSET-SCALE"])
+        .map(String::from)
+        .collect();
     let row = |budget: &BudgetSpec| {
-        spec_cells(budget).into_iter().chain([if budget.needs_scale { "yes" } else { "no" }.into()]).collect()
+        spec_cells(budget)
+            .into_iter()
+            .chain([if budget.needs_scale { "yes" } else { "no" }.into()])
+            .collect()
     };
     if report.budgets.is_empty() {
         page.line("No budget selects DaemonSet pods.");
     } else {
-        page.table("", &Vec::from_iter([heading].into_iter().chain(report.budgets.iter().map(row))));
+        page.table(
+            "",
+            &Vec::from_iter([heading].into_iter().chain(report.budgets.iter().map(row))),
+        );
     }
     findings::write(&report.findings, page);
     page.unseen(&report.unseen);
@@ -64,15 +81,31 @@ fn verdict(verdict: Verdict, findings: &[Finding], examined: usize, page: &mut P
             page.line("No PDB was examined, and nothing else is wrong.")
         }
         Verdict::Healthy if findings.is_empty() => page.labelled(Colour::Green, "Healthy", "."),
-        Verdict::Healthy => page.labelled(Colour::Yellow, &counted(findings.len(), "warning"), ", and no error."),
+        Verdict::Healthy => page.labelled(
+            Colour::Yellow,
+            &counted(findings.len(), "warning"),
+            ", and no error.",
+        ),
         Verdict::Broken => page.labelled(Colour::Red, "Broken", "."),
-        Verdict::Incomplete => page.labelled(Colour::Yellow, "Incomplete", ": nothing that could be seen is broken."),
+        Verdict::Incomplete => page.labelled(
+            Colour::Yellow,
+            "Incomplete",
+            ": nothing that could be seen is broken.",
+        ),
     }
 }
 
 fn table(budgets: &[BudgetReport], has_namespaces: bool, page: &mut Page) {
-    let heading = SPEC_COLUMNS.into_iter().chain(LIVE_COLUMNS).chain(WIDE_COLUMNS).map(String::from).collect();
-    let mut rows: Vec<Vec<String>> = [heading].into_iter().chain(budgets.iter().map(row)).collect();
+    let heading = SPEC_COLUMNS
+        .into_iter()
+        .chain(LIVE_COLUMNS)
+        .chain(WIDE_COLUMNS)
+        .map(String::from)
+        .collect();
+    let mut rows: Vec<Vec<String>> = [heading]
+        .into_iter()
+        .chain(budgets.iter().map(row))
+        .collect();
     for row in &mut rows {
         if !page.is_wide {
             row.truncate(SPEC_COLUMNS.len() + LIVE_COLUMNS.len());
@@ -91,11 +124,17 @@ fn table(budgets: &[BudgetReport], has_namespaces: bool, page: &mut Page) {
 }
 
 fn spec_cells(spec: &BudgetSpec) -> [String; 4] {
-    [spec.namespace.clone(), spec.name.clone(), spec.daemon_sets.join(","), limit_text(spec.limit.as_ref())]
+    [
+        spec.namespace.clone(),
+        spec.name.clone(),
+        spec.daemon_sets.join(","),
+        limit_text(spec.limit.as_ref()),
+    ]
 }
 
 fn row(budget: &BudgetReport) -> Vec<String> {
-    let number = |field: fn(Numbers) -> i64| change(field(budget.now), budget.with_scale.map(field));
+    let number =
+        |field: fn(Numbers) -> i64| change(field(budget.now), budget.with_scale.map(field));
     let unknown = || "<unknown>".to_owned();
     let cells = [
         format!("{:?}", budget.state),
@@ -103,15 +142,26 @@ fn row(budget: &BudgetReport) -> Vec<String> {
         number(|numbers| numbers.current_healthy),
         number(|numbers| numbers.desired_healthy),
         number(|numbers| numbers.disruptions_allowed),
-        budget.pods_linked.map_or_else(unknown, |linked| change(linked, budget.pods_to_link)),
-        budget.accounting.as_ref().map_or_else(unknown, |accounting| accounting.limit_allows.to_string()),
-        if budget.uses_fallback { "fallback" } else { "controller" }.into(),
+        budget
+            .pods_linked
+            .map_or_else(unknown, |linked| change(linked, budget.pods_to_link)),
+        budget
+            .accounting
+            .as_ref()
+            .map_or_else(unknown, |accounting| accounting.limit_allows.to_string()),
+        if budget.uses_fallback {
+            "fallback"
+        } else {
+            "controller"
+        }
+        .into(),
     ];
     spec_cells(&budget.spec).into_iter().chain(cells).collect()
 }
 
 fn change<T: PartialEq + std::fmt::Display>(now: T, then: Option<T>) -> String {
-    then.filter(|then| *then != now).map_or_else(|| now.to_string(), |then| format!("{now}{ARROW}{then}"))
+    then.filter(|then| *then != now)
+        .map_or_else(|| now.to_string(), |then| format!("{now}{ARROW}{then}"))
 }
 
 fn install(install: &InstallReport) -> Vec<Vec<String>> {
@@ -121,22 +171,55 @@ fn install(install: &InstallReport) -> Vec<Vec<String>> {
         Health::Absent => "not installed",
         Health::Unknown => "<unknown>",
     };
-    let api_service = if install.webhook_only { "none (webhook-only install)" } else { health(install.api_service) };
+    let api_service = if install.webhook_only {
+        "none (webhook-only install)"
+    } else {
+        health(install.api_service)
+    };
     let rows = [
         ("APIService", Some(api_service.to_owned())),
         ("Webhook", Some(health(install.webhook).to_owned())),
-        ("Eviction check", Some(health(install.eviction_check).to_owned())),
-        ("Certificate expires", install.certificate_expiry.as_ref().map(|time| time.0.to_string())),
-        ("Pods left linked", install.pods_left_linked.map(|count| count.to_string())),
-        ("Computed for", Some(if install.flags_known { flags(install) } else { "the default flags".into() })),
+        (
+            "Eviction check",
+            Some(health(install.eviction_check).to_owned()),
+        ),
+        (
+            "Certificate expires",
+            install
+                .certificate_expiry
+                .as_ref()
+                .map(|time| time.0.to_string()),
+        ),
+        (
+            "Pods left linked",
+            install.pods_left_linked.map(|count| count.to_string()),
+        ),
+        (
+            "Computed for",
+            Some(if install.flags_known {
+                flags(install)
+            } else {
+                "the default flags".into()
+            }),
+        ),
     ];
-    rows.into_iter().filter_map(|(label, value)| Some(vec![format!("{label}:"), value?])).collect()
+    rows.into_iter()
+        .filter_map(|(label, value)| Some(vec![format!("{label}:"), value?]))
+        .collect()
 }
 
 fn flags(install: &InstallReport) -> String {
-    let mut flags = vec![format!("--link={}", install.link), format!("--guard-drains={}", install.guard_drains)];
-    for (flag, names) in [("include", &install.include_namespaces), ("exclude", &install.exclude_namespaces)] {
-        flags.extend((!names.is_empty()).then(|| format!("--{flag}-namespaces={}", names.join(","))));
+    let mut flags = vec![
+        format!("--link={}", install.link),
+        format!("--guard-drains={}", install.guard_drains),
+    ];
+    for (flag, names) in [
+        ("include", &install.include_namespaces),
+        ("exclude", &install.exclude_namespaces),
+    ] {
+        flags.extend(
+            (!names.is_empty()).then(|| format!("--{flag}-namespaces={}", names.join(","))),
+        );
     }
     flags.join(" ")
 }

@@ -112,15 +112,24 @@ pub struct Eviction {
 
 pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Report> {
     let (client, _) = global.connection.open().await?;
-    let namespace = global.namespace.as_deref().unwrap_or(client.default_namespace());
+    let namespace = global
+        .namespace
+        .as_deref()
+        .unwrap_or(client.default_namespace());
     cluster::ensure_namespace_exists(&client, Some(namespace)).await?;
     let daemonset = client.get::<DaemonSet>(Some(namespace), name).await;
-    let daemonset = daemonset.with_context(|| format!("cannot read DaemonSet {namespace}/{name}"))?;
-    let absent = || format!("there is no DaemonSet {name} in namespace {namespace}; see kubectl get daemonsets -A");
+    let daemonset =
+        daemonset.with_context(|| format!("cannot read DaemonSet {namespace}/{name}"))?;
+    let absent = || {
+        format!(
+            "there is no DaemonSet {name} in namespace {namespace}; see kubectl get daemonsets -A"
+        )
+    };
     let daemonset = daemonset.with_context(absent)?;
 
     let mut inventory = cluster::read(&client, &[Some(namespace)], supposed).await;
-    let is_its = |analysis: &PdbAnalysis| analysis.daemonset_names().iter().any(|owner| owner == name);
+    let is_its =
+        |analysis: &PdbAnalysis| analysis.daemonset_names().iter().any(|owner| owner == name);
     let pdbs: Vec<_> = PdbAnalysis::all(&inventory, |_| true)
         .filter(is_its)
         .map(|analysis| analysis.pdb.metadata.uid.clone())
@@ -132,7 +141,10 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
         cluster::read_served_scale(&client, &mut inventory, &(&daemonset.metadata).into()).await;
     }
     let analyses: Vec<_> = PdbAnalysis::all(&inventory, is_chosen).collect();
-    let pods = inventory.pods.as_ref().map(|_| Vec::from_iter(inventory.pods_of(&daemonset)));
+    let pods = inventory
+        .pods
+        .as_ref()
+        .map(|_| Vec::from_iter(inventory.pods_of(&daemonset)));
     let mut findings = findings::of_install(&inventory, &[]);
     findings.extend(analyses.iter().flat_map(findings::of_pdb));
     Ok(Report {
@@ -141,10 +153,22 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
         replicas: scale::replicas(&daemonset),
         min_replicas: scale::floor(&daemonset),
         status: daemonset.status.clone(),
-        nodes: inventory.nodes.as_ref().map(|nodes| Nodes::of(nodes, &daemonset)),
-        pods: pods.as_ref().map(|pods| Pods::of(pods, &daemonset, &inventory)),
-        budgets: inventory.pdbs.as_ref().map(|_| analyses.iter().map(BudgetReport::of).collect()),
-        evictions: inventory.pdbs.as_ref().and(pods.as_ref()).map(|pods| evictions(pods, &inventory)),
+        nodes: inventory
+            .nodes
+            .as_ref()
+            .map(|nodes| Nodes::of(nodes, &daemonset)),
+        pods: pods
+            .as_ref()
+            .map(|pods| Pods::of(pods, &daemonset, &inventory)),
+        budgets: inventory
+            .pdbs
+            .as_ref()
+            .map(|_| analyses.iter().map(BudgetReport::of).collect()),
+        evictions: inventory
+            .pdbs
+            .as_ref()
+            .and(pods.as_ref())
+            .map(|pods| evictions(pods, &inventory)),
         findings,
         unseen: inventory.unseen.notes.clone(),
     })
@@ -154,30 +178,56 @@ impl Nodes {
     fn of(nodes: &objects::Nodes, daemonset: &DaemonSet) -> Self {
         let mut groups = BTreeMap::<Vec<Cause>, Vec<String>>::new();
         for (name, node) in nodes {
-            groups.entry(placement::causes_against(daemonset.pod_spec(), node)).or_default().push(name.clone());
+            groups
+                .entry(placement::causes_against(daemonset.pod_spec(), node))
+                .or_default()
+                .push(name.clone());
         }
         let wanted = groups.remove(&Vec::new()).unwrap_or_default().len();
-        let mut excluded: Vec<_> = groups.into_iter().map(|(causes, nodes)| Excluded::of(causes, nodes)).collect();
+        let mut excluded: Vec<_> = groups
+            .into_iter()
+            .map(|(causes, nodes)| Excluded::of(causes, nodes))
+            .collect();
         excluded.sort_by_key(|group| std::cmp::Reverse(group.nodes.len()));
-        Self { total: nodes.len(), wanted, excluded }
+        Self {
+            total: nodes.len(),
+            wanted,
+            excluded,
+        }
     }
 }
 
 impl Excluded {
     fn of(causes: Vec<Cause>, nodes: Vec<String>) -> Self {
-        let tolerations_would_help =
-            causes.iter().all(|cause| matches!(cause, Cause::Taint(taint) if is_worth_tolerating(taint)));
+        let tolerations_would_help = causes
+            .iter()
+            .all(|cause| matches!(cause, Cause::Taint(taint) if is_worth_tolerating(taint)));
         let report = |cause| match cause {
-            Cause::NodeName(detail) => CauseReport { kind: "nodeName", detail, toleration: None },
-            Cause::NodeSelector(detail) => CauseReport { kind: "nodeSelector", detail, toleration: None },
-            Cause::Affinity(detail) => CauseReport { kind: "affinity", detail, toleration: None },
+            Cause::NodeName(detail) => CauseReport {
+                kind: "nodeName",
+                detail,
+                toleration: None,
+            },
+            Cause::NodeSelector(detail) => CauseReport {
+                kind: "nodeSelector",
+                detail,
+                toleration: None,
+            },
+            Cause::Affinity(detail) => CauseReport {
+                kind: "affinity",
+                detail,
+                toleration: None,
+            },
             Cause::Taint(taint) => CauseReport {
                 kind: "taint",
                 detail: taint.to_string(),
                 toleration: tolerations_would_help.then(|| toleration_of(taint)),
             },
         };
-        Self { causes: causes.into_iter().map(report).collect(), nodes }
+        Self {
+            causes: causes.into_iter().map(report).collect(),
+            nodes,
+        }
     }
 }
 
@@ -211,14 +261,20 @@ impl Pods {
     fn of(pods: &[&Pod], daemonset: &DaemonSet, inventory: &Inventory) -> Self {
         let min_ready_seconds = daemonset.spec.min_ready_seconds.into();
         let is_young = |since: Timestamp| {
-            min_ready_seconds > 0 && inventory.now.duration_since(since).as_secs() < min_ready_seconds
+            min_ready_seconds > 0
+                && inventory.now.duration_since(since).as_secs() < min_ready_seconds
         };
         let is_leaving = |pod: &Pod| {
-            let is_unhealthy = |pdb: &&Pdb| accounting::why_unhealthy(pod, pdb, inventory).is_some();
-            pod.is_ready() && (pod.is_terminating() || inventory.pdbs_of(pod).iter().any(is_unhealthy))
+            let is_unhealthy =
+                |pdb: &&Pdb| accounting::why_unhealthy(pod, pdb, inventory).is_some();
+            pod.is_ready()
+                && (pod.is_terminating() || inventory.pdbs_of(pod).iter().any(is_unhealthy))
         };
         let names = |chosen: &dyn Fn(&Pod) -> bool| {
-            pods.iter().filter(|pod| chosen(pod)).map(|pod| pod.name().into()).collect()
+            pods.iter()
+                .filter(|pod| chosen(pod))
+                .map(|pod| pod.name().into())
+                .collect()
         };
         let place = |pod: &&Pod| {
             let node = inventory.node(pod)?;
@@ -239,7 +295,9 @@ impl Pods {
             min_ready_seconds,
             not_ready: names(&|pod| !pod.is_ready()),
             leaving: names(&is_leaving),
-            ready_not_available: names(&|pod| pod.ready_since().is_some_and(is_young) && !is_leaving(pod)),
+            ready_not_available: names(&|pod| {
+                pod.ready_since().is_some_and(is_young) && !is_leaving(pod)
+            }),
             placed: pods.iter().filter_map(place).collect(),
         }
     }
@@ -247,14 +305,17 @@ impl Pods {
 
 impl BudgetReport {
     pub fn of(analysis: &PdbAnalysis) -> Self {
-        let PdbAnalysis { pdb, with_scale, .. } = *analysis;
+        let PdbAnalysis {
+            pdb, with_scale, ..
+        } = *analysis;
         let now = Numbers::of(&pdb.status);
         let sync_failure = pdb.status.sync_failure().map(String::from);
         let is_supposed = sync_failure.is_some();
         Self {
             name: pdb.metadata.name.clone(),
             limit: pdb.limit(),
-            arithmetic: if is_supposed { with_scale } else { Some(now) }.map(|numbers| analysis.in_words(numbers)),
+            arithmetic: if is_supposed { with_scale } else { Some(now) }
+                .map(|numbers| analysis.in_words(numbers)),
             sync_failure,
             now,
             with_scale,
@@ -267,7 +328,17 @@ impl BudgetReport {
 pub fn evictions(pods: &[&Pod], inventory: &Inventory) -> Vec<Eviction> {
     let mut groups = BTreeMap::<_, Vec<String>>::new();
     for (pod, answer) in pods.iter().zip(inventory.eviction_answers(pods)) {
-        groups.entry(answer).or_default().push(pod.name().to_owned());
+        groups
+            .entry(answer)
+            .or_default()
+            .push(pod.name().to_owned());
     }
-    groups.into_iter().map(|(answer, pods)| Eviction { allowed: answer.allowed, reason: answer.reason, pods }).collect()
+    groups
+        .into_iter()
+        .map(|(answer, pods)| Eviction {
+            allowed: answer.allowed,
+            reason: answer.reason,
+            pods,
+        })
+        .collect()
 }

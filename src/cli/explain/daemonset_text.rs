@@ -15,9 +15,17 @@ use crate::{
 const MOST_ROWS: usize = 20;
 
 pub fn write(report: &Report, page: &mut Page) {
-    let Report { namespace, name, replicas, status, .. } = report;
+    let Report {
+        namespace,
+        name,
+        replicas,
+        status,
+        ..
+    } = report;
     let desired = status.desired_number_scheduled;
-    page.heading(&format!("DaemonSet {namespace}/{name} has a scale of {replicas}"));
+    page.heading(&format!(
+        "DaemonSet {namespace}/{name} has a scale of {replicas}"
+    ));
     page.line(&if let Some(floor) = report.min_replicas.filter(|floor| *floor > desired) {
         format!("  Its desiredNumberScheduled is {desired}, and its min-replicas annotation sets a floor of {floor}.")
     } else {
@@ -40,14 +48,21 @@ pub fn write(report: &Report, page: &mut Page) {
 }
 
 fn nodes(nodes: &Nodes, desired: i32, page: &mut Page) {
-    page.heading(&format!("Nodes: {} in the cluster, {} wanted", nodes.total, nodes.wanted));
+    page.heading(&format!(
+        "Nodes: {} in the cluster, {} wanted",
+        nodes.total, nodes.wanted
+    ));
     if i32::try_from(nodes.wanted) != Ok(desired) {
         page.line(&format!(
             "  The DaemonSet's status says {desired}. Its controller may not have synced since a node changed."
         ));
     }
     for group in nodes.excluded.iter().take(most_rows(page)) {
-        page.line(&format!("  {} left out ({}):", counted(group.nodes.len(), "node"), some_of(&group.nodes)));
+        page.line(&format!(
+            "  {} left out ({}):",
+            counted(group.nodes.len(), "node"),
+            some_of(&group.nodes)
+        ));
         for cause in &group.causes {
             page.line(&format!("    {} {}", cause.kind, cause.detail));
             if let Some(toleration) = &cause.toleration {
@@ -60,11 +75,24 @@ fn nodes(nodes: &Nodes, desired: i32, page: &mut Page) {
 }
 
 fn pods(pods: &Pods, page: &mut Page) {
-    let Pods { total, linked, not_ready, leaving, ready_not_available: young, placed, .. } = pods;
+    let Pods {
+        total,
+        linked,
+        not_ready,
+        leaving,
+        ready_not_available: young,
+        placed,
+        ..
+    } = pods;
     let healthy = total - not_ready.len() - leaving.len();
-    page.heading(&format!("Pods: {total}, of which {healthy} healthy and {linked} linked"));
+    page.heading(&format!(
+        "Pods: {total}, of which {healthy} healthy and {linked} linked"
+    ));
     if !leaving.is_empty() {
-        page.line(&format!("  Ready, but terminating or evicted: {}", some_of(leaving)));
+        page.line(&format!(
+            "  Ready, but terminating or evicted: {}",
+            some_of(leaving)
+        ));
     }
     if !not_ready.is_empty() {
         page.line(&format!("  Not Ready: {}", some_of(not_ready)));
@@ -75,12 +103,18 @@ fn pods(pods: &Pods, page: &mut Page) {
             pods.min_ready_seconds,
             some_of(young)
         ));
-        page.line("  A budget counts Ready pods, not available ones, so these are already healthy to it.");
+        page.line(
+            "  A budget counts Ready pods, not available ones, so these are already healthy to it.",
+        );
     }
     if !placed.is_empty() {
         let yes_no = |yes| if yes { "yes" } else { "no" }.to_owned();
         let row = |placed: &Placed| {
-            let taints = if placed.taints.is_empty() { "<none>".into() } else { placed.taints.join(",") };
+            let taints = if placed.taints.is_empty() {
+                "<none>".into()
+            } else {
+                placed.taints.join(",")
+            };
             vec![
                 placed.pod.clone(),
                 placed.node.clone(),
@@ -89,10 +123,21 @@ fn pods(pods: &Pods, page: &mut Page) {
                 taints,
             ]
         };
-        let heading = ["POD", "NODE", "MISSCHEDULED", "COMES BACK IF EVICTED", "TAINTS"].map(String::from).to_vec();
+        let heading = [
+            "POD",
+            "NODE",
+            "MISSCHEDULED",
+            "COMES BACK IF EVICTED",
+            "TAINTS",
+        ]
+        .map(String::from)
+        .to_vec();
         page.table(
             "  ",
-            &[heading].into_iter().chain(placed.iter().take(most_rows(page)).map(row)).collect::<Vec<_>>(),
+            &[heading]
+                .into_iter()
+                .chain(placed.iter().take(most_rows(page)).map(row))
+                .collect::<Vec<_>>(),
         );
         more(placed.len(), page);
     }
@@ -103,7 +148,11 @@ pub fn budgets(budgets: &[BudgetReport], page: &mut Page) {
         page.heading("No budget selects its pods");
     }
     for budget in budgets {
-        page.heading(&format!("Budget {} ({})", budget.name, limit_text(budget.limit.as_ref())));
+        page.heading(&format!(
+            "Budget {} ({})",
+            budget.name,
+            limit_text(budget.limit.as_ref())
+        ));
         if budget.uses_fallback {
             page.line(
                 "  The fallback completes its status, so its CalculateExpectedPodCountFailed Events are harmless.",
@@ -112,7 +161,11 @@ pub fn budgets(budgets: &[BudgetReport], page: &mut Page) {
         if let Some(arithmetic) = &budget.arithmetic {
             page.line(&format!(
                 "  {}{arithmetic}",
-                if budget.sync_failure.is_some() { "Once it recovers: " } else { "" }
+                if budget.sync_failure.is_some() {
+                    "Once it recovers: "
+                } else {
+                    ""
+                }
             ));
         }
     }
@@ -120,17 +173,34 @@ pub fn budgets(budgets: &[BudgetReport], page: &mut Page) {
 
 pub fn evictions(evictions: &[Eviction], page: &mut Page) {
     page.heading("Can a pod be evicted now?");
-    for Eviction { allowed, reason, pods } in evictions {
-        let (colour, answer) = if *allowed { (Colour::Green, "  Yes") } else { (Colour::Red, "  No") };
-        page.labelled(colour, answer, &format!(", for {}: {reason}.", some_of(pods)));
+    for Eviction {
+        allowed,
+        reason,
+        pods,
+    } in evictions
+    {
+        let (colour, answer) = if *allowed {
+            (Colour::Green, "  Yes")
+        } else {
+            (Colour::Red, "  No")
+        };
+        page.labelled(
+            colour,
+            answer,
+            &format!(", for {}: {reason}.", some_of(pods)),
+        );
     }
 }
 
 /// So that it can be pasted.
 fn as_yaml(toleration: &Toleration) -> String {
-    let [key, operator, effect] =
-        [&toleration.key, &toleration.operator, &toleration.effect].map(|field| field.as_deref().unwrap_or_default());
-    let value = toleration.value.as_ref().map(|value| format!(" value: {value:?},")).unwrap_or_default();
+    let [key, operator, effect] = [&toleration.key, &toleration.operator, &toleration.effect]
+        .map(|field| field.as_deref().unwrap_or_default());
+    let value = toleration
+        .value
+        .as_ref()
+        .map(|value| format!(" value: {value:?},"))
+        .unwrap_or_default();
     format!("{{key: {key:?}, operator: {operator},{value} effect: {effect}}}")
 }
 
@@ -140,6 +210,9 @@ fn most_rows(page: &Page) -> usize {
 
 fn more(rows: usize, page: &mut Page) {
     if rows > most_rows(page) {
-        page.line(&format!("  and {} more; -o wide lists all", rows - MOST_ROWS));
+        page.line(&format!(
+            "  and {} more; -o wide lists all",
+            rows - MOST_ROWS
+        ));
     }
 }

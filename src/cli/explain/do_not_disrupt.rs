@@ -26,7 +26,11 @@ pub fn protection(pod: &Pod, now: Timestamp) -> Option<Protection> {
         return None;
     }
     match pod.start_time() {
-        Some(start) => start.checked_add(Duration::from(duration)).ok().filter(|end| *end > now).map(Protection::Until),
+        Some(start) => start
+            .checked_add(Duration::from(duration))
+            .ok()
+            .filter(|end| *end > now)
+            .map(Protection::Until),
         None => Some(Protection::Lasting),
     }
 }
@@ -38,12 +42,18 @@ fn it_lasts_from_the_pods_start() {
         let pod = serde_json::json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": value}}, "status": {"startTime": start}});
         protection(&serde_json::from_value(pod).unwrap(), now)
     };
-    let (later, end) = (start + Duration::from_hours(1), start + Duration::from_mins(90));
+    let (later, end) = (
+        start + Duration::from_hours(1),
+        start + Duration::from_mins(90),
+    );
     assert_eq!(
         ["1.5h", "1h30m"].map(|value| of(value, Some(start), later)),
         [(); 2].map(|()| Some(Protection::Until(end)))
     );
-    assert_eq!([of("true", Some(start), later), of("1s", None, later)], [(); 2].map(|()| Some(Protection::Lasting)));
+    assert_eq!(
+        [of("true", Some(start), later), of("1s", None, later)],
+        [(); 2].map(|()| Some(Protection::Lasting))
+    );
     assert!(
         ["1h", "2d", "-2h", "2", "1h 30m", "false", "True", ""]
             .iter()

@@ -32,12 +32,22 @@ pub struct Options {
     supposed: Flags,
 }
 
-pub async fn run(Options { target, name, fail_on, supposed }: Options, global: &Global) -> Result<ExitCode> {
+pub async fn run(
+    Options {
+        target,
+        name,
+        fail_on,
+        supposed,
+    }: Options,
+    global: &Global,
+) -> Result<ExitCode> {
     let (kind, name) = match &name {
         Some(name) => (target.as_str(), name.as_str()),
         None => target.split_once('/').unwrap_or(("ds", &target)),
     };
-    let name = object_name(kind).and(object_name(name)).map_err(|cause| anyhow!("{target:?} is not valid: {cause}"))?;
+    let name = object_name(kind)
+        .and(object_name(name))
+        .map_err(|cause| anyhow!("{target:?} is not valid: {cause}"))?;
     let fails_if_blocked = fail_on == "blocked";
     match kind.trim_end_matches(".apps").trim_end_matches(".policy") {
         "no" | "node" | "nodes" => match node::run(&name, supposed, global).await? {
@@ -46,12 +56,16 @@ pub async fn run(Options { target, name, fail_on, supposed }: Options, global: &
             _ => {}
         },
         _ if fails_if_blocked => bail!("--fail-on blocked is for a node; use check for a PDB"),
-        "pdb" | "pdbs" | "poddisruptionbudget" | "poddisruptionbudgets" => {
-            output::show(&pdb::report(&name, supposed, global).await?, global.output, pdb::write)?
-        }
-        "ds" | "daemonset" | "daemonsets" => {
-            output::show(&daemonset::report(&name, supposed, global).await?, global.output, daemonset_text::write)?
-        }
+        "pdb" | "pdbs" | "poddisruptionbudget" | "poddisruptionbudgets" => output::show(
+            &pdb::report(&name, supposed, global).await?,
+            global.output,
+            pdb::write,
+        )?,
+        "ds" | "daemonset" | "daemonsets" => output::show(
+            &daemonset::report(&name, supposed, global).await?,
+            global.output,
+            daemonset_text::write,
+        )?,
         _ => bail!("cannot explain a {kind}; give ds/NAME, pdb/NAME or node/NAME"),
     }
     Ok(ExitCode::SUCCESS)

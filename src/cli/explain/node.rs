@@ -81,7 +81,10 @@ enum Action {
 
 impl Action {
     fn because(self, reason: impl Into<String>) -> Outcome {
-        Outcome { action: self, reason: reason.into() }
+        Outcome {
+            action: self,
+            reason: reason.into(),
+        }
     }
 }
 
@@ -96,15 +99,27 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<Option<
     let (client, _) = global.connection.open().await?;
     let namespace = global.namespace.as_deref();
     cluster::ensure_namespace_exists(&client, namespace).await?;
-    let node = client.get::<Node>(None, name).await.with_context(|| format!("cannot read node {name}"))?;
+    let node = client
+        .get::<Node>(None, name)
+        .await
+        .with_context(|| format!("cannot read node {name}"))?;
     let node = node.with_context(|| format!("there is no node {name}; see kubectl get nodes"))?;
     let on_node = Query::within(namespace).fields(&format!("spec.nodeName={name}"));
-    let pods = client.list::<Pod>(&on_node, |_| true).await.context("cannot list the node's pods")?;
+    let pods = client
+        .list::<Pod>(&on_node, |_| true)
+        .await
+        .context("cannot list the node's pods")?;
 
-    let namespaces = Vec::from_iter(pods.iter().map(|pod| Some(&*pod.metadata.namespace)).collect::<BTreeSet<_>>());
+    let namespaces = Vec::from_iter(
+        pods.iter()
+            .map(|pod| Some(&*pod.metadata.namespace))
+            .collect::<BTreeSet<_>>(),
+    );
     let mut inventory = cluster::read(&client, &namespaces, supposed).await;
     let applies = |pdb: &Pdb| {
-        pods.iter().any(|pod| pod.metadata.namespace == pdb.metadata.namespace && pdb.selects(&pod.metadata.labels))
+        pods.iter().any(|pod| {
+            pod.metadata.namespace == pdb.metadata.namespace && pdb.selects(&pod.metadata.labels)
+        })
     };
     cluster::read_details(&client, &mut inventory, applies).await;
     let mut findings = findings::of_install(&inventory, &[]);
@@ -117,7 +132,11 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<Option<
             name: pod.name().into(),
             daemon_set: daemonset_of(pod).map(|owner| owner.name.clone()),
             linked: is_linked(pod),
-            budgets: inventory.pdbs_of(pod).iter().map(|pdb| pdb.metadata.name.clone()).collect(),
+            budgets: inventory
+                .pdbs_of(pod)
+                .iter()
+                .map(|pdb| pdb.metadata.name.clone())
+                .collect(),
             drain: drain(&client, pod, &node, &inventory).await,
             karpenter: karpenter(pod, &inventory),
         });
@@ -126,7 +145,9 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<Option<
     let mut guard = NodeGuard::of(&node, &pods, &inventory, &analyses);
     let mut unseen = inventory.unseen.notes.clone();
     if let Some(namespace) = namespace {
-        unseen.push(format!("the pods outside namespace {namespace}, because of --namespace"));
+        unseen.push(format!(
+            "the pods outside namespace {namespace}, because of --namespace"
+        ));
         if let Some(guard) = &mut guard
             && guard.drain_waits == Some(false)
         {
@@ -134,13 +155,19 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<Option<
         }
     }
     let do_not_disrupt = node.metadata.annotations.do_not_disrupt.as_deref() == Some("true");
-    let drain_waits = guard.as_ref().map_or(Some(false), |guard| guard.drain_waits);
-    let is_blocked = do_not_disrupt || drain_waits == Some(true) || reports.iter().any(|pod| pod.has(Action::Blocked));
+    let drain_waits = guard
+        .as_ref()
+        .map_or(Some(false), |guard| guard.drain_waits);
+    let is_blocked = do_not_disrupt
+        || drain_waits == Some(true)
+        || reports.iter().any(|pod| pod.has(Action::Blocked));
     let is_unknown = namespace.is_some()
         || drain_waits.is_none()
         || inventory.source.are_flags_unknown()
         || reports.iter().any(|pod| pod.has(Action::Unknown));
-    let (pods, mut other_pods): (_, Vec<_>) = reports.into_iter().partition(|pod| pod.daemon_set.is_some());
+    let (pods, mut other_pods): (_, Vec<_>) = reports
+        .into_iter()
+        .partition(|pod| pod.daemon_set.is_some());
     other_pods.retain(|pod| pod.has(Action::Blocked) || pod.has(Action::Unknown));
 
     let report = Report {
@@ -162,22 +189,29 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<Option<
 /// `kubectl drain --ignore-daemonsets`, from 1.34. Older ones skip every DaemonSet pod.
 async fn drain(client: &Client, pod: &Pod, node: &Node, inventory: &Inventory) -> Outcome {
     if daemonset_of(pod).is_none() {
-        return if is_static(pod) { Action::Skips.because("it is a static pod") } else { evict(pod, inventory) };
+        return if is_static(pod) {
+            Action::Skips.because("it is a static pod")
+        } else {
+            evict(pod, inventory)
+        };
     }
     if !is_linked(pod) {
         return Action::Skips.because("it is an ordinary DaemonSet pod");
     }
     let observed = inventory.observed();
     let why_linked = if inventory.source.are_flags_unknown() {
-        return Action::Unknown
-            .because("it is linked, and whether a cordon unlinks it depends on flags that you cannot read");
+        return Action::Unknown.because(
+            "it is linked, and whether a cordon unlinks it depends on flags that you cannot read",
+        );
     } else if node.spec.unschedulable {
         "it is still linked on this cordoned node".into()
     } else if observed.api_service != Health::Healthy || observed.is_down {
         "it is linked, and the server that would unlink it is down".into()
     } else if matches!(observed.cordon_webhook, Health::Absent | Health::Broken) {
         "it is linked, and the cordon webhook is not working".into()
-    } else if let Some(refusal) = cluster::dry_run(client, &pod.metadata, OwnerPatch::unlinking).await {
+    } else if let Some(refusal) =
+        cluster::dry_run(client, &pod.metadata, OwnerPatch::unlinking).await
+    {
         format!("admission refuses to unlink it ({refusal})")
     } else {
         return Action::Skips.because("the cordon unlinks it first");
@@ -187,7 +221,9 @@ async fn drain(client: &Client, pod: &Pod, node: &Node, inventory: &Inventory) -
     } else {
         evict(pod, inventory)
     };
-    action.because(format!("{why_linked}; {reason}. With --pod-selector '!pod-template-generation' it is skipped"))
+    action.because(format!(
+        "{why_linked}; {reason}. With --pod-selector '!pod-template-generation' it is skipped"
+    ))
 }
 
 fn karpenter(pod: &Pod, inventory: &Inventory) -> Outcome {
@@ -195,15 +231,21 @@ fn karpenter(pod: &Pod, inventory: &Inventory) -> Outcome {
         return Action::Skips.because("it has finished");
     }
     if let Some(protection) = do_not_disrupt::protection(pod, inventory.now) {
-        let until = if let Protection::Until(end) = protection { format!(" until {end:.0}") } else { String::new() };
-        return Action::Blocked
-            .because(format!("karpenter.sh/do-not-disrupt on it install out consolidation and drift{until}"));
+        let until = if let Protection::Until(end) = protection {
+            format!(" until {end:.0}")
+        } else {
+            String::new()
+        };
+        return Action::Blocked.because(format!(
+            "karpenter.sh/do-not-disrupt on it install out consolidation and drift{until}"
+        ));
     }
     if is_static(pod) {
         return Action::Skips.because("it is a static pod");
     }
     if placement::tolerates(&pod.spec, &Taint::of_karpenter()) {
-        return Action::Skips.because("it tolerates karpenter.sh/disrupted, and stays until the node goes");
+        return Action::Skips
+            .because("it tolerates karpenter.sh/disrupted, and stays until the node goes");
     }
     if pod.is_terminating() {
         return Action::Skips.because("it is terminating already");
@@ -212,7 +254,8 @@ fn karpenter(pod: &Pod, inventory: &Inventory) -> Outcome {
 }
 
 fn is_static(pod: &Pod) -> bool {
-    owner_references::controller(&pod.metadata.owner_references).is_some_and(|owner| Resource::NODES.is_kind_of(owner))
+    owner_references::controller(&pod.metadata.owner_references)
+        .is_some_and(|owner| Resource::NODES.is_kind_of(owner))
 }
 
 fn evict(pod: &Pod, inventory: &Inventory) -> Outcome {
@@ -227,8 +270,16 @@ fn evict(pod: &Pod, inventory: &Inventory) -> Outcome {
 }
 
 fn write(report: &Report, page: &mut Page) {
-    let cordoned = if report.cordoned { " is cordoned, and" } else { "" };
-    page.heading(&format!("Node {}{cordoned} has {}", report.node, counted(report.pods.len(), "DaemonSet pod")));
+    let cordoned = if report.cordoned {
+        " is cordoned, and"
+    } else {
+        ""
+    };
+    page.heading(&format!(
+        "Node {}{cordoned} has {}",
+        report.node,
+        counted(report.pods.len(), "DaemonSet pod")
+    ));
     if !report.taints.is_empty() {
         page.line(&format!("  Taints: {}", report.taints.join(", ")));
     }
@@ -242,9 +293,15 @@ fn write(report: &Report, page: &mut Page) {
     }
 
     for pod in report.pods.iter().chain(&report.other_pods) {
-        let owner = pod.daemon_set.as_ref().map(|name| format!(" (DaemonSet {name})")).unwrap_or_default();
+        let owner = pod
+            .daemon_set
+            .as_ref()
+            .map(|name| format!(" (DaemonSet {name})"))
+            .unwrap_or_default();
         page.heading(&format!("{}/{}{owner}", pod.namespace, pod.name));
-        for (who, Outcome { action, reason }) in [("kubectl drain", &pod.drain), ("Karpenter", &pod.karpenter)] {
+        for (who, Outcome { action, reason }) in
+            [("kubectl drain", &pod.drain), ("Karpenter", &pod.karpenter)]
+        {
             let (colour, does) = match action {
                 Action::Skips => (Colour::Green, "skips it"),
                 Action::Evicts => (Colour::Green, "evicts it"),

@@ -76,7 +76,13 @@ impl Entry {
 struct Ledger(BTreeMap<(Cause, Option<String>, Option<String>), Entry>);
 
 impl Ledger {
-    fn add(&mut self, cause: Cause, effect: i64, owner: Option<&str>, detail: Option<String>) -> &mut Entry {
+    fn add(
+        &mut self,
+        cause: Cause,
+        effect: i64,
+        owner: Option<&str>,
+        detail: Option<String>,
+    ) -> &mut Entry {
         let owner = owner.map(String::from);
         let new = Entry {
             cause,
@@ -93,9 +99,13 @@ impl Ledger {
 
     fn add_pod(&mut self, cause: Cause, effect: i64, pod: &Pod, detail: Option<String>) {
         let entry = self.add(cause, effect, None, detail);
-        let at = entry.pods.partition_point(|name| name.as_str() < pod.name());
+        let at = entry
+            .pods
+            .partition_point(|name| name.as_str() < pod.name());
         entry.pods.insert(at, pod.name().into());
-        entry.nodes.insert(at, pod.spec.node().unwrap_or("<none>").into());
+        entry
+            .nodes
+            .insert(at, pod.spec.node().unwrap_or("<none>").into());
     }
 
     /// For a workload whose replicas cannot be told apart.
@@ -114,7 +124,9 @@ impl Accounting {
         let inventory = analysis.inventory;
         let limit = analysis.with_scale.and(analysis.pdb.limit())?;
         analysis.ask(&inventory.install, |coverage| {
-            let count = coverage.count(&inventory.workloads, Purpose::Status, inventory.now).ok()?;
+            let count = coverage
+                .count(&inventory.workloads, Purpose::Status, inventory.now)
+                .ok()?;
             let mut ledger = Ledger::default();
             let pods = HashMap::from_iter(analysis.pods.iter().map(|pod| (pod.name(), *pod)));
             for gap in &count.gaps {
@@ -125,8 +137,12 @@ impl Accounting {
                 ledger.add_daemonsets_without_pods(analysis);
                 replicas = ledger.0.values().map(|entry| -entry.effect).sum();
             }
-            let limit_allows = Numbers::compute(Some(&limit), replicas, replicas).disruptions_allowed;
-            Some(Self { limit_allows, causes: ledger.0.into_values().collect() })
+            let limit_allows =
+                Numbers::compute(Some(&limit), replicas, replicas).disruptions_allowed;
+            Some(Self {
+                limit_allows,
+                causes: ledger.0.into_values().collect(),
+            })
         })
     }
 }
@@ -134,19 +150,31 @@ impl Accounting {
 impl Ledger {
     fn add_gap(&mut self, gap: &Gap, pods: &HashMap<&str, &Pod>, analysis: &PdbAnalysis) {
         let inventory = analysis.inventory;
-        let owner = gap.daemonset.map(|daemonset| format!("DaemonSet {}", daemonset.metadata.name));
+        let owner = gap
+            .daemonset
+            .map(|daemonset| format!("DaemonSet {}", daemonset.metadata.name));
         let owner = owner.as_deref();
-        let refusal =
-            gap.daemonset.and_then(|daemonset| inventory.failed_creates.get(&daemonset.metadata.uid)).cloned();
+        let refusal = gap
+            .daemonset
+            .and_then(|daemonset| inventory.failed_creates.get(&daemonset.metadata.uid))
+            .cloned();
         match gap.cause {
             count::Cause::Unhealthy(replica) => {
-                let Some(pod) = pods.get(replica.name) else { return };
-                let (cause, detail) = why_unhealthy(pod, analysis.pdb, inventory).unwrap_or((Cause::Unready, None));
+                let Some(pod) = pods.get(replica.name) else {
+                    return;
+                };
+                let (cause, detail) =
+                    why_unhealthy(pod, analysis.pdb, inventory).unwrap_or((Cause::Unready, None));
                 self.add_pod(cause, -1, pod, detail);
             }
-            count::Cause::Reserved(node) => self.add(Cause::Reserved, -1, None, None).add_node(node),
+            count::Cause::Reserved(node) => {
+                self.add(Cause::Reserved, -1, None, None).add_node(node)
+            }
             count::Cause::NoPod(node) => {
-                let mut own_pods = gap.daemonset.into_iter().flat_map(|daemonset| inventory.pods_of(daemonset));
+                let mut own_pods = gap
+                    .daemonset
+                    .into_iter()
+                    .flat_map(|daemonset| inventory.pods_of(daemonset));
                 let entry = if own_pods.any(|pod| pod.spec.node() == Some(node)) {
                     self.add(Cause::Unselected, -1, owner, None)
                 } else {
@@ -156,22 +184,39 @@ impl Ledger {
             }
             count::Cause::BelowFloor(nodes) => {
                 let floor = gap.daemonset.and_then(scale::floor);
-                self.add(Cause::Floor, -nodes, owner, floor.map(|floor| format!("{FLOOR_ANNOTATION}={floor}")));
+                self.add(
+                    Cause::Floor,
+                    -nodes,
+                    owner,
+                    floor.map(|floor| format!("{FLOOR_ANNOTATION}={floor}")),
+                );
             }
             count::Cause::Unseen(nodes) if inventory.nodes.is_none() => {
                 self.add(Cause::Missing, -nodes, owner, refusal);
             }
             count::Cause::Unseen(nodes) => {
-                let detail = format!("its status counts {} that it no longer wants", counted(nodes, "node"));
+                let detail = format!(
+                    "its status counts {} that it no longer wants",
+                    counted(nodes, "node")
+                );
                 self.add(Cause::CountDiffers, -nodes, owner, Some(detail));
             }
         }
     }
 
     /// The pods beyond the count, and those that other workloads lack. Returns how many it takes for replicas.
-    fn add_surplus(&mut self, counted: &Count, pods: &HashMap<&str, &Pod>, analysis: &PdbAnalysis) -> i64 {
+    fn add_surplus(
+        &mut self,
+        counted: &Count,
+        pods: &HashMap<&str, &Pod>,
+        analysis: &PdbAnalysis,
+    ) -> i64 {
         if !analysis.pdb.needs_scale() {
-            for pod in counted.second_pods.iter().filter_map(|replica| pods.get(replica.name)) {
+            for pod in counted
+                .second_pods
+                .iter()
+                .filter_map(|replica| pods.get(replica.name))
+            {
                 self.add_pod(Cause::Surge, 1, pod, None);
             }
             return counted.left_behind;
@@ -196,7 +241,9 @@ impl Ledger {
             let mut causes = Vec::new();
             match &analysis.inventory.nodes {
                 Some(nodes) => {
-                    let wanted = nodes.iter().filter(|(_, node)| placement::is_wanted(daemonset.pod_spec(), node));
+                    let wanted = nodes
+                        .iter()
+                        .filter(|(_, node)| placement::is_wanted(daemonset.pod_spec(), node));
                     causes.extend(wanted.map(|(name, _)| count::Cause::NoPod(name)));
                 }
                 None if scale::desired(daemonset) > 0 => {
@@ -205,15 +252,30 @@ impl Ledger {
                 None => {}
             }
             for cause in causes {
-                self.add_gap(&Gap { daemonset: Some(daemonset), cause }, &HashMap::new(), analysis);
+                self.add_gap(
+                    &Gap {
+                        daemonset: Some(daemonset),
+                        cause,
+                    },
+                    &HashMap::new(),
+                    analysis,
+                );
             }
         }
     }
 }
 
 /// Why the disruption controller does not count this pod as healthy, if so.
-pub fn why_unhealthy(pod: &Pod, pdb: &Pdb, inventory: &Inventory) -> Option<(Cause, Option<String>)> {
-    let evicted = pdb.status.disrupted_pods.get(pod.name()).map(|time| inventory.now.duration_since(time.0));
+pub fn why_unhealthy(
+    pod: &Pod,
+    pdb: &Pdb,
+    inventory: &Inventory,
+) -> Option<(Cause, Option<String>)> {
+    let evicted = pdb
+        .status
+        .disrupted_pods
+        .get(pod.name())
+        .map(|time| inventory.now.duration_since(time.0));
     let is_disrupted = evicted.is_some_and(|age| age < DELETION_TIMEOUT);
     if pod.is_ready() && !pod.is_terminating() && !is_disrupted {
         None
@@ -221,14 +283,21 @@ pub fn why_unhealthy(pod: &Pod, pdb: &Pdb, inventory: &Inventory) -> Option<(Cau
         Some((Cause::Terminating, Some(pod.metadata.finalizers.join(", "))))
     } else if inventory.is_on_deleted_node(pod) {
         Some((Cause::NodeGone, None))
-    } else if inventory.node(pod).is_some_and(Node::is_dead) && (pod.is_terminating() || !is_disrupted) {
+    } else if inventory.node(pod).is_some_and(Node::is_dead)
+        && (pod.is_terminating() || !is_disrupted)
+    {
         Some((Cause::DeadNode, None))
     } else if pod.is_terminating() {
         Some((Cause::Terminating, None))
     } else if is_disrupted {
         Some((Cause::Disrupted, None))
     } else if pod.is_pending() {
-        Some((Cause::Pending, pod.scheduling_failure().map(Into::into).or_else(|| pod.why_not_ready())))
+        Some((
+            Cause::Pending,
+            pod.scheduling_failure()
+                .map(Into::into)
+                .or_else(|| pod.why_not_ready()),
+        ))
     } else {
         Some((Cause::Unready, pod.why_not_ready()))
     }
@@ -251,18 +320,33 @@ mod tests {
     fn scene(rng: &mut Rng) -> Inventory {
         let mut inventory = Inventory::new(Source::Preview(Observed::default(), Flags::default()));
         let taint = |key| json!([{"key": key, "effect": "NoSchedule"}]);
-        let taints = [json!([]), json!([]), json!([]), taint("busy"), taint("node.kubernetes.io/unreachable")];
+        let taints = [
+            json!([]),
+            json!([]),
+            json!([]),
+            taint("busy"),
+            taint("node.kubernetes.io/unreachable"),
+        ];
         let node = |at| json!({"metadata": {"name": format!("node-{at}")}, "spec": {"taints": rng.choice(&taints)}});
         let nodes: Vec<Node> = from_value((0..6).map(node).collect()).unwrap();
-        inventory.nodes = (rng.u8(..4) > 0)
-            .then(|| nodes.into_iter().map(|node| (node.metadata.name.clone(), node.into())).collect());
+        inventory.nodes = (rng.u8(..4) > 0).then(|| {
+            nodes
+                .into_iter()
+                .map(|node| (node.metadata.name.clone(), node.into()))
+                .collect()
+        });
         let mut pods = Vec::new();
         for name in ["a", "b"] {
-            let status = json!({"desiredNumberScheduled": rng.u8(1..7), "numberMisscheduled": rng.u8(..3)});
+            let status =
+                json!({"desiredNumberScheduled": rng.u8(1..7), "numberMisscheduled": rng.u8(..3)});
             let template = json!({"metadata": {"labels": {"app": "x"}}});
-            let annotations = json!({FLOOR_ANNOTATION: rng.bool().then(|| rng.u8(..9).to_string())});
+            let annotations =
+                json!({FLOOR_ANNOTATION: rng.bool().then(|| rng.u8(..9).to_string())});
             let daemonset = json!({"metadata": {"name": name, "uid": name, "annotations": annotations}, "spec": {"template": template}, "status": status});
-            inventory.daemonsets.get_or_insert_default().insert(name.into(), from_value(daemonset).unwrap());
+            inventory
+                .daemonsets
+                .get_or_insert_default()
+                .insert(name.into(), from_value(daemonset).unwrap());
             for at in 0..rng.usize(..8) {
                 let owner = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": name, "uid": name, "controller": true});
                 let ready = json!({"type": "Ready", "status": if rng.u8(..5) > 0 { "True" } else { "False" }});
@@ -287,7 +371,9 @@ mod tests {
         let mut spec = rng.choice(limits).unwrap();
         spec["selector"] = json!({"matchLabels": {"app": "x"}});
         let status = json!({"disruptedPods": {"a-1": Time(inventory.now)}});
-        inventory.pdbs = Some(vec![from_value(json!({"spec": spec, "status": status})).unwrap()]);
+        inventory.pdbs = Some(vec![
+            from_value(json!({"spec": spec, "status": status})).unwrap(),
+        ]);
         inventory.set_pods(from_value(pods.into()).unwrap());
         inventory
     }
@@ -298,17 +384,26 @@ mod tests {
         for seed in 0..2000 {
             let inventory = scene(&mut Rng::with_seed(seed));
             let analysis = PdbAnalysis::all(&inventory, |_| true).next().unwrap();
-            let Accounting { limit_allows, causes } = Accounting::of(&analysis).unwrap();
+            let Accounting {
+                limit_allows,
+                causes,
+            } = Accounting::of(&analysis).unwrap();
             let numbers = analysis.with_scale.unwrap();
             let sum = limit_allows + causes.iter().map(|entry| entry.effect).sum::<i64>();
             // Pods with no controller at all leave nothing expected, and then nothing is allowed.
             if numbers.expected_pods > 0 || analysis.pods.is_empty() {
-                assert_eq!(sum.max(0), numbers.disruptions_allowed, "seed {seed}: {causes:#?}");
+                assert_eq!(
+                    sum.max(0),
+                    numbers.disruptions_allowed,
+                    "seed {seed}: {causes:#?}"
+                );
             }
             let findings = findings::of_pdb(&analysis);
             for entry in causes {
                 assert!(
-                    findings.iter().any(|finding| finding.pods == entry.pods && finding.nodes == entry.nodes),
+                    findings
+                        .iter()
+                        .any(|finding| finding.pods == entry.pods && finding.nodes == entry.nodes),
                     "seed {seed}"
                 );
                 seen.insert(entry.cause);

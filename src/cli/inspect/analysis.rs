@@ -55,36 +55,62 @@ pub enum State {
 
 impl<'a> PdbAnalysis<'a> {
     /// Of the chosen PDBs that have to do with DaemonSets.
-    pub fn all(inventory: &'a Inventory, is_chosen: impl Fn(&Pdb) -> bool) -> impl Iterator<Item = Self> {
-        inventory.pdbs.iter().flatten().filter(move |pdb| is_chosen(pdb)).filter_map(|pdb| Self::of(pdb, inventory))
+    pub fn all(
+        inventory: &'a Inventory,
+        is_chosen: impl Fn(&Pdb) -> bool,
+    ) -> impl Iterator<Item = Self> {
+        inventory
+            .pdbs
+            .iter()
+            .flatten()
+            .filter(move |pdb| is_chosen(pdb))
+            .filter_map(|pdb| Self::of(pdb, inventory))
     }
 
     pub fn of(pdb: &'a Pdb, inventory: &'a Inventory) -> Option<Self> {
-        Some(Self::of_any(pdb, inventory))
-            .filter(|analysis| !analysis.daemonsets.is_empty() || analysis.daemonset_pods().next().is_some())
+        Some(Self::of_any(pdb, inventory)).filter(|analysis| {
+            !analysis.daemonsets.is_empty() || analysis.daemonset_pods().next().is_some()
+        })
     }
 
     pub fn of_any(pdb: &'a Pdb, inventory: &'a Inventory) -> Self {
         let namespace = &pdb.metadata.namespace;
-        let pods: Vec<&Pod> =
-            inventory.pods_in(namespace).iter().filter(|pod| pdb.selects(&pod.metadata.labels)).collect();
+        let pods: Vec<&Pod> = inventory
+            .pods_in(namespace)
+            .iter()
+            .filter(|pod| pdb.selects(&pod.metadata.labels))
+            .collect();
         let all = inventory.daemonsets.iter().flat_map(BTreeMap::values);
-        let by_template =
-            all.filter(|daemonset| daemonset.metadata.namespace == *namespace && pdb.selects(daemonset.pod_labels()));
+        let by_template = all.filter(|daemonset| {
+            daemonset.metadata.namespace == *namespace && pdb.selects(daemonset.pod_labels())
+        });
         let by_pod = pods.iter().filter_map(|pod| inventory.daemonset(pod));
-        let by_name: BTreeMap<_, _> =
-            by_template.chain(by_pod).map(|daemonset| (&daemonset.metadata.name, daemonset)).collect();
+        let by_name: BTreeMap<_, _> = by_template
+            .chain(by_pod)
+            .map(|daemonset| (&daemonset.metadata.name, daemonset))
+            .collect();
         let others = others(&pods, inventory);
         let daemonsets = by_name.into_values().collect();
-        let mut analysis = Self { inventory, pdb, pods, daemonsets, others, is_served: true, with_scale: None };
+        let mut analysis = Self {
+            inventory,
+            pdb,
+            pods,
+            daemonsets,
+            others,
+            is_served: true,
+            with_scale: None,
+        };
         analysis.is_served = if inventory.source.are_flags_unknown() {
             pdb.status.sync_failure().is_none()
         } else {
             analysis.is_served_under(&inventory.install)
         };
-        let is_computable = analysis.is_served && inventory.pods.is_some() && !inventory.source.is_files();
+        let is_computable =
+            analysis.is_served && inventory.pods.is_some() && !inventory.source.is_files();
         if is_computable {
-            analysis.with_scale = analysis.ask(&inventory.install, |coverage| due_status(&coverage, inventory));
+            analysis.with_scale = analysis.ask(&inventory.install, |coverage| {
+                due_status(&coverage, inventory)
+            });
         }
         analysis
     }
@@ -99,14 +125,24 @@ impl<'a> PdbAnalysis<'a> {
     }
 
     pub fn daemonset_names(&self) -> Vec<String> {
-        let by_pod = self.pods.iter().filter_map(|pod| Some(&daemonset_of(pod)?.name));
-        let names: std::collections::BTreeSet<_> =
-            self.daemonsets.iter().map(|daemonset| &daemonset.metadata.name).chain(by_pod).collect();
+        let by_pod = self
+            .pods
+            .iter()
+            .filter_map(|pod| Some(&daemonset_of(pod)?.name));
+        let names: std::collections::BTreeSet<_> = self
+            .daemonsets
+            .iter()
+            .map(|daemonset| &daemonset.metadata.name)
+            .chain(by_pod)
+            .collect();
         names.into_iter().cloned().collect()
     }
 
     pub fn daemonset_pods(&self) -> impl Iterator<Item = &'a Pod> {
-        self.pods.iter().copied().filter(|pod| daemonset_of(pod).is_some())
+        self.pods
+            .iter()
+            .copied()
+            .filter(|pod| daemonset_of(pod).is_some())
     }
 
     pub fn is_served_under(&self, install: &Install) -> bool {
@@ -132,7 +168,9 @@ impl<'a> PdbAnalysis<'a> {
 
     pub fn state(&self) -> State {
         let is_comparable = self.pdb.needs_scale();
-        let is_off = self.with_scale.is_some_and(|due| due.expected_pods != self.pdb.status.expected_pods);
+        let is_off = self
+            .with_scale
+            .is_some_and(|due| due.expected_pods != self.pdb.status.expected_pods);
         match self.pdb.status.sync_failure() {
             Some(_) => State::SyncFailed,
             None if !self.pdb.is_observed() => State::Pending,
@@ -142,10 +180,18 @@ impl<'a> PdbAnalysis<'a> {
     }
 
     pub fn in_words(&self, numbers: Numbers) -> String {
-        let Numbers { expected_pods: expected, current_healthy: healthy, desired_healthy: desired, .. } = numbers;
+        let Numbers {
+            expected_pods: expected,
+            current_healthy: healthy,
+            desired_healthy: desired,
+            ..
+        } = numbers;
         let share = |amount: &IntOrString| match amount {
             IntOrString::Int(count) => count.to_string(),
-            IntOrString::String(percent) => format!("{percent} of that, rounded up to {},", scaled(amount, expected)),
+            IntOrString::String(percent) => format!(
+                "{percent} of that, rounded up to {},",
+                scaled(amount, expected)
+            ),
         };
         let rule = match &self.pdb.limit() {
             Some(Limit::MaxUnavailable(most)) => {
@@ -155,29 +201,53 @@ impl<'a> PdbAnalysis<'a> {
             None => return "It sets neither maxUnavailable nor minAvailable, so it allows no disruption.".into(),
         };
         let allowed = counted(numbers.disruptions_allowed, "disruption");
-        format!("It expects {}; {rule}. With {healthy} healthy, it allows {allowed}.", counted(expected, "pod"))
+        format!(
+            "It expects {}; {rule}. With {healthy} healthy, it allows {allowed}.",
+            counted(expected, "pod")
+        )
     }
 }
 
 fn due_status(coverage: &Coverage, inventory: &Inventory) -> Option<Numbers> {
     if coverage.pdb.needs_scale() {
-        return Some(coverage.count(&inventory.workloads, Purpose::Status, inventory.now).ok()?.numbers());
+        return Some(
+            coverage
+                .count(&inventory.workloads, Purpose::Status, inventory.now)
+                .ok()?
+                .numbers(),
+        );
     }
     // The disruption controller computes this one alone, and counts pods.
     let evicted = coverage.evicted(inventory.now);
     let pods = || coverage.groups.iter().flat_map(|group| group.pods());
-    let healthy = pods().filter(|(name, pod)| pod.is_healthy() && !evicted.contains_key(&***name)).count();
-    Some(Numbers::compute(coverage.pdb.limit().as_ref(), count(pods().count()), count(healthy)))
+    let healthy = pods()
+        .filter(|(name, pod)| pod.is_healthy() && !evicted.contains_key(&***name))
+        .count();
+    Some(Numbers::compute(
+        coverage.pdb.limit().as_ref(),
+        count(pods().count()),
+        count(healthy),
+    ))
 }
 
 fn others<'a>(pods: &[&'a Pod], inventory: &'a Inventory) -> BTreeMap<&'a str, Other<'a>> {
     let mut others = BTreeMap::new();
     for pod in pods.iter().filter(|pod| daemonset_of(pod).is_none()) {
-        let Some(controller) = owner_references::controller(&pod.metadata.owner_references) else { continue };
+        let Some(controller) = owner_references::controller(&pod.metadata.owner_references) else {
+            continue;
+        };
         let known = inventory.workloads.get(&controller.uid);
         let workload = known.map_or(controller, |known| &known.reference);
-        let new = Other { workload, replicas: known.map(|known| &known.replicas), pods: Vec::new() };
-        others.entry(workload.uid.as_str()).or_insert(new).pods.push(*pod);
+        let new = Other {
+            workload,
+            replicas: known.map(|known| &known.replicas),
+            pods: Vec::new(),
+        };
+        others
+            .entry(workload.uid.as_str())
+            .or_insert(new)
+            .pods
+            .push(*pod);
     }
     others
 }

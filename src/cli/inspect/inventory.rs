@@ -76,7 +76,11 @@ impl Cluster for Under<'_> {
     }
 
     fn pdb(&self, namespace: &str, name: &str) -> Option<&Pdb> {
-        self.0.pdbs.iter().flatten().find(|pdb| pdb.metadata.name == name && pdb.metadata.namespace == namespace)
+        self.0
+            .pdbs
+            .iter()
+            .flatten()
+            .find(|pdb| pdb.metadata.name == name && pdb.metadata.namespace == namespace)
     }
 
     fn daemonset(&self, _namespace: &str, owner: &OwnerReference) -> Option<&DaemonSet> {
@@ -89,13 +93,20 @@ impl Cluster for Under<'_> {
 
     fn reservations(&self) -> &Reservations {
         static NONE: Reservations = Reservations::new();
-        self.0.guard.as_ref().and_then(|guard| guard.reservations.as_ref().ok()).unwrap_or(&NONE)
+        self.0
+            .guard
+            .as_ref()
+            .and_then(|guard| guard.reservations.as_ref().ok())
+            .unwrap_or(&NONE)
     }
 }
 
 impl Under<'_> {
     pub fn coverage<'a>(&'a self, pdb: &'a Pdb) -> Coverage<'a> {
-        let selected = self.0.groups_in(&pdb.metadata.namespace).filter(|group| pdb.selects(&group.shape.labels));
+        let selected = self
+            .0
+            .groups_in(&pdb.metadata.namespace)
+            .filter(|group| pdb.selects(&group.shape.labels));
         Coverage::of(self, pdb, selected.collect())
     }
 }
@@ -125,20 +136,34 @@ impl Inventory {
     pub fn set_pods(&mut self, pods: Vec<Pod>) {
         let mut groups = HashMap::new();
         for pod in &pods {
-            let shape =
-                Arc::new(Shape { labels: pod.metadata.labels.clone(), owners: pod.metadata.owner_references.clone() });
-            let pdbs = || self.pdbs_of(pod).iter().map(|pdb| pdb.metadata.name.as_str().into()).collect();
-            let group =
-                groups.entry((&pod.metadata.namespace, shape.clone())).or_insert_with(|| PodGroup::new(shape, pdbs()));
+            let shape = Arc::new(Shape {
+                labels: pod.metadata.labels.clone(),
+                owners: pod.metadata.owner_references.clone(),
+            });
+            let pdbs = || {
+                self.pdbs_of(pod)
+                    .iter()
+                    .map(|pdb| pdb.metadata.name.as_str().into())
+                    .collect()
+            };
+            let group = groups
+                .entry((&pod.metadata.namespace, shape.clone()))
+                .or_insert_with(|| PodGroup::new(shape, pdbs()));
             group.insert(pod.name().into(), pod.into());
         }
         for ((namespace, _), group) in groups {
-            self.groups.entry(namespace.clone()).or_default().push(group);
+            self.groups
+                .entry(namespace.clone())
+                .or_default()
+                .push(group);
         }
 
         let by_namespace = self.pods.insert(BTreeMap::new());
         for pod in pods {
-            by_namespace.entry(pod.metadata.namespace.clone()).or_default().push(pod);
+            by_namespace
+                .entry(pod.metadata.namespace.clone())
+                .or_default()
+                .push(pod);
         }
     }
 
@@ -160,14 +185,22 @@ impl Inventory {
             let counted = pdbs.first().map(|pdb| {
                 &*counts.entry(&pdb.metadata.uid).or_insert_with(|| {
                     let coverage = under.coverage(pdb);
-                    (coverage.count(&self.workloads, Purpose::Decision, self.now), coverage)
+                    (
+                        coverage.count(&self.workloads, Purpose::Decision, self.now),
+                        coverage,
+                    )
                 })
             });
             let refusal = match counted {
-                Some((_, coverage)) if coverage.is_checked() && self.observed().eviction_webhook == Health::Broken => {
+                Some((_, coverage))
+                    if coverage.is_checked()
+                        && self.observed().eviction_webhook == Health::Broken =>
+                {
                     Some("the eviction check does not work, and it fails closed".into())
                 }
-                Some((Ok(count), coverage)) if coverage.is_checked() => decision::refusal(coverage, count, pod.name()),
+                Some((Ok(count), coverage)) if coverage.is_checked() => {
+                    decision::refusal(coverage, count, pod.name())
+                }
                 Some((Err(uncounted), coverage))
                     if coverage.is_checked() && !matches!(uncounted, Uncounted::Unread(_)) =>
                 {
@@ -185,17 +218,29 @@ impl Inventory {
     }
 
     pub fn pods_in(&self, namespace: &str) -> &[Pod] {
-        self.pods.as_ref().and_then(|pods| pods.get(namespace)).map_or(&[], Vec::as_slice)
+        self.pods
+            .as_ref()
+            .and_then(|pods| pods.get(namespace))
+            .map_or(&[], Vec::as_slice)
     }
 
     pub fn pods_of<'a>(&'a self, daemonset: &'a DaemonSet) -> impl Iterator<Item = &'a Pod> {
-        let is_own = |pod: &&Pod| daemonset_of(pod).is_some_and(|owner| owner.uid == daemonset.metadata.uid);
-        self.pods_in(&daemonset.metadata.namespace).iter().filter(is_own)
+        let is_own =
+            |pod: &&Pod| daemonset_of(pod).is_some_and(|owner| owner.uid == daemonset.metadata.uid);
+        self.pods_in(&daemonset.metadata.namespace)
+            .iter()
+            .filter(is_own)
     }
 
     pub fn pdbs_of(&self, pod: &Pod) -> Vec<&Pdb> {
-        let neighbours = self.pdbs.iter().flatten().filter(|pdb| pdb.metadata.namespace == pod.metadata.namespace);
-        neighbours.filter(|pdb| pdb.selects(&pod.metadata.labels)).collect()
+        let neighbours = self
+            .pdbs
+            .iter()
+            .flatten()
+            .filter(|pdb| pdb.metadata.namespace == pod.metadata.namespace);
+        neighbours
+            .filter(|pdb| pdb.selects(&pod.metadata.labels))
+            .collect()
     }
 
     pub fn daemonset(&self, pod: &Pod) -> Option<&DaemonSet> {
@@ -203,7 +248,10 @@ impl Inventory {
     }
 
     pub fn node(&self, pod: &Pod) -> Option<&Node> {
-        self.nodes.as_ref()?.get(pod.spec.node()?).map(AsRef::as_ref)
+        self.nodes
+            .as_ref()?
+            .get(pod.spec.node()?)
+            .map(AsRef::as_ref)
     }
 
     pub fn is_on_deleted_node(&self, pod: &Pod) -> bool {
@@ -213,8 +261,9 @@ impl Inventory {
     /// Whether it gets the link on a node that is not cordoned.
     pub fn wants_link(&self, install: &Install, pod: &Pod) -> bool {
         let namespace = &pod.metadata.namespace;
-        let is_its =
-            |group: &&PodGroup| group.daemonset() == daemonset_of(pod) && group.pods().contains_key(pod.name());
+        let is_its = |group: &&PodGroup| {
+            group.daemonset() == daemonset_of(pod) && group.pods().contains_key(pod.name())
+        };
         let group = daemonset_of(pod).and_then(|_| self.groups_in(namespace).find(is_its));
         group.is_some_and(|group| Under(self, install).wants_link(namespace, group) != Some(false))
     }

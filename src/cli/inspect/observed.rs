@@ -9,7 +9,10 @@ use crate::{
     cli::arguments,
     k8s::{
         client::Client,
-        objects::{ApiService, Endpoint, Kind, MutatingWebhooks, Resource, ValidatingWebhooks, WebhookConfiguration},
+        objects::{
+            ApiService, Endpoint, Kind, MutatingWebhooks, Resource, ValidatingWebhooks,
+            WebhookConfiguration,
+        },
     },
     names,
     runtime::tls::pem,
@@ -64,40 +67,66 @@ impl Observed {
         let is_unreadable = unseen.optional("our APIService", answer).is_none();
         // The APIService's condition can be 30 s old, and any user may ask this.
         if matches!(observed.api_service, Health::Healthy | Health::Unknown) {
-            match client.read::<IgnoredAny>(&Resource::path(names::API_VERSION, None, &[])).await {
+            match client
+                .read::<IgnoredAny>(&Resource::path(names::API_VERSION, None, &[]))
+                .await
+            {
                 Ok(_) => observed.api_service = Health::Healthy,
                 Err(error) if error.is(StatusCode::FORBIDDEN) => {}
-                Err(error) if error.is(StatusCode::NOT_FOUND) && is_unreadable => observed.api_service = Health::Absent,
+                Err(error) if error.is(StatusCode::NOT_FOUND) && is_unreadable => {
+                    observed.api_service = Health::Absent
+                }
                 Err(error) => observed.note_failure(&error),
             }
         }
-        if let Some(found) = unseen.optional("our webhooks", client.get::<MutatingWebhooks>(None, names::APP).await) {
+        if let Some(found) = unseen.optional(
+            "our webhooks",
+            client.get::<MutatingWebhooks>(None, names::APP).await,
+        ) {
             if observed.api_service == Health::Absent {
                 observed.is_webhook_only = observed.learn_from_fallback(found.as_ref());
             }
             observed.fallback_webhook = health_of(found.as_ref(), names::FALLBACK_WEBHOOK);
-            if let Some(found) =
-                unseen.optional("our webhooks", client.get::<ValidatingWebhooks>(None, names::APP).await)
-            {
+            if let Some(found) = unseen.optional(
+                "our webhooks",
+                client.get::<ValidatingWebhooks>(None, names::APP).await,
+            ) {
                 observed.eviction_webhook = health_of(found.as_ref(), names::EVICTION_WEBHOOK);
                 observed.cordon_webhook = health_of(found.as_ref(), names::CORDON_WEBHOOK);
             }
         }
         if let Some(namespace) = &observed.namespace {
             let deployment = client.get::<Deployment>(Some(namespace), names::APP).await;
-            let deployment = unseen.optional("our Deployment's flags", deployment).flatten();
+            let deployment = unseen
+                .optional("our Deployment's flags", deployment)
+                .flatten();
             observed.is_down = deployment.as_ref().is_some_and(|deployment| {
-                deployment.status.as_ref().and_then(|status| status.ready_replicas).unwrap_or(0) == 0
+                deployment
+                    .status
+                    .as_ref()
+                    .and_then(|status| status.ready_replicas)
+                    .unwrap_or(0)
+                    == 0
             });
             observed.flags = deployment.and_then(|deployment| flags_of(deployment, unseen));
         }
         // Otherwise only the APIService of another install is missing, and that server has stopped all its work.
-        if observed.is_webhook_only && observed.flags.take_if(|flags| flags.complete(None).has_api_service).is_some() {
+        if observed.is_webhook_only
+            && observed
+                .flags
+                .take_if(|flags| flags.complete(None).has_api_service)
+                .is_some()
+        {
             observed.is_webhook_only = false;
         }
-        if observed.flags.as_ref().is_some_and(|flags| flags.complete(None).guard_drains)
-            && let Some(found) =
-                unseen.optional("the guard's webhook", client.get::<ValidatingWebhooks>(None, names::GUARD).await)
+        if observed
+            .flags
+            .as_ref()
+            .is_some_and(|flags| flags.complete(None).guard_drains)
+            && let Some(found) = unseen.optional(
+                "the guard's webhook",
+                client.get::<ValidatingWebhooks>(None, names::GUARD).await,
+            )
         {
             observed.guard_webhook = health_of(found.as_ref(), names::GUARD_WEBHOOK);
         }
@@ -116,27 +145,47 @@ impl Observed {
     fn learn_from(&mut self, found: &ApiService) {
         self.api_service = Health::Healthy;
         if !found.is_available() {
-            self.note_failure(&found.availability().map_or("it has no status yet", |condition| &condition.message));
+            self.note_failure(
+                &found
+                    .availability()
+                    .map_or("it has no status yet", |condition| &condition.message),
+            );
         }
         self.learn_from_endpoint(&found.spec);
     }
 
     /// Returns whether there is such a webhook.
     fn learn_from_fallback(&mut self, configuration: Option<&MutatingWebhooks>) -> bool {
-        let fallback = configuration
-            .and_then(|found| found.webhooks.iter().find(|webhook| webhook.name == names::FALLBACK_WEBHOOK));
-        fallback.inspect(|webhook| self.learn_from_endpoint(&webhook.client_config)).is_some()
+        let fallback = configuration.and_then(|found| {
+            found
+                .webhooks
+                .iter()
+                .find(|webhook| webhook.name == names::FALLBACK_WEBHOOK)
+        });
+        fallback
+            .inspect(|webhook| self.learn_from_endpoint(&webhook.client_config))
+            .is_some()
     }
 
     fn learn_from_endpoint(&mut self, endpoint: &Endpoint) {
         let authorities = pem::certificates(&endpoint.ca_bundle.0).unwrap_or_default();
-        self.expiry = authorities.iter().filter_map(|ca| pem::expiry(ca).ok()).max();
-        self.namespace = endpoint.service.as_ref().map(|service| service.namespace.clone());
+        self.expiry = authorities
+            .iter()
+            .filter_map(|ca| pem::expiry(ca).ok())
+            .max();
+        self.namespace = endpoint
+            .service
+            .as_ref()
+            .map(|service| service.namespace.clone());
     }
 }
 
-fn health_of<const IS_MUTATING: bool>(configuration: Option<&WebhookConfiguration<IS_MUTATING>>, name: &str) -> Health {
-    match configuration.and_then(|found| found.webhooks.iter().find(|webhook| webhook.name == name)) {
+fn health_of<const IS_MUTATING: bool>(
+    configuration: Option<&WebhookConfiguration<IS_MUTATING>>,
+    name: &str,
+) -> Health {
+    match configuration.and_then(|found| found.webhooks.iter().find(|webhook| webhook.name == name))
+    {
         Some(webhook) if pem::roots(&webhook.client_config.ca_bundle.0).is_ok() => Health::Healthy,
         Some(_) => Health::Broken,
         None => Health::Absent,
@@ -144,12 +193,21 @@ fn health_of<const IS_MUTATING: bool>(configuration: Option<&WebhookConfiguratio
 }
 
 fn flags_of(deployment: Deployment, unseen: &mut Unseen) -> Option<Flags> {
-    let mut containers = deployment.spec.template.spec?.containers.into_iter().filter_map(|container| container.args);
-    let arguments = containers.find(|arguments| arguments.first().is_some_and(|first| first == "serve"))?;
+    let mut containers = deployment
+        .spec
+        .template
+        .spec?
+        .containers
+        .into_iter()
+        .filter_map(|container| container.args);
+    let arguments =
+        containers.find(|arguments| arguments.first().is_some_and(|first| first == "serve"))?;
     match arguments::flags_of(&arguments) {
         Ok(flags) => Some(flags),
         Err(mistake) => {
-            unseen.notes.push(format!("our Deployment's flags, which may be another release's: {mistake}"));
+            unseen.notes.push(format!(
+                "our Deployment's flags, which may be another release's: {mistake}"
+            ));
             None
         }
     }

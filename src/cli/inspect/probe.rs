@@ -27,8 +27,13 @@ fn broken(cause: &str) -> Seen {
 pub async fn webhooks(client: &Client, inventory: &mut Inventory) {
     let client = client.dry_run();
     let observed = inventory.observed();
-    let unless_down =
-        |seen: Seen| if seen.0 == Health::Unknown && observed.is_down { broken("no replica is ready") } else { seen };
+    let unless_down = |seen: Seen| {
+        if seen.0 == Health::Unknown && observed.is_down {
+            broken("no replica is ready")
+        } else {
+            seen
+        }
+    };
     let is_registered = |health| health == Health::Healthy;
 
     let fallback = if is_registered(observed.fallback_webhook) {
@@ -42,11 +47,15 @@ pub async fn webhooks(client: &Client, inventory: &mut Inventory) {
         None
     };
     let guard = match &observed.namespace {
-        Some(namespace) if is_registered(observed.guard_webhook) => Some(unless_down(guard(&client, namespace).await)),
+        Some(namespace) if is_registered(observed.guard_webhook) => {
+            Some(unless_down(guard(&client, namespace).await))
+        }
         _ => None,
     };
 
-    let Some(observed) = inventory.source.observed_mut() else { return };
+    let Some(observed) = inventory.source.observed_mut() else {
+        return;
+    };
     if let Some(seen) = eviction {
         (observed.eviction_webhook, observed.eviction_cause) = seen;
     }
@@ -62,7 +71,9 @@ pub async fn webhooks(client: &Client, inventory: &mut Inventory) {
 fn target(inventory: &Inventory) -> Option<(&str, &str)> {
     let install = inventory.source.installed()?;
     let mut analyses = PdbAnalysis::all(inventory, |_| true);
-    if let Some(served) = analyses.find(|analysis| analysis.ask(&install, |coverage| coverage.is_served())) {
+    if let Some(served) =
+        analyses.find(|analysis| analysis.ask(&install, |coverage| coverage.is_served()))
+    {
         return Some((&served.pdb.metadata.namespace, &served.pdb.metadata.name));
     }
     let own = inventory.observed().namespace.as_deref()?;
@@ -70,7 +81,9 @@ fn target(inventory: &Inventory) -> Option<(&str, &str)> {
 }
 
 async fn eviction(client: &Client, inventory: &Inventory) -> Seen {
-    let Some((namespace, name)) = target(inventory) else { return UNKNOWN };
+    let Some((namespace, name)) = target(inventory) else {
+        return UNKNOWN;
+    };
     let patch = json!({"metadata": {"annotations": {names::PROBE_ANNOTATION: "true"}}});
     let Err(error) = client.patch_status::<Pdb>(namespace, name, &patch).await else {
         return broken("kube-apiserver did not call it in a dry run");
@@ -85,14 +98,18 @@ async fn eviction(client: &Client, inventory: &Inventory) -> Seen {
 
 /// Sends a failed status.
 async fn fallback(client: &Client, inventory: &Inventory) -> Seen {
-    let Some((namespace, name)) = target(inventory) else { return UNKNOWN };
+    let Some((namespace, name)) = target(inventory) else {
+        return UNKNOWN;
+    };
     let condition = json!({
         "type": DISRUPTION_ALLOWED, "status": "False", "reason": "SyncFailed", "message": PROBE,
         "lastTransitionTime": Time(Timestamp::now()),
     });
     let patch = json!({"status": {"disruptionsAllowed": 0, "conditions": [condition]}});
     for _ in 0..2 {
-        let Ok(answer) = client.patch_status::<Pdb>(namespace, name, &patch).await else { return UNKNOWN };
+        let Ok(answer) = client.patch_status::<Pdb>(namespace, name, &patch).await else {
+            return UNKNOWN;
+        };
         match answer.status.sync_failure() {
             Some(PROBE) => {}
             Some(PROBE_STALE) => return broken("the server's cache is stale"),
@@ -105,10 +122,16 @@ async fn fallback(client: &Client, inventory: &Inventory) -> Seen {
 /// The guard admits the eviction of a guard pod that does not exist, and kube-apiserver then finds no such pod.
 async fn guard(client: &Client, namespace: &str) -> Seen {
     let name = format!("{}-of-no-node", names::GUARD);
-    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
-    match client.create_subresource::<IgnoredAny>(Resource::PODS, namespace, &name, "eviction", &eviction).await {
+    let eviction =
+        json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
+    match client
+        .create_subresource::<IgnoredAny>(Resource::PODS, namespace, &name, "eviction", &eviction)
+        .await
+    {
         Err(error) if error.is(StatusCode::NOT_FOUND) => (Health::Healthy, None),
-        Err(error) if error.to_string().contains(names::GUARD_WEBHOOK) => broken(&error.to_string()),
+        Err(error) if error.to_string().contains(names::GUARD_WEBHOOK) => {
+            broken(&error.to_string())
+        }
         _ => UNKNOWN,
     }
 }

@@ -59,7 +59,12 @@ impl Source {
     /// `None` if daemonset-scale is not installed, or its flags cannot be read.
     pub fn installed(&self) -> Option<Install> {
         let observed = self.observed();
-        Some(observed.flags.as_ref()?.complete(observed.namespace.as_deref()))
+        Some(
+            observed
+                .flags
+                .as_ref()?
+                .complete(observed.namespace.as_deref()),
+        )
     }
 
     /// Whether a server runs whose flags the caller cannot read.

@@ -16,6 +16,8 @@ impl Unseen {
     }
 
     pub fn optional<T>(&mut self, what: &str, outcome: Result<T, ApiError>) -> Option<T> {
-        outcome.inspect_err(|error| self.notes.push(format!("{what}: {error}"))).ok()
+        outcome
+            .inspect_err(|error| self.notes.push(format!("{what}: {error}")))
+            .ok()
     }
 }

@@ -12,7 +12,8 @@ use kube::{
 
 use super::{error::ApiError, kuberc, request::Client};
 
-const PROXY_ADVICE: &str = "If kubectl works, run kubectl proxy and use a kubeconfig whose server is its address";
+const PROXY_ADVICE: &str =
+    "If kubectl works, run kubectl proxy and use a kubeconfig whose server is its address";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
@@ -40,8 +41,15 @@ pub struct Connection {
 
 /// As in kubectl, a bare number is in seconds.
 fn request_timeout(text: &str) -> Result<Duration, humantime::DurationError> {
-    let timeout = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))?;
-    Ok(if timeout.is_zero() { Duration::MAX } else { timeout })
+    let timeout = text
+        .parse()
+        .map(Duration::from_secs)
+        .or_else(|_| humantime::parse_duration(text))?;
+    Ok(if timeout.is_zero() {
+        Duration::MAX
+    } else {
+        timeout
+    })
 }
 
 impl Connection {
@@ -55,12 +63,26 @@ impl Connection {
             config.auth_info.impersonate = Some(user.clone());
             config.auth_info.impersonate_groups = Some(self.groups.clone());
         }
-        ensure!(self.user.is_some() || self.groups.is_empty(), "--as-group needs --as");
+        ensure!(
+            self.user.is_some() || self.groups.is_empty(),
+            "--as-group needs --as"
+        );
         let url = config.cluster_url.clone();
-        ensure!(url.scheme().is_some(), "the kubeconfig's server {url} has no scheme; put https:// before it");
-        let proxy = config.proxy_url.as_ref().and_then(|proxy| proxy.host()).map(String::from);
+        ensure!(
+            url.scheme().is_some(),
+            "the kubeconfig's server {url} has no scheme; put https:// before it"
+        );
+        let proxy = config
+            .proxy_url
+            .as_ref()
+            .and_then(|proxy| proxy.host())
+            .map(String::from);
         let transport = build(config).context("cannot use the kubeconfig's credentials")?;
-        let client = Client { transport, timeout: self.request_timeout, is_dry_run: false };
+        let client = Client {
+            transport,
+            timeout: self.request_timeout,
+            is_dry_run: false,
+        };
         match client.read("/version").await {
             Ok(version) => Ok((client, version)),
             Err(error) if error.is(StatusCode::UNAUTHORIZED) => {
@@ -69,7 +91,9 @@ impl Connection {
             Err(error) if error.code.is_some() => bail!("{url} refuses the request: {error}"),
             Err(error) => match proxy {
                 Some(proxy) => {
-                    bail!("cannot reach the cluster at {url} through the proxy {proxy}: {error}. {PROXY_ADVICE}")
+                    bail!(
+                        "cannot reach the cluster at {url} through the proxy {proxy}: {error}. {PROXY_ADVICE}"
+                    )
                 }
                 None => bail!("cannot reach the cluster at {url}: {}", with_advice(&error)),
             },
@@ -77,20 +101,42 @@ impl Connection {
     }
 
     async fn config(&self) -> Result<Config> {
-        let listed = env::var("KUBECONFIG").ok().filter(|paths| !paths.is_empty());
+        let listed = env::var("KUBECONFIG")
+            .ok()
+            .filter(|paths| !paths.is_empty());
         let is_default = self.kubeconfig.is_none() && listed.is_none() && self.context.is_none();
-        let kubeconfig = match self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
+        let kubeconfig = match self
+            .kubeconfig
+            .as_ref()
+            .map_or_else(Kubeconfig::read, Kubeconfig::read_from)
+        {
             Err(error) if is_default && is_absent(&error) => {
-                return Config::incluster()
-                    .map_err(|error| anyhow!("no kubeconfig, and not in a pod ({error}); pass --kubeconfig"));
+                return Config::incluster().map_err(|error| {
+                    anyhow!("no kubeconfig, and not in a pod ({error}); pass --kubeconfig")
+                });
             }
             read => read,
         };
-        let source = self.kubeconfig.as_ref().map(|path| path.display().to_string()).or(listed);
-        let failed = || format!("cannot use the kubeconfig {}", source.as_deref().unwrap_or("~/.kube/config"));
+        let source = self
+            .kubeconfig
+            .as_ref()
+            .map(|path| path.display().to_string())
+            .or(listed);
+        let failed = || {
+            format!(
+                "cannot use the kubeconfig {}",
+                source.as_deref().unwrap_or("~/.kube/config")
+            )
+        };
         let kubeconfig = kubeconfig.map_err(describe).with_context(failed)?;
-        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
-        Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(describe).with_context(failed)
+        let options = KubeConfigOptions {
+            context: self.context.clone(),
+            ..Default::default()
+        };
+        Config::from_custom_kubeconfig(kubeconfig, &options)
+            .await
+            .map_err(describe)
+            .with_context(failed)
     }
 }
 
@@ -102,9 +148,13 @@ fn build(config: Config) -> Result<kube::Client> {
     panic::set_hook(hook);
     match built {
         Ok(Ok(transport)) => Ok(transport),
-        Ok(Err(error @ kube::Error::ProxyProtocolUnsupported { .. })) => bail!("{error}. {PROXY_ADVICE}"),
+        Ok(Err(error @ kube::Error::ProxyProtocolUnsupported { .. })) => {
+            bail!("{error}. {PROXY_ADVICE}")
+        }
         Ok(Err(error)) => bail!(with_advice(&ApiError::of_transport(error))),
-        Err(_) => bail!("the token has a line break, or another character that a header cannot hold"),
+        Err(_) => {
+            bail!("the token has a line break, or another character that a header cannot hold")
+        }
     }
 }
 
@@ -112,7 +162,9 @@ fn build(config: Config) -> Result<kube::Client> {
 fn with_advice(error: &ApiError) -> String {
     let text = error.to_string();
     if text.contains("UnsupportedCertVersion") {
-        format!("a certificate is X.509 version 1, as on MicroK8s, and only version 3 is supported. {PROXY_ADVICE}")
+        format!(
+            "a certificate is X.509 version 1, as on MicroK8s, and only version 3 is supported. {PROXY_ADVICE}"
+        )
     } else if text.contains("CaUsedAsEndEntity") || text.contains("UnknownIssuer") {
         format!(
             "the kubeconfig has no certificate authority that signed the server's certificate; \
@@ -133,11 +185,19 @@ fn is_absent(error: &KubeconfigError) -> bool {
 fn describe(error: KubeconfigError) -> anyhow::Error {
     match error {
         KubeconfigError::ReadConfig(cause, path) => anyhow!("{}: {cause}", path.display()),
-        KubeconfigError::CurrentContextNotSet => anyhow!("it has no current context; pass --context"),
-        KubeconfigError::LoadContext(name) => anyhow!("it has no context {name:?}; see kubectl config get-contexts"),
+        KubeconfigError::CurrentContextNotSet => {
+            anyhow!("it has no current context; pass --context")
+        }
+        KubeconfigError::LoadContext(name) => {
+            anyhow!("it has no context {name:?}; see kubectl config get-contexts")
+        }
         // The parser's message quotes the file, which holds keys and tokens.
         KubeconfigError::Parse(cause) => match cause.location() {
-            Some(at) => anyhow!("it is not valid kubeconfig YAML at line {}, column {}", at.line(), at.column()),
+            Some(at) => anyhow!(
+                "it is not valid kubeconfig YAML at line {}, column {}",
+                at.line(),
+                at.column()
+            ),
             None => anyhow!("it is not valid kubeconfig YAML"),
         },
         KubeconfigError::ParseNoProxy(cause) => {

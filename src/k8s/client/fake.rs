@@ -19,11 +19,17 @@ pub struct Answer {
 
 impl Answer {
     pub fn json(code: u16, body: Value) -> Self {
-        Self { code, lines: vec![(0, Some(body))] }
+        Self {
+            code,
+            lines: vec![(0, Some(body))],
+        }
     }
 
     pub fn stream(lines: impl IntoIterator<Item = (u64, Option<Value>)>) -> Self {
-        Self { code: 200, lines: lines.into_iter().collect() }
+        Self {
+            code: 200,
+            lines: lines.into_iter().collect(),
+        }
     }
 }
 
@@ -31,7 +37,10 @@ impl Answer {
 pub fn client(mut answer: impl FnMut(Request<Value>) -> Answer + Send + 'static) -> Client {
     let service = tower::service_fn(move |request: Request<kube::client::Body>| {
         let request = request.map(|body| {
-            let bytes = futures::FutureExt::now_or_never(body.collect()).unwrap().unwrap().to_bytes();
+            let bytes = futures::FutureExt::now_or_never(body.collect())
+                .unwrap()
+                .unwrap()
+                .to_bytes();
             serde_json::from_slice(&bytes).unwrap_or_default()
         });
         let Answer { code, lines } = answer(request);
@@ -41,7 +50,15 @@ pub fn client(mut answer: impl FnMut(Request<Value>) -> Answer + Send + 'static)
             }
             line.map(|line| Ok::<_, Infallible>(Frame::data(Bytes::from(format!("{line}\n")))))
         });
-        ready(Response::builder().status(code).body(StreamBody::new(frames)))
+        ready(
+            Response::builder()
+                .status(code)
+                .body(StreamBody::new(frames)),
+        )
     });
-    Client { transport: kube::Client::new(service, "default"), timeout: None, is_dry_run: false }
+    Client {
+        transport: kube::Client::new(service, "default"),
+        timeout: None,
+        is_dry_run: false,
+    }
 }

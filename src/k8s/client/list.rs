@@ -27,7 +27,10 @@ pub struct Query {
 
 impl Query {
     pub fn within(namespace: Option<&str>) -> Self {
-        Self { namespace: namespace.map(Into::into), params: ListParams::default() }
+        Self {
+            namespace: namespace.map(Into::into),
+            params: ListParams::default(),
+        }
     }
 
     /// One object. RBAC reads the name from this selector, so `resourceNames` can grant the list and the watch.
@@ -37,15 +40,26 @@ impl Query {
 
     /// From kube-apiserver's cache, which is indexed by node and does not depend on our own watch. Read it as one page.
     pub fn pods_on(node: &str) -> Self {
-        Self { namespace: None, params: ListParams::default().fields(&format!("spec.nodeName={node}")).match_any() }
+        Self {
+            namespace: None,
+            params: ListParams::default()
+                .fields(&format!("spec.nodeName={node}"))
+                .match_any(),
+        }
     }
 
     pub fn fields(self, selector: &str) -> Self {
-        Self { params: self.params.fields(selector), ..self }
+        Self {
+            params: self.params.fields(selector),
+            ..self
+        }
     }
 
     pub fn labels(self, selector: &str) -> Self {
-        Self { params: self.params.labels(selector), ..self }
+        Self {
+            params: self.params.labels(selector),
+            ..self
+        }
     }
 }
 
@@ -56,7 +70,11 @@ struct Envelope {
 
 impl Client {
     /// One request, with the query's own limit if it has one.
-    pub async fn page<T: Kind>(&self, query: &Query, visit: impl FnMut(T)) -> Result<ListMeta, ApiError> {
+    pub async fn page<T: Kind>(
+        &self,
+        query: &Query,
+        visit: impl FnMut(T),
+    ) -> Result<ListMeta, ApiError> {
         self.page_of(T::RESOURCE, query, visit).await
     }
 
@@ -66,13 +84,23 @@ impl Client {
         query: &Query,
         mut visit: impl FnMut(T),
     ) -> Result<ListMeta, ApiError> {
-        let build = if T::METADATA_ONLY { Request::list_metadata } else { Request::list };
-        let request = build(&requests(resource, query.namespace.as_deref()), &query.params);
+        let build = if T::METADATA_ONLY {
+            Request::list_metadata
+        } else {
+            Request::list
+        };
+        let request = build(
+            &requests(resource, query.namespace.as_deref()),
+            &query.params,
+        );
         let read = async {
             let mut body = self.send(request).await?;
             let mut splitter = Splitter::default();
             while let Some(frame) = body.frame().await {
-                let data = frame.map_err(ApiError::other)?.into_data().unwrap_or_default();
+                let data = frame
+                    .map_err(ApiError::other)?
+                    .into_data()
+                    .unwrap_or_default();
                 splitter.feed(&data, |item| parse(item).map(&mut visit))?;
             }
             Ok(parse::<Envelope>(&splitter.envelope)?.metadata)
@@ -81,7 +109,11 @@ impl Client {
     }
 
     /// Hands over a collection page by page, up to the query's limit, and returns the last page's metadata.
-    pub async fn for_each<T: Kind>(&self, query: &Query, visit: impl FnMut(T)) -> Result<ListMeta, ApiError> {
+    pub async fn for_each<T: Kind>(
+        &self,
+        query: &Query,
+        visit: impl FnMut(T),
+    ) -> Result<ListMeta, ApiError> {
         self.for_each_of(T::RESOURCE, query, visit).await
     }
 
@@ -103,7 +135,9 @@ impl Client {
             };
             match self.page_of(resource, &query, count).await {
                 Err(error) => error.wait_if_throttled(&mut tries).await?,
-                Ok(page) if left == 0 || page.continue_.as_deref().is_none_or(str::is_empty) => return Ok(page),
+                Ok(page) if left == 0 || page.continue_.as_deref().is_none_or(str::is_empty) => {
+                    return Ok(page);
+                }
                 Ok(page) => {
                     query.params.continue_token = page.continue_;
                     tries = 0;
@@ -112,7 +146,11 @@ impl Client {
         }
     }
 
-    pub async fn list<T: Kind>(&self, query: &Query, keep: impl Fn(&T) -> bool) -> Result<Vec<T>, ApiError> {
+    pub async fn list<T: Kind>(
+        &self,
+        query: &Query,
+        keep: impl Fn(&T) -> bool,
+    ) -> Result<Vec<T>, ApiError> {
         let mut kept = Vec::new();
         self.for_each(query, |item| {
             if keep(&item) {
@@ -137,7 +175,11 @@ struct Splitter {
 }
 
 impl Splitter {
-    fn feed<E>(&mut self, data: &[u8], mut emit: impl FnMut(&[u8]) -> Result<(), E>) -> Result<(), E> {
+    fn feed<E>(
+        &mut self,
+        data: &[u8],
+        mut emit: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
         let mut item_start = 0;
         for (at, &byte) in data.iter().enumerate() {
             if !self.in_items {
@@ -161,7 +203,8 @@ impl Splitter {
                 b'}' | b']' => {
                     self.depth = self.depth.saturating_sub(1);
                     if self.in_items && self.depth == 2 {
-                        self.item.extend_from_slice(data.get(item_start..=at).unwrap_or_default());
+                        self.item
+                            .extend_from_slice(data.get(item_start..=at).unwrap_or_default());
                         emit(&self.item)?;
                         self.item.clear();
                     } else if self.in_items && self.depth == 1 {
@@ -173,7 +216,8 @@ impl Splitter {
             }
         }
         if self.in_items && self.depth > 2 {
-            self.item.extend_from_slice(data.get(item_start..).unwrap_or_default());
+            self.item
+                .extend_from_slice(data.get(item_start..).unwrap_or_default());
         }
         Ok(())
     }
@@ -189,16 +233,26 @@ mod tests {
     #[test]
     fn items_come_out_whole_wherever_the_frames_end() {
         let mut rng = fastrand::Rng::with_seed(4);
-        let texts: Vec<String> = jumbles(&["\"", "\\", "{", "}", "[", "]", ","]).take(900).collect();
+        let texts: Vec<String> = jumbles(&["\"", "\\", "{", "}", "[", "]", ","])
+            .take(900)
+            .collect();
         for texts in texts.chunks(3) {
             let items = vec![json!({"a": [texts[0], {&texts[1]: []}]}); rng.usize(..4)];
             let list = |items: &[Value]| json!({"apiVersion": texts[2], "items": items, "metadata": {"a": [{}]}});
             let mut splitter = Splitter::default();
             let mut seen = Vec::<Value>::new();
-            for frame in format!("{:#}", list(&items)).as_bytes().chunks(rng.usize(1..40)) {
-                splitter.feed(frame, |item| from_slice(item).map(|item| seen.push(item))).unwrap();
+            for frame in format!("{:#}", list(&items))
+                .as_bytes()
+                .chunks(rng.usize(1..40))
+            {
+                splitter
+                    .feed(frame, |item| from_slice(item).map(|item| seen.push(item)))
+                    .unwrap();
             }
-            assert_eq!((seen, from_slice::<Value>(&splitter.envelope).unwrap()), (items, list(&[])));
+            assert_eq!(
+                (seen, from_slice::<Value>(&splitter.envelope).unwrap()),
+                (items, list(&[]))
+            );
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
+};
 
 use super::{ApiError, Client, with_retries};
 use crate::k8s::objects::Resource;
@@ -18,19 +20,34 @@ pub struct Permission<'a> {
 
 impl<'a> Permission<'a> {
     pub fn to(verbs: &'static [&'static str], resource: Resource) -> Self {
-        Self { verbs, resource, subresource: None, namespace: None, name: None }
+        Self {
+            verbs,
+            resource,
+            subresource: None,
+            namespace: None,
+            name: None,
+        }
     }
 
     pub fn subresource(self, subresource: &'static str) -> Self {
-        Self { subresource: Some(subresource), ..self }
+        Self {
+            subresource: Some(subresource),
+            ..self
+        }
     }
 
     pub fn within(self, namespace: &'a str) -> Self {
-        Self { namespace: Some(namespace), ..self }
+        Self {
+            namespace: Some(namespace),
+            ..self
+        }
     }
 
     pub fn named(self, name: &'a str) -> Self {
-        Self { name: Some(name), ..self }
+        Self {
+            name: Some(name),
+            ..self
+        }
     }
 
     async fn is_granted(&self, client: &Client, verb: &str) -> Result<bool, ApiError> {
@@ -43,8 +60,14 @@ impl<'a> Permission<'a> {
             name: self.name.map(Into::into),
             ..Default::default()
         };
-        let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
-        let question = SelfSubjectAccessReview { spec, ..Default::default() };
+        let spec = SelfSubjectAccessReviewSpec {
+            resource_attributes: Some(attributes),
+            ..Default::default()
+        };
+        let question = SelfSubjectAccessReview {
+            spec,
+            ..Default::default()
+        };
         let review: SelfSubjectAccessReview =
             with_retries(|| client.create(Resource::SELF_ACCESS_REVIEWS, None, &question)).await?;
         Ok(review.status.is_some_and(|status| status.allowed))
@@ -65,7 +88,10 @@ impl fmt::Display for Permission<'_> {
 }
 
 /// Each permission that we lack, in words: "patch pods".
-pub async fn missing(client: &Client, permissions: &[Permission<'_>]) -> Result<Vec<String>, ApiError> {
+pub async fn missing(
+    client: &Client,
+    permissions: &[Permission<'_>],
+) -> Result<Vec<String>, ApiError> {
     let mut missing = Vec::new();
     for permission in permissions {
         let mut denied = Vec::new();

@@ -49,17 +49,38 @@ impl Client {
 
     /// A client whose writes pass admission, and are not stored.
     pub fn dry_run(&self) -> Self {
-        Self { is_dry_run: true, ..self.clone() }
+        Self {
+            is_dry_run: true,
+            ..self.clone()
+        }
     }
 
     pub async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T, ApiError> {
-        self.exchange(Ok(http::Request::get(path).body(Vec::new()).map_err(ApiError::other)?)).await
+        self.exchange(Ok(http::Request::get(path)
+            .body(Vec::new())
+            .map_err(ApiError::other)?))
+            .await
     }
 
     /// A consistent read. `None` only when kube-apiserver says that this very object does not exist.
-    pub async fn get<T: Kind>(&self, namespace: Option<&str>, name: &str) -> Result<Option<T>, ApiError> {
-        let build = if T::METADATA_ONLY { Request::get_metadata } else { Request::get };
-        match self.exchange(build(&requests(T::RESOURCE, namespace), name, &GetParams::default())).await {
+    pub async fn get<T: Kind>(
+        &self,
+        namespace: Option<&str>,
+        name: &str,
+    ) -> Result<Option<T>, ApiError> {
+        let build = if T::METADATA_ONLY {
+            Request::get_metadata
+        } else {
+            Request::get
+        };
+        match self
+            .exchange(build(
+                &requests(T::RESOURCE, namespace),
+                name,
+                &GetParams::default(),
+            ))
+            .await
+        {
             Err(error) if error.denies_existence_of(T::RESOURCE.plural, name) => Ok(None),
             answer => answer.map(Some),
         }
@@ -72,11 +93,15 @@ impl Client {
         if let Some(found) = self.get(Some(namespace), name).await? {
             return Ok(found);
         }
-        let empty =
-            json!({"apiVersion": T::RESOURCE.api_version, "kind": T::RESOURCE.kind, "metadata": {"name": name}});
-        match self.patch(Some(namespace), name, &Patch::Apply(empty)).await {
+        let empty = json!({"apiVersion": T::RESOURCE.api_version, "kind": T::RESOURCE.kind, "metadata": {"name": name}});
+        match self
+            .patch(Some(namespace), name, &Patch::Apply(empty))
+            .await
+        {
             // Another replica made it first.
-            Err(error) if error.is(StatusCode::CONFLICT) => self.get(Some(namespace), name).await?.ok_or(error),
+            Err(error) if error.is(StatusCode::CONFLICT) => {
+                self.get(Some(namespace), name).await?.ok_or(error)
+            }
             outcome => outcome,
         }
     }
@@ -87,9 +112,13 @@ impl Client {
         namespace: Option<&str>,
         object: &impl Serialize,
     ) -> Result<T, ApiError> {
-        let params = PostParams { dry_run: self.is_dry_run, field_manager: Some(names::APP.into()) };
+        let params = PostParams {
+            dry_run: self.is_dry_run,
+            field_manager: Some(names::APP.into()),
+        };
         let body = serde_json::to_vec(object).map_err(ApiError::other)?;
-        self.exchange(requests(resource, namespace).create(&params, body)).await
+        self.exchange(requests(resource, namespace).create(&params, body))
+            .await
     }
 
     pub async fn create_subresource<T: DeserializeOwned>(
@@ -100,7 +129,10 @@ impl Client {
         subresource: &str,
         object: &Value,
     ) -> Result<T, ApiError> {
-        let params = PostParams { dry_run: self.is_dry_run, field_manager: None };
+        let params = PostParams {
+            dry_run: self.is_dry_run,
+            field_manager: None,
+        };
         self.exchange(requests(resource, Some(namespace)).create_subresource(
             subresource,
             name,
@@ -116,29 +148,68 @@ impl Client {
         name: &str,
         patch: &Patch<Value>,
     ) -> Result<T, ApiError> {
-        let params = PatchParams { dry_run: self.is_dry_run, ..PatchParams::apply(names::APP) };
-        let build = if T::METADATA_ONLY { Request::patch_metadata } else { Request::patch };
-        self.exchange(build(&requests(T::RESOURCE, namespace), name, &params, patch)).await
+        let params = PatchParams {
+            dry_run: self.is_dry_run,
+            ..PatchParams::apply(names::APP)
+        };
+        let build = if T::METADATA_ONLY {
+            Request::patch_metadata
+        } else {
+            Request::patch
+        };
+        self.exchange(build(
+            &requests(T::RESOURCE, namespace),
+            name,
+            &params,
+            patch,
+        ))
+        .await
     }
 
     /// A merge patch through the status subresource.
-    pub async fn patch_status<T: Kind>(&self, namespace: &str, name: &str, patch: &Value) -> Result<T, ApiError> {
-        let params = PatchParams { dry_run: self.is_dry_run, ..PatchParams::apply(names::APP) };
+    pub async fn patch_status<T: Kind>(
+        &self,
+        namespace: &str,
+        name: &str,
+        patch: &Value,
+    ) -> Result<T, ApiError> {
+        let params = PatchParams {
+            dry_run: self.is_dry_run,
+            ..PatchParams::apply(names::APP)
+        };
         let requests = requests(T::RESOURCE, Some(namespace));
-        self.exchange(requests.patch_subresource("status", name, &params, &Patch::Merge(patch))).await
+        self.exchange(requests.patch_subresource("status", name, &params, &Patch::Merge(patch)))
+            .await
     }
 
     /// An object that is gone already is no error.
-    pub async fn delete(&self, resource: Resource, namespace: Option<&str>, name: &str) -> Result<(), ApiError> {
-        let params = DeleteParams { dry_run: self.is_dry_run, ..DeleteParams::default() };
-        match self.exchange::<IgnoredAny>(requests(resource, namespace).delete(name, &params)).await {
+    pub async fn delete(
+        &self,
+        resource: Resource,
+        namespace: Option<&str>,
+        name: &str,
+    ) -> Result<(), ApiError> {
+        let params = DeleteParams {
+            dry_run: self.is_dry_run,
+            ..DeleteParams::default()
+        };
+        match self
+            .exchange::<IgnoredAny>(requests(resource, namespace).delete(name, &params))
+            .await
+        {
             Err(error) if !error.denies_existence_of(resource.plural, name) => Err(error),
             _ => Ok(()),
         }
     }
 
-    pub(super) async fn exchange<T: DeserializeOwned>(&self, request: Built) -> Result<T, ApiError> {
-        self.within(TIMEOUT, async { parse(&bytes_of(self.send(request).await?).await?) }).await
+    pub(super) async fn exchange<T: DeserializeOwned>(
+        &self,
+        request: Built,
+    ) -> Result<T, ApiError> {
+        self.within(TIMEOUT, async {
+            parse(&bytes_of(self.send(request).await?).await?)
+        })
+        .await
     }
 
     pub(super) async fn within<T>(
@@ -147,17 +218,31 @@ impl Client {
         work: impl Future<Output = Result<T, ApiError>>,
     ) -> Result<T, ApiError> {
         let limit = self.timeout.unwrap_or(usual);
-        let late = |_| ApiError::without_answer(&format!("no answer within {}", humantime::format_duration(limit)));
+        let late = |_| {
+            ApiError::without_answer(&format!(
+                "no answer within {}",
+                humantime::format_duration(limit)
+            ))
+        };
         tokio::time::timeout(limit, work).await.map_err(late)?
     }
 
     pub(super) async fn send(&self, request: Built) -> Result<Body, ApiError> {
         let mut request = request.map_err(ApiError::other)?;
-        let agent = HeaderValue::from_static(concat!("daemonset-scale/", env!("CARGO_PKG_VERSION")));
+        let agent =
+            HeaderValue::from_static(concat!("daemonset-scale/", env!("CARGO_PKG_VERSION")));
         request.headers_mut().insert(header::USER_AGENT, agent);
-        let response = self.transport.send(request.map(Body::from)).await.map_err(ApiError::of_transport)?;
+        let response = self
+            .transport
+            .send(request.map(Body::from))
+            .await
+            .map_err(ApiError::of_transport)?;
         let (head, body) = response.into_parts();
-        if head.status.is_success() { Ok(body) } else { Err(ApiError::refused(&head, &bytes_of(body).await?)) }
+        if head.status.is_success() {
+            Ok(body)
+        } else {
+            Err(ApiError::refused(&head, &bytes_of(body).await?))
+        }
     }
 }
 
@@ -198,6 +283,9 @@ pub(super) async fn bytes_of(body: Body) -> Result<bytes::Bytes, ApiError> {
 /// The error gives the place but not serde's message, which can quote a Secret's content.
 pub(super) fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, ApiError> {
     serde_json::from_slice(json).map_err(|error| {
-        ApiError::without_answer(&format!("the answer is not the expected JSON (column {})", error.column()))
+        ApiError::without_answer(&format!(
+            "the answer is not the expected JSON (column {})",
+            error.column()
+        ))
     })
 }

@@ -48,13 +48,31 @@ pub enum Event<T> {
     Interrupted,
 }
 
-pub async fn watch<T: Object>(client: Client, query: Query, deliver: impl FnMut(Event<T>)) -> Infallible {
+pub async fn watch<T: Object>(
+    client: Client,
+    query: Query,
+    deliver: impl FnMut(Event<T>),
+) -> Infallible {
     let turn = longest_turn::<T>();
-    Watcher { client, query, deliver, version: None, marker: None, turn, kind: PhantomData }.run().await
+    Watcher {
+        client,
+        query,
+        deliver,
+        version: None,
+        marker: None,
+        turn,
+        kind: PhantomData,
+    }
+    .run()
+    .await
 }
 
 fn longest_turn<T: Object>() -> Duration {
-    if T::RESOURCE.decides_evictions() { WATCH_TURN } else { RELAXED_WATCH_TURN }
+    if T::RESOURCE.decides_evictions() {
+        WATCH_TURN
+    } else {
+        RELAXED_WATCH_TURN
+    }
 }
 
 struct Watcher<T, Deliver> {
@@ -100,7 +118,11 @@ impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
         loop {
             let started = Instant::now();
             let is_list = self.version.is_none();
-            let outcome = if is_list { self.list().await } else { self.take_turn().await };
+            let outcome = if is_list {
+                self.list().await
+            } else {
+                self.take_turn().await
+            };
             if is_list {
                 list_time = started.elapsed();
             }
@@ -129,18 +151,33 @@ impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
             }
 
             // However large the collection, lists that keep failing take at most a third of the time.
-            let rest = if earlier.is_some() && self.version.is_none() { list_time * 2 } else { Duration::ZERO };
+            let rest = if earlier.is_some() && self.version.is_none() {
+                list_time * 2
+            } else {
+                Duration::ZERO
+            };
             let jittered = pause.mul_f32(1.0 + fastrand::f32() / 4.0);
-            sleep(jittered.max(rest).max(error.retry_after.unwrap_or_default())).await;
+            sleep(
+                jittered
+                    .max(rest)
+                    .max(error.retry_after.unwrap_or_default()),
+            )
+            .await;
             pause = SLOWEST_RETRY.min(pause * 2);
         }
     }
 
     async fn list(&mut self) -> Result<(), ApiError> {
         let at = Instant::now();
-        METRICS.lists.get_or_create(&[("resource", T::RESOURCE.plural)]).inc();
+        METRICS
+            .lists
+            .get_or_create(&[("resource", T::RESOURCE.plural)])
+            .inc();
         (self.deliver)(Event::Init);
-        let page = self.client.for_each(&self.query, |object| (self.deliver)(Event::Apply(object))).await?;
+        let page = self
+            .client
+            .for_each(&self.query, |object| (self.deliver)(Event::Apply(object)))
+            .await?;
 
         // The list counts once a watch has taken over from it.
         let version = page.resource_version.unwrap_or_default();
@@ -154,7 +191,9 @@ impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
         let limit = self.turn + WATCH_GRACE;
         let proven = started + self.turn.saturating_sub(BOOKMARK_LEAD);
         let stalled = || ApiError::without_answer("the watch stalled");
-        let seen = timeout(limit, self.stream(proven)).await.map_err(|_| stalled())??;
+        let seen = timeout(limit, self.stream(proven))
+            .await
+            .map_err(|_| stalled())??;
 
         // After a freeze of this process, the stream can be ready although the deadline has passed.
         if started.elapsed() > limit {
@@ -174,16 +213,34 @@ impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
     /// A bookmark confirms the cache as of `proven`.
     async fn stream(&mut self, proven: Instant) -> Result<Seen, ApiError> {
         let field_selector = self.query.params.field_selector.clone();
-        let params = WatchParams { field_selector, timeout: self.turn.as_secs().try_into().ok(), ..Default::default() };
-        let build = if T::METADATA_ONLY { Request::watch_metadata } else { Request::watch };
+        let params = WatchParams {
+            field_selector,
+            timeout: self.turn.as_secs().try_into().ok(),
+            ..Default::default()
+        };
+        let build = if T::METADATA_ONLY {
+            Request::watch_metadata
+        } else {
+            Request::watch
+        };
         let requests = requests(T::RESOURCE, self.query.namespace.as_deref());
-        let mut body = self.client.send(build(&requests, &params, self.version.as_deref().unwrap_or_default())).await?;
+        let mut body = self
+            .client
+            .send(build(
+                &requests,
+                &params,
+                self.version.as_deref().unwrap_or_default(),
+            ))
+            .await?;
         self.confirm_marker();
 
         let mut seen = Seen::Nothing;
         let mut line = Vec::new();
         while let Some(frame) = body.frame().await {
-            let data = frame.map_err(ApiError::other)?.into_data().unwrap_or_default();
+            let data = frame
+                .map_err(ApiError::other)?
+                .into_data()
+                .unwrap_or_default();
             for piece in data.split_inclusive(|byte| *byte == b'\n') {
                 line.extend_from_slice(piece);
                 if !piece.ends_with(b"\n") {
@@ -200,13 +257,19 @@ impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
                 line.clear();
             }
         }
-        if line.is_empty() { Ok(seen) } else { Err(ApiError::without_answer("the watch ended inside an event")) }
+        if line.is_empty() {
+            Ok(seen)
+        } else {
+            Err(ApiError::without_answer("the watch ended inside an event"))
+        }
     }
 
     /// `None` for a bookmark.
     fn decode(&mut self, line: &[u8]) -> Result<Option<Event<T>>, ApiError> {
         let (event, object): (fn(T) -> Event<T>, T) = match parse::<Line<T>>(line) {
-            Ok(Line { r#type, object }) if r#type == "ADDED" || r#type == "MODIFIED" => (Event::Apply, object),
+            Ok(Line { r#type, object }) if r#type == "ADDED" || r#type == "MODIFIED" => {
+                (Event::Apply, object)
+            }
             Ok(Line { r#type, object }) if r#type == "DELETED" => (Event::Delete, object),
             // A bookmark is an empty object, with nulls where a real one never has them.
             undecoded => {
@@ -229,16 +292,23 @@ impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
     async fn take_marker(&mut self) {
         let at = Instant::now();
         let mut query = self.query.clone();
-        query.params.field_selector.get_or_insert_with(|| format!("metadata.name={}", names::APP));
+        query
+            .params
+            .field_selector
+            .get_or_insert_with(|| format!("metadata.name={}", names::APP));
         query.params = query.params.match_any();
-        if let Ok(Ok(page)) = timeout(MARKER_TIME, self.client.page::<Partial<T>>(&query, drop)).await {
+        if let Ok(Ok(page)) =
+            timeout(MARKER_TIME, self.client.page::<Partial<T>>(&query, drop)).await
+        {
             self.marker = page.resource_version.map(|version| Marker { version, at });
             self.confirm_marker();
         }
     }
 
     fn confirm_marker(&mut self) {
-        let (Some(marker), Some(version)) = (&self.marker, &self.version) else { return };
+        let (Some(marker), Some(version)) = (&self.marker, &self.version) else {
+            return;
+        };
         if compare_versions(version, &marker.version).is_some_and(|order| order.is_ge()) {
             self.confirm(marker.at);
         }
@@ -252,8 +322,13 @@ impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
 }
 
 fn report(resource: &'static str, confirmed_at: Instant) {
-    let seconds = Timestamp::now().as_second().saturating_sub_unsigned(confirmed_at.elapsed().as_secs());
-    METRICS.cache_confirmed.get_or_create(&[("resource", resource)]).set(seconds);
+    let seconds = Timestamp::now()
+        .as_second()
+        .saturating_sub_unsigned(confirmed_at.elapsed().as_secs());
+    METRICS
+        .cache_confirmed
+        .get_or_create(&[("resource", resource)])
+        .set(seconds);
 }
 
 #[cfg(test)]
@@ -267,7 +342,11 @@ mod tests {
     };
 
     fn line(kind: &str, version: u64) -> Value {
-        let containers = if kind == "BOOKMARK" { json!(null) } else { json!([]) };
+        let containers = if kind == "BOOKMARK" {
+            json!(null)
+        } else {
+            json!([])
+        };
         let metadata = json!({"resourceVersion": version.to_string()});
         json!({"type": kind, "object": {"metadata": metadata, "spec": {"containers": containers}}})
     }
@@ -282,15 +361,23 @@ mod tests {
         };
         let mut watches = watches.into_iter();
         let asked = tell.clone();
-        let client = fake::client(move |request| match request.uri().to_string().split_once("resourceVersion=") {
-            Some(_) if !request.uri().to_string().contains("watch=true") => {
-                Answer::json(200, json!({"metadata": {"resourceVersion": "7"}, "items": []}))
+        let client = fake::client(move |request| {
+            match request.uri().to_string().split_once("resourceVersion=") {
+                Some(_) if !request.uri().to_string().contains("watch=true") => Answer::json(
+                    200,
+                    json!({"metadata": {"resourceVersion": "7"}, "items": []}),
+                ),
+                Some((_, version)) => {
+                    asked(format!("watch from {version}"));
+                    watches
+                        .next()
+                        .unwrap_or_else(|| Answer::stream([(1_000_000, None)]))
+                }
+                None => Answer::json(
+                    200,
+                    json!({"metadata": {"resourceVersion": "0"}, "items": []}),
+                ),
             }
-            Some((_, version)) => {
-                asked(format!("watch from {version}"));
-                watches.next().unwrap_or_else(|| Answer::stream([(1_000_000, None)]))
-            }
-            None => Answer::json(200, json!({"metadata": {"resourceVersion": "0"}, "items": []})),
         });
         let watching = watch::<Pod>(client, Query::default(), |event| match event {
             Event::Confirmed(at) => tell(format!("confirmed {}", (at - start).as_secs())),
@@ -303,29 +390,58 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_a_bookmark_an_empty_turn_or_a_reached_marker_confirms() {
-        let turn = |kind, version| Answer::stream([(5000, Some(line(kind, version))), (2000, None)]);
-        assert_eq!(story(vec![turn("BOOKMARK", 5)]).await, ["confirmed 4", "watch from 5"]);
-        assert_eq!(story(vec![Answer::stream([(7000, None)])]).await, ["confirmed 4", "watch from 0"]);
-        assert_eq!(story(vec![turn("ADDED", 7)]).await, ["confirmed 7", "watch from 7"]);
+        let turn =
+            |kind, version| Answer::stream([(5000, Some(line(kind, version))), (2000, None)]);
+        assert_eq!(
+            story(vec![turn("BOOKMARK", 5)]).await,
+            ["confirmed 4", "watch from 5"]
+        );
+        assert_eq!(
+            story(vec![Answer::stream([(7000, None)])]).await,
+            ["confirmed 4", "watch from 0"]
+        );
+        assert_eq!(
+            story(vec![turn("ADDED", 7)]).await,
+            ["confirmed 7", "watch from 7"]
+        );
 
         // The stream pauses, and ends on time without version 7.
         assert_eq!(story(vec![turn("ADDED", 6)]).await, ["watch from 6"]);
         let rest = Answer::stream([(0, Some(line("ADDED", 7))), (7000, None)]);
-        assert_eq!(story(vec![turn("ADDED", 6), rest]).await, ["watch from 6", "confirmed 7"]);
+        assert_eq!(
+            story(vec![turn("ADDED", 6), rest]).await,
+            ["watch from 6", "confirmed 7"]
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_cut_watch_resumes_and_is_distrusted_until_it_has_caught_up() {
         let cut = Answer::stream([(100, Some(line("ADDED", 7))), (2000, None)]);
-        let told = story(vec![cut, Answer::json(429, json!({})), Answer::stream([(1000, None)])]).await;
-        assert_eq!(told[..5], ["Interrupted", "watch from 7", "Interrupted", "watch from 7", "confirmed 3"]);
+        let told = story(vec![
+            cut,
+            Answer::json(429, json!({})),
+            Answer::stream([(1000, None)]),
+        ])
+        .await;
+        assert_eq!(
+            told[..5],
+            [
+                "Interrupted",
+                "watch from 7",
+                "Interrupted",
+                "watch from 7",
+                "confirmed 3"
+            ]
+        );
         assert!(!told.contains(&"Init".into()));
     }
 
     #[tokio::test(start_paused = true)]
     async fn only_a_410_lists_again() {
-        let expired =
-            json!({"type": "ERROR", "object": {"kind": "Status", "metadata": {}, "code": 410, "message": "too old"}});
-        assert_eq!(story(vec![Answer::stream([(0, Some(expired))])]).await[..2], ["Interrupted", "Init"]);
+        let expired = json!({"type": "ERROR", "object": {"kind": "Status", "metadata": {}, "code": 410, "message": "too old"}});
+        assert_eq!(
+            story(vec![Answer::stream([(0, Some(expired))])]).await[..2],
+            ["Interrupted", "Init"]
+        );
     }
 }

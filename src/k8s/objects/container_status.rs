@@ -28,24 +28,43 @@ struct Detail {
 
 impl ContainerStatus {
     pub fn is_crashing(&self) -> bool {
-        self.state.waiting.as_ref().is_some_and(|waiting| waiting.reason == "CrashLoopBackOff")
+        self.state
+            .waiting
+            .as_ref()
+            .is_some_and(|waiting| waiting.reason == "CrashLoopBackOff")
     }
 
     /// Why it keeps its pod from being Ready, if it does.
     pub fn trouble(&self, pod: &str) -> Option<String> {
         let name = &self.name;
         let ended = |end: &Detail| format!("{} (exit code {})", end.reason, end.exit_code);
-        Some(match (&self.state.waiting, &self.state.terminated, &self.last_state.terminated) {
-            _ if self.ready => return None,
-            (Some(_), _, Some(last)) if self.is_crashing() => {
-                format!("container {name} is in CrashLoopBackOff after {}", ended(last))
-            }
-            (Some(waiting), ..) if waiting.message.is_empty() || waiting.message.contains(pod) => {
-                format!("container {name} is waiting with {}", waiting.reason)
-            }
-            (Some(waiting), ..) => format!("container {name} is waiting with {}: {}", waiting.reason, waiting.message),
-            (None, Some(end), _) => format!("container {name} has ended with {}", ended(end)),
-            (None, None, _) => format!("container {name} is running, but is not ready or has not finished"),
-        })
+        Some(
+            match (
+                &self.state.waiting,
+                &self.state.terminated,
+                &self.last_state.terminated,
+            ) {
+                _ if self.ready => return None,
+                (Some(_), _, Some(last)) if self.is_crashing() => {
+                    format!(
+                        "container {name} is in CrashLoopBackOff after {}",
+                        ended(last)
+                    )
+                }
+                (Some(waiting), ..)
+                    if waiting.message.is_empty() || waiting.message.contains(pod) =>
+                {
+                    format!("container {name} is waiting with {}", waiting.reason)
+                }
+                (Some(waiting), ..) => format!(
+                    "container {name} is waiting with {}: {}",
+                    waiting.reason, waiting.message
+                ),
+                (None, Some(end), _) => format!("container {name} has ended with {}", ended(end)),
+                (None, None, _) => {
+                    format!("container {name} is running, but is not ready or has not finished")
+                }
+            },
+        )
     }
 }

@@ -74,7 +74,12 @@ impl DaemonSet {
 
     /// These two are `None` if it has no rolling update.
     pub fn rollout_max_unavailable(&self) -> Option<IntOrString> {
-        Some(self.rolling_update()?.max_unavailable.clone().unwrap_or(IntOrString::Int(1)))
+        Some(
+            self.rolling_update()?
+                .max_unavailable
+                .clone()
+                .unwrap_or(IntOrString::Int(1)),
+        )
     }
 
     pub fn rollout_max_surge(&self) -> Option<IntOrString> {
@@ -87,6 +92,10 @@ impl DaemonSet {
     }
 
     pub fn selector_text(&self) -> String {
-        self.spec.selector.as_ref().map(Selector::to_string).unwrap_or_default()
+        self.spec
+            .selector
+            .as_ref()
+            .map(Selector::to_string)
+            .unwrap_or_default()
     }
 }

@@ -13,7 +13,10 @@ pub struct Labels {
 
 impl Labels {
     pub fn get(&self, key: &str) -> Option<&str> {
-        let at = self.spans.binary_search_by(|span| self.label(span).0.cmp(key)).ok()?;
+        let at = self
+            .spans
+            .binary_search_by(|span| self.label(span).0.cmp(key))
+            .ok()?;
         Some(self.label(self.spans.get(at)?).1)
     }
 
@@ -26,24 +29,36 @@ impl Labels {
     }
 
     pub fn to_map(&self) -> BTreeMap<String, String> {
-        self.iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+        self.iter()
+            .map(|(key, value)| (key.to_owned(), value.to_owned()))
+            .collect()
     }
 
     fn label(&self, span: &[u32; 3]) -> (&str, &str) {
         let [key, value, end] = span.map(|at| at as usize);
-        (self.text.get(key..value).unwrap_or_default(), self.text.get(value..end).unwrap_or_default())
+        (
+            self.text.get(key..value).unwrap_or_default(),
+            self.text.get(value..end).unwrap_or_default(),
+        )
     }
 }
 
 impl From<BTreeMap<String, String>> for Labels {
     fn from(map: BTreeMap<String, String>) -> Self {
-        let mut text = String::with_capacity(map.iter().map(|(key, value)| key.len() + value.len()).sum());
+        let mut text =
+            String::with_capacity(map.iter().map(|(key, value)| key.len() + value.len()).sum());
         let mut append = |part: &str| {
             text.push_str(part);
             u32::try_from(text.len()).unwrap_or(u32::MAX)
         };
-        let spans = map.iter().map(|(key, value)| [append(""), append(key), append(value)]).collect();
-        Self { text: text.into(), spans }
+        let spans = map
+            .iter()
+            .map(|(key, value)| [append(""), append(key), append(value)])
+            .collect();
+        Self {
+            text: text.into(),
+            spans,
+        }
     }
 }
 
@@ -68,10 +83,17 @@ mod tests {
     fn it_holds_what_a_map_holds() {
         let words: Vec<String> = jumbles(&["a", "b", "é", ""]).take(600).collect();
         for words in words.chunks(12) {
-            let map: BTreeMap<_, _> = words[..8].chunks(2).map(|pair| (pair[0].clone(), pair[1].clone())).collect();
+            let map: BTreeMap<_, _> = words[..8]
+                .chunks(2)
+                .map(|pair| (pair[0].clone(), pair[1].clone()))
+                .collect();
             let labels = Labels::from(map.clone());
             assert_eq!(labels.to_map(), map);
-            assert!(words.iter().all(|key| labels.get(key) == map.get(key).map(String::as_str)));
+            assert!(
+                words
+                    .iter()
+                    .all(|key| labels.get(key) == map.get(key).map(String::as_str))
+            );
         }
     }
 }

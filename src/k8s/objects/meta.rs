@@ -92,7 +92,11 @@ pub struct ObjectRef {
 
 impl From<&Meta> for ObjectRef {
     fn from(meta: &Meta) -> Self {
-        Self { namespace: meta.namespace.clone(), name: meta.name.clone(), uid: meta.uid.clone() }
+        Self {
+            namespace: meta.namespace.clone(),
+            name: meta.name.clone(),
+            uid: meta.uid.clone(),
+        }
     }
 }
 
@@ -109,7 +113,9 @@ pub struct Condition {
 
 impl Condition {
     pub fn find<'a>(conditions: &'a [Self], wanted: &str) -> Option<&'a Self> {
-        conditions.iter().find(|condition| condition.r#type == wanted)
+        conditions
+            .iter()
+            .find(|condition| condition.r#type == wanted)
     }
 
     pub fn is_true(&self) -> bool {

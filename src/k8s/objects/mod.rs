@@ -20,7 +20,9 @@ pub use self::{
     node::{Node, Nodes, Taint},
     pdb::{DISRUPTION_ALLOWED, Limit, Pdb, PdbStatus},
     pod::{NodeSelectorTerm, Pod, PodSpec},
-    registration::{ApiService, Endpoint, MutatingWebhooks, ValidatingWebhooks, WebhookConfiguration},
+    registration::{
+        ApiService, Endpoint, MutatingWebhooks, ValidatingWebhooks, WebhookConfiguration,
+    },
     resource::Resource,
     selector::{Requirement, Selector},
 };

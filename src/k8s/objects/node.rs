@@ -34,7 +34,10 @@ pub struct Taint {
 impl Node {
     /// `PreferNoSchedule` keeps no DaemonSet pod away.
     pub fn hard_taints(&self) -> impl Iterator<Item = &Taint> {
-        self.spec.taints.iter().filter(|taint| taint.effect == "NoSchedule" || taint.effect == "NoExecute")
+        self.spec
+            .taints
+            .iter()
+            .filter(|taint| taint.effect == "NoSchedule" || taint.effect == "NoExecute")
     }
 
     /// Neither cordoned nor on its way out.
@@ -66,16 +69,31 @@ impl Taint {
 
     /// The one that Karpenter puts on a node before it evicts from it.
     pub fn of_karpenter() -> Self {
-        Self { key: "karpenter.sh/disrupted".into(), value: String::new(), effect: "NoSchedule".into() }
+        Self {
+            key: "karpenter.sh/disrupted".into(),
+            value: String::new(),
+            effect: "NoSchedule".into(),
+        }
     }
 
     pub fn marks_dead_node(&self) -> bool {
-        ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"].contains(&self.key.as_str())
+        [
+            "node.kubernetes.io/not-ready",
+            "node.kubernetes.io/unreachable",
+        ]
+        .contains(&self.key.as_str())
     }
 }
 
 impl fmt::Display for Taint {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}{}{}:{}", self.key, if self.value.is_empty() { "" } else { "=" }, self.value, self.effect)
+        write!(
+            out,
+            "{}{}{}:{}",
+            self.key,
+            if self.value.is_empty() { "" } else { "=" },
+            self.value,
+            self.effect
+        )
     }
 }

@@ -60,12 +60,16 @@ impl Pdb {
 
     /// Whether the disruption controller asks the pods' controllers for their scale.
     pub fn needs_scale(&self) -> bool {
-        self.spec.max_unavailable.is_some() || matches!(self.spec.min_available, Some(IntOrString::String(_)))
+        self.spec.max_unavailable.is_some()
+            || matches!(self.spec.min_available, Some(IntOrString::String(_)))
     }
 
     /// An empty selector selects the whole namespace, and a missing one nothing.
     pub fn selects(&self, labels: &Labels) -> bool {
-        self.spec.selector.as_ref().is_some_and(|selector| selector.matches(labels))
+        self.spec
+            .selector
+            .as_ref()
+            .is_some_and(|selector| selector.matches(labels))
     }
 
     pub fn always_allows_unhealthy(&self) -> bool {
@@ -90,7 +94,9 @@ impl PdbStatus {
     }
 
     fn condition(&self) -> Option<&Condition> {
-        self.conditions.iter().find(|condition| condition.type_ == DISRUPTION_ALLOWED)
+        self.conditions
+            .iter()
+            .find(|condition| condition.type_ == DISRUPTION_ALLOWED)
     }
 }
 

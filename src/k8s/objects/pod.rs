@@ -114,20 +114,39 @@ impl PodSpec {
     /// The node that the pod is bound to, or that the DaemonSet controller has pinned it to.
     pub fn node(&self) -> Option<&str> {
         let pinned = || {
-            let mut fields = self.required_terms()?.iter().flat_map(|term| &term.match_fields);
-            fields.find(|field| field.key == "metadata.name" && field.operator == "In")?.values.first()
+            let mut fields = self
+                .required_terms()?
+                .iter()
+                .flat_map(|term| &term.match_fields);
+            fields
+                .find(|field| field.key == "metadata.name" && field.operator == "In")?
+                .values
+                .first()
         };
         self.node_name.as_ref().or_else(pinned).map(String::as_str)
     }
 
     pub fn images(&self) -> impl Iterator<Item = &str> {
-        self.containers.iter().map(|container| container.image.as_str())
+        self.containers
+            .iter()
+            .map(|container| container.image.as_str())
     }
 
     /// On the host's network, every port is a host port.
     pub fn host_port(&self) -> Option<i32> {
-        let ports = self.containers.iter().flat_map(|container| &container.ports);
-        ports.map(|port| if self.host_network { port.container_port } else { port.host_port }).find(|port| *port > 0)
+        let ports = self
+            .containers
+            .iter()
+            .flat_map(|container| &container.ports);
+        ports
+            .map(|port| {
+                if self.host_network {
+                    port.container_port
+                } else {
+                    port.host_port
+                }
+            })
+            .find(|port| *port > 0)
     }
 
     /// Whether it cannot be scheduled beside a pod of its own namespace with these labels.
@@ -136,7 +155,10 @@ impl PodSpec {
         terms.any(|term| {
             term.match_label_keys.is_empty()
                 && term.namespaces.is_empty()
-                && term.label_selector.as_ref().is_some_and(|selector| selector.matches(labels))
+                && term
+                    .label_selector
+                    .as_ref()
+                    .is_some_and(|selector| selector.matches(labels))
         })
     }
 
@@ -164,8 +186,19 @@ impl Pod {
 
     /// The kubelet's words, if the pod has ended.
     pub fn failure(&self) -> Option<String> {
-        let PodStatus { phase, reason, message, .. } = &self.status;
-        self.is_finished().then(|| if reason.is_empty() { phase.clone() } else { format!("{reason}: {message}") })
+        let PodStatus {
+            phase,
+            reason,
+            message,
+            ..
+        } = &self.status;
+        self.is_finished().then(|| {
+            if reason.is_empty() {
+                phase.clone()
+            } else {
+                format!("{reason}: {message}")
+            }
+        })
     }
 
     pub fn start_time(&self) -> Option<Timestamp> {
@@ -175,23 +208,40 @@ impl Pod {
     /// The reason that the kubelet reports. It names no pod, so that pods with one cause have the same words.
     pub fn why_not_ready(&self) -> Option<String> {
         let by_condition = || {
-            let ready = Condition::find(&self.status.conditions, "Ready").filter(|ready| !ready.reason.is_empty())?;
-            Some(format!("{}: {}", ready.reason, ready.message).trim_end_matches([':', ' ']).to_owned())
+            let ready = Condition::find(&self.status.conditions, "Ready")
+                .filter(|ready| !ready.reason.is_empty())?;
+            Some(
+                format!("{}: {}", ready.reason, ready.message)
+                    .trim_end_matches([':', ' '])
+                    .to_owned(),
+            )
         };
-        let by_pod = if self.status.reason.is_empty() { None } else { self.failure() };
+        let by_pod = if self.status.reason.is_empty() {
+            None
+        } else {
+            self.failure()
+        };
         by_pod
-            .or_else(|| self.containers().find_map(|container| container.trouble(self.name())))
+            .or_else(|| {
+                self.containers()
+                    .find_map(|container| container.trouble(self.name()))
+            })
             .or_else(by_condition)
             .or_else(|| self.failure())
     }
 
     /// A container whose earlier logs show why it ended.
     pub fn crashing_container(&self) -> Option<&str> {
-        self.containers().find(|container| container.is_crashing()).map(|container| container.name.as_str())
+        self.containers()
+            .find(|container| container.is_crashing())
+            .map(|container| container.name.as_str())
     }
 
     fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
-        self.status.init_container_statuses.iter().chain(&self.status.container_statuses)
+        self.status
+            .init_container_statuses
+            .iter()
+            .chain(&self.status.container_statuses)
     }
 
     pub fn is_preempted(&self) -> bool {
@@ -204,7 +254,11 @@ impl Pod {
     }
 
     pub fn ready_since(&self) -> Option<Timestamp> {
-        self.readiness()?.last_transition_time.as_ref()?.parse().ok()
+        self.readiness()?
+            .last_transition_time
+            .as_ref()?
+            .parse()
+            .ok()
     }
 
     /// The scheduler's words, while it cannot place the pod.

@@ -44,7 +44,11 @@ pub type MutatingWebhooks = WebhookConfiguration<true>;
 pub type ValidatingWebhooks = WebhookConfiguration<false>;
 
 impl<const IS_MUTATING: bool> Kind for WebhookConfiguration<IS_MUTATING> {
-    const RESOURCE: Resource = if IS_MUTATING { Resource::MUTATING_WEBHOOKS } else { Resource::VALIDATING_WEBHOOKS };
+    const RESOURCE: Resource = if IS_MUTATING {
+        Resource::MUTATING_WEBHOOKS
+    } else {
+        Resource::VALIDATING_WEBHOOKS
+    };
 }
 
 #[derive(Debug, Default, Deserialize)]

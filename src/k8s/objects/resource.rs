@@ -24,7 +24,8 @@ impl Resource {
     pub const DEPLOYMENTS: Self = Self::of::<apps::v1::Deployment>();
     pub const EVENTS: Self = Self::of::<core::v1::Event>();
     pub const LEASES: Self = Self::of::<coordination::v1::Lease>();
-    pub const MUTATING_WEBHOOKS: Self = Self::of::<admissionregistration::v1::MutatingWebhookConfiguration>();
+    pub const MUTATING_WEBHOOKS: Self =
+        Self::of::<admissionregistration::v1::MutatingWebhookConfiguration>();
     pub const NAMESPACES: Self = Self::of::<core::v1::Namespace>();
     pub const NODES: Self = Self::of::<core::v1::Node>();
     pub const PDBS: Self = Self::of::<policy::v1::PodDisruptionBudget>();
@@ -34,10 +35,15 @@ impl Resource {
     pub const SELF_ACCESS_REVIEWS: Self = Self::of::<authorization::v1::SelfSubjectAccessReview>();
     pub const SELF_REVIEWS: Self = Self::of::<authentication::v1::SelfSubjectReview>();
     pub const STATEFUL_SETS: Self = Self::of::<apps::v1::StatefulSet>();
-    pub const VALIDATING_WEBHOOKS: Self = Self::of::<admissionregistration::v1::ValidatingWebhookConfiguration>();
+    pub const VALIDATING_WEBHOOKS: Self =
+        Self::of::<admissionregistration::v1::ValidatingWebhookConfiguration>();
 
     const fn of<K: k8s_openapi::Resource>() -> Self {
-        Self { api_version: K::API_VERSION, kind: K::KIND, plural: K::URL_PATH_SEGMENT }
+        Self {
+            api_version: K::API_VERSION,
+            kind: K::KIND,
+            plural: K::URL_PATH_SEGMENT,
+        }
     }
 
     /// Whether a stale copy of it could let an eviction through.
@@ -50,7 +56,9 @@ impl Resource {
     }
 
     pub fn group(self) -> &'static str {
-        self.api_version.split_once('/').map_or("", |(group, _)| group)
+        self.api_version
+            .split_once('/')
+            .map_or("", |(group, _)| group)
     }
 
     /// No namespace means all of them, or that the resource has none.
@@ -60,13 +68,20 @@ impl Resource {
 
     /// kube's own `url_path` does not escape its parts, and ours can come from a request.
     pub fn path(api_version: &str, namespace: Option<&str>, rest: &[&str]) -> String {
-        let mut segments = vec![if api_version.contains('/') { "apis" } else { "api" }];
+        let mut segments = vec![if api_version.contains('/') {
+            "apis"
+        } else {
+            "api"
+        }];
         segments.extend(api_version.splitn(2, '/'));
         if let Some(namespace) = namespace {
             segments.extend(["namespaces", namespace]);
         }
         segments.extend(rest);
-        segments.iter().map(|segment| format!("/{}", utf8_percent_encode(segment, SEGMENT))).collect()
+        segments
+            .iter()
+            .map(|segment| format!("/{}", utf8_percent_encode(segment, SEGMENT)))
+            .collect()
     }
 }
 
@@ -76,7 +91,13 @@ mod tests {
 
     #[test]
     fn names_stay_text() {
-        assert_eq!(Resource::path("v1", Some("a/b"), &["pods", "c?d#e"]), "/api/v1/namespaces/a%2Fb/pods/c%3Fd%23e");
-        assert_eq!(Resource::DAEMONSETS.collection(None), "/apis/apps/v1/daemonsets");
+        assert_eq!(
+            Resource::path("v1", Some("a/b"), &["pods", "c?d#e"]),
+            "/api/v1/namespaces/a%2Fb/pods/c%3Fd%23e"
+        );
+        assert_eq!(
+            Resource::DAEMONSETS.collection(None),
+            "/apis/apps/v1/daemonsets"
+        );
     }
 }

@@ -28,15 +28,24 @@ pub struct Requirement {
 
 impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
-            && self.match_expressions.iter().all(|requirement| requirement.admits(labels.get(&requirement.key)))
+        self.match_labels
+            .iter()
+            .all(|(key, value)| labels.get(key) == Some(value))
+            && self
+                .match_expressions
+                .iter()
+                .all(|requirement| requirement.admits(labels.get(&requirement.key)))
     }
 
     /// Whether it would match, but for slips of the finger in its `matchLabels`.
     pub fn nearly_matches(&self, labels: &Labels) -> bool {
-        let is_near = |ours: &str, theirs: &str| strsim::damerau_levenshtein(ours, theirs) <= (ours.len() / 4).min(2);
+        let is_near = |ours: &str, theirs: &str| {
+            strsim::damerau_levenshtein(ours, theirs) <= (ours.len() / 4).min(2)
+        };
         let is_met = |(key, value)| {
-            labels.iter().any(|(their_key, their_value)| is_near(key, their_key) && is_near(value, their_value))
+            labels.iter().any(|(their_key, their_value)| {
+                is_near(key, their_key) && is_near(value, their_value)
+            })
         };
         !self.match_labels.is_empty() && self.match_labels.iter().all(is_met)
     }
@@ -78,11 +87,22 @@ impl fmt::Display for Requirement {
 
 impl fmt::Display for Selector {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let labels = self.match_labels.iter().map(|(key, value)| (key, format!("{key}={value}")));
-        let expressions =
-            self.match_expressions.iter().map(|requirement| (requirement.key.as_str(), requirement.to_string()));
+        let labels = self
+            .match_labels
+            .iter()
+            .map(|(key, value)| (key, format!("{key}={value}")));
+        let expressions = self
+            .match_expressions
+            .iter()
+            .map(|requirement| (requirement.key.as_str(), requirement.to_string()));
         let mut terms: Vec<_> = labels.chain(expressions).collect();
         terms.sort_by_key(|(key, _)| *key);
-        out.write_str(&terms.into_iter().map(|(_, term)| term).collect::<Vec<_>>().join(","))
+        out.write_str(
+            &terms
+                .into_iter()
+                .map(|(_, term)| term)
+                .collect::<Vec<_>>()
+                .join(","),
+        )
     }
 }

@@ -35,7 +35,17 @@ struct Model {
 impl Place {
     fn random(rng: &mut Rng) -> Self {
         use Pod::*;
-        let kinds = [Ready, Ready, Ready, Ready, Ready, Unready, Terminating, Evicted, Unscheduled];
+        let kinds = [
+            Ready,
+            Ready,
+            Ready,
+            Ready,
+            Ready,
+            Unready,
+            Terminating,
+            Evicted,
+            Unscheduled,
+        ];
         let pods = rng.choice([0, 1, 1, 1, 1, 2]).unwrap();
         Self {
             is_tainted: rng.u8(..4) == 0,
@@ -56,14 +66,21 @@ impl Place {
 
 impl Model {
     fn places(&self, chosen: impl Fn(&Place) -> bool) -> i64 {
-        self.places.iter().map(|place| i64::from(chosen(place))).sum()
+        self.places
+            .iter()
+            .map(|place| i64::from(chosen(place)))
+            .sum()
     }
 
     /// How many more nodes may go down.
     fn room(&self) -> i64 {
-        let present = self.places(|place| !place.is_deleted && (!place.is_tainted || place.has_bound_pod()));
-        let lost = self.places(|place| place.is_deleted && place.has_bound_pod() && !place.serves());
-        let up = self.places(|place| !place.is_deleted && place.serves() && !(self.is_guarded && place.is_reserved));
+        let present =
+            self.places(|place| !place.is_deleted && (!place.is_tainted || place.has_bound_pod()));
+        let lost =
+            self.places(|place| place.is_deleted && place.has_bound_pod() && !place.serves());
+        let up = self.places(|place| {
+            !place.is_deleted && place.serves() && !(self.is_guarded && place.is_reserved)
+        });
         let all = present.max(self.floor) + if self.is_guarded { 0 } else { lost };
         (self.max_unavailable - (all - up)).clamp(0, up)
     }
@@ -75,7 +92,11 @@ impl Model {
         let mut reserved = Vec::new();
         for (at, place) in self.places.iter().enumerate() {
             let node = format!("node-{at}");
-            let taints = Vec::from_iter(place.is_tainted.then(|| json!({"key": "busy", "effect": "NoSchedule"})));
+            let taints = Vec::from_iter(
+                place
+                    .is_tainted
+                    .then(|| json!({"key": "busy", "effect": "NoSchedule"})),
+            );
             if !place.is_deleted {
                 cluster.put_node(&node, json!({"taints": taints}));
                 reserved.extend(place.is_reserved.then(|| node.clone()));
@@ -102,8 +123,16 @@ impl Model {
             names::FLOOR_ANNOTATION: self.floor.to_string(),
             names::GUARD_ANNOTATION: self.is_guarded.to_string(),
         });
-        cluster.put_daemonset("a", annotations, self.places(|place| !place.is_deleted && !place.is_tainted));
-        cluster.put_pdb("a", json!({"maxUnavailable": self.max_unavailable}), json!({"disruptedPods": evicted}));
+        cluster.put_daemonset(
+            "a",
+            annotations,
+            self.places(|place| !place.is_deleted && !place.is_tainted),
+        );
+        cluster.put_pdb(
+            "a",
+            json!({"maxUnavailable": self.max_unavailable}),
+            json!({"disruptedPods": evicted}),
+        );
         cluster
     }
 }
@@ -115,25 +144,44 @@ fn the_room_is_the_limit_less_the_nodes_that_are_down() {
     for seed in 0..3000 {
         let mut rng = Rng::with_seed(seed);
         let places = Vec::from_iter((0..rng.usize(1..9)).map(|_| Place::random(&mut rng)));
-        let model =
-            Model { places, floor: rng.i64(-8..9).max(0), max_unavailable: rng.i64(0..7), is_guarded: rng.bool() };
+        let model = Model {
+            places,
+            floor: rng.i64(-8..9).max(0),
+            max_unavailable: rng.i64(0..7),
+            is_guarded: rng.bool(),
+        };
         if model.places.iter().all(|place| place.pods.is_empty()) {
             continue;
         }
 
         let cluster = model.cluster(now);
         let snapshot = cluster.snapshot();
-        let coverage = snapshot.coverage(snapshot.pdbs().get("n", "a").unwrap()).unwrap();
-        let count = coverage.count(&Workloads::new(), Purpose::Decision, now).unwrap();
+        let coverage = snapshot
+            .coverage(snapshot.pdbs().get("n", "a").unwrap())
+            .unwrap();
+        let count = coverage
+            .count(&Workloads::new(), Purpose::Decision, now)
+            .unwrap();
         let room = model.room();
-        assert_eq!(count.numbers().disruptions_allowed, room, "seed {seed}: {model:#?}");
-        assert!(count.shortage(room + 1).is_some() && (room == 0 || count.shortage(room).is_none()), "seed {seed}");
+        assert_eq!(
+            count.numbers().disruptions_allowed,
+            room,
+            "seed {seed}: {model:#?}"
+        );
+        assert!(
+            count.shortage(room + 1).is_some() && (room == 0 || count.shortage(room).is_none()),
+            "seed {seed}"
+        );
 
         let size = |gap: &Gap| match gap.cause {
             Cause::BelowFloor(nodes) | Cause::Unseen(nodes) => nodes,
             _ => 1,
         };
-        assert_eq!(count.gaps.iter().map(size).sum::<i64>(), count.expected - count.healthy(), "seed {seed}");
+        assert_eq!(
+            count.gaps.iter().map(size).sum::<i64>(),
+            count.expected - count.healthy(),
+            "seed {seed}"
+        );
         rooms.insert(room);
     }
     assert_eq!(rooms, (0..=6).collect());
@@ -148,7 +196,20 @@ fn a_deleted_nodes_ready_pod_shows_in_the_status_and_does_not_widen_a_percentage
         cluster.delete_node(&format!("node-{at}"));
     }
     let snapshot = cluster.snapshot();
-    let coverage = snapshot.coverage(snapshot.pdbs().get("n", "a").unwrap()).unwrap();
-    let numbers = coverage.count(&Workloads::new(), Purpose::Status, Timestamp::now()).unwrap().numbers();
-    assert_eq!(numbers, Numbers { expected_pods: 10, current_healthy: 10, desired_healthy: 8, disruptions_allowed: 2 });
+    let coverage = snapshot
+        .coverage(snapshot.pdbs().get("n", "a").unwrap())
+        .unwrap();
+    let numbers = coverage
+        .count(&Workloads::new(), Purpose::Status, Timestamp::now())
+        .unwrap()
+        .numbers();
+    assert_eq!(
+        numbers,
+        Numbers {
+            expected_pods: 10,
+            current_healthy: 10,
+            desired_healthy: 8,
+            disruptions_allowed: 2
+        }
+    );
 }

@@ -38,8 +38,15 @@ fn lock(used: &Mutex<Use>) -> MutexGuard<'_, Use> {
 
 impl Slot {
     pub(super) fn new(closing: watch::Receiver<()>) -> Self {
-        let used = Use { is_protected: false, requests: 0, last_active: Instant::now() };
-        Self { used: Arc::new(Mutex::new(used)), closing }
+        let used = Use {
+            is_protected: false,
+            requests: 0,
+            last_active: Instant::now(),
+        };
+        Self {
+            used: Arc::new(Mutex::new(used)),
+            closing,
+        }
     }
 
     /// For a peer that has proved to be kube-apiserver. It is never displaced.
@@ -78,8 +85,12 @@ impl Connections {
     /// Closes the connection that has idled longest, or else a busy one. Returns false if all are protected.
     pub fn displace_one(&mut self) -> bool {
         let uses = self.0.iter().map(|(id, (_, used))| (*lock(used), *id));
-        let victim =
-            uses.filter(|(used, _)| !used.is_protected).min_by_key(|(used, _)| (used.requests > 0, used.last_active));
-        victim.and_then(|(_, id)| self.0.remove(&id)).inspect(|(task, _)| task.abort()).is_some()
+        let victim = uses
+            .filter(|(used, _)| !used.is_protected)
+            .min_by_key(|(used, _)| (used.requests > 0, used.last_active));
+        victim
+            .and_then(|(_, id)| self.0.remove(&id))
+            .inspect(|(task, _)| task.abort())
+            .is_some()
     }
 }

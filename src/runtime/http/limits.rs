@@ -54,17 +54,27 @@ impl Default for BodyReader {
 
 impl BodyReader {
     pub async fn read(&self, mut body: Incoming) -> Result<Body<'_>, StatusError> {
-        let too_large = |what: String| StatusError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body {what}"));
+        let too_large = |what: String| {
+            StatusError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body {what}"))
+        };
         let too_long = || too_large(format!("is larger than {BODY_BYTES} bytes"));
-        let size =
-            body.size_hint().exact().map_or(Ok(BODY_BYTES), usize::try_from).ok().filter(|size| *size <= BODY_BYTES);
+        let size = body
+            .size_hint()
+            .exact()
+            .map_or(Ok(BODY_BYTES), usize::try_from)
+            .ok()
+            .filter(|size| *size <= BODY_BYTES);
         let size = size.ok_or_else(too_long)?;
         let mut share = self.reserve(size)?;
         let read = async {
             let mut bytes = Vec::with_capacity(size);
             while let Some(frame) = body.frame().await {
-                let unreadable =
-                    |error| StatusError::new(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}"));
+                let unreadable = |error| {
+                    StatusError::new(
+                        StatusCode::BAD_REQUEST,
+                        format!("cannot read the body: {error}"),
+                    )
+                };
                 let data = frame.map_err(unreadable)?.into_data().unwrap_or_default();
                 if bytes.len() + data.len() > size {
                     return Err(too_long());
@@ -74,18 +84,27 @@ impl BodyReader {
             Ok(bytes)
         };
         let too_slow = format!("the body took longer than {} s", BODY_TIME.as_secs());
-        let bytes =
-            timeout(BODY_TIME, read).await.map_err(|_| StatusError::new(StatusCode::REQUEST_TIMEOUT, too_slow))??;
-        let values = bytes.iter().filter(|byte| matches!(byte, b',' | b'{')).count();
+        let bytes = timeout(BODY_TIME, read)
+            .await
+            .map_err(|_| StatusError::new(StatusCode::REQUEST_TIMEOUT, too_slow))??;
+        let values = bytes
+            .iter()
+            .filter(|byte| matches!(byte, b',' | b'{'))
+            .count();
         if values > BODY_VALUES {
             return Err(too_large(format!("has more than {BODY_VALUES} values")));
         }
         share.merge(self.reserve(values * BYTES_PER_VALUE)?);
-        Ok(Body { bytes, _share: share })
+        Ok(Body {
+            bytes,
+            _share: share,
+        })
     }
 
     fn reserve(&self, bytes: usize) -> Result<SemaphorePermit<'_>, StatusError> {
-        let share = u32::try_from(bytes).ok().and_then(|bytes| self.0.try_acquire_many(bytes).ok());
+        let share = u32::try_from(bytes)
+            .ok()
+            .and_then(|bytes| self.0.try_acquire_many(bytes).ok());
         share.ok_or_else(StatusError::too_many_requests)
     }
 }

@@ -54,7 +54,10 @@ pub async fn accept<Handled: Future<Output = ()> + Send + 'static>(
         // Without this, a small answer can wait for the peer's delayed acknowledgement.
         let _ = stream.set_nodelay(true);
         let slot = Slot::new(closing.subscribe());
-        connections.add(tokio::spawn(Box::pin(handle(stream, slot.clone()))).abort_handle(), &slot);
+        connections.add(
+            tokio::spawn(Box::pin(handle(stream, slot.clone()))).abort_handle(),
+            &slot,
+        );
     }
     drop(socket);
     closing.send_replace(());
@@ -80,12 +83,21 @@ pub async fn serve_connection<Answer: Future<Output = Reply> + Send + 'static>(
         }
     });
     let mut builder = Builder::new(TokioExecutor::new());
-    builder.http1().header_read_timeout(None).max_buf_size(limits::HEADER_BYTES as usize).max_headers(limits::HEADERS);
-    builder.http2().max_header_list_size(limits::HEADER_BYTES).initial_connection_window_size(limits::HEADER_BYTES);
+    builder
+        .http1()
+        .header_read_timeout(None)
+        .max_buf_size(limits::HEADER_BYTES as usize)
+        .max_headers(limits::HEADERS);
+    builder
+        .http2()
+        .max_header_list_size(limits::HEADER_BYTES)
+        .initial_connection_window_size(limits::HEADER_BYTES);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     let idle = async {
         sleep(limits::FIRST_REQUEST_TIME).await;
-        while slot.last_active() != accepted_at && slot.last_active() + limits::IDLE_TIME > Instant::now() {
+        while slot.last_active() != accepted_at
+            && slot.last_active() + limits::IDLE_TIME > Instant::now()
+        {
             sleep_until(slot.last_active() + limits::IDLE_TIME).await;
         }
     };

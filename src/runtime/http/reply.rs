@@ -17,14 +17,20 @@ pub type Reply = Response<Full<Bytes>>;
 pub fn reply(code: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Reply {
     let mut reply = Response::new(Full::new(body.into()));
     *reply.status_mut() = code;
-    reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    reply
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
     reply
 }
 
 pub fn json_reply(body: &impl Serialize) -> Reply {
     match serde_json::to_vec(body) {
         Ok(body) => reply(StatusCode::OK, JSON, body),
-        Err(error) => reply(StatusCode::INTERNAL_SERVER_ERROR, "text/plain", error.to_string()),
+        Err(error) => reply(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "text/plain",
+            error.to_string(),
+        ),
     }
 }
 
@@ -57,24 +63,45 @@ impl StatusError {
     }
 
     pub fn not_found(name: &str) -> Self {
-        Self::new(StatusCode::NOT_FOUND, format!("{}.{} {name:?} not found", names::RESOURCE, names::GROUP))
-            .about(names::RESOURCE, name)
+        Self::new(
+            StatusCode::NOT_FOUND,
+            format!("{}.{} {name:?} not found", names::RESOURCE, names::GROUP),
+        )
+        .about(names::RESOURCE, name)
     }
 
     pub fn no_such_path() -> Self {
-        Self::new(StatusCode::NOT_FOUND, "the server could not find the requested resource")
-            .with(StatusDetails::default())
+        Self::new(
+            StatusCode::NOT_FOUND,
+            "the server could not find the requested resource",
+        )
+        .with(StatusDetails::default())
     }
 
     pub fn too_many_requests() -> Self {
-        let details = StatusDetails { retry_after_seconds: Some(1), ..Default::default() };
-        Self::new(StatusCode::TOO_MANY_REQUESTS, "too many requests are in progress; try again shortly").with(details)
+        let details = StatusDetails {
+            retry_after_seconds: Some(1),
+            ..Default::default()
+        };
+        Self::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            "too many requests are in progress; try again shortly",
+        )
+        .with(details)
     }
 
     /// kube-apiserver's own words, where the caller's parameters are the cause.
     pub fn passed_on(error: &ApiError) -> Option<Self> {
-        let codes = [StatusCode::BAD_REQUEST, StatusCode::GONE, StatusCode::UNPROCESSABLE_ENTITY];
-        if codes.into_iter().any(|code| error.is(code)) { error.status.clone().map(Self) } else { None }
+        let codes = [
+            StatusCode::BAD_REQUEST,
+            StatusCode::GONE,
+            StatusCode::UNPROCESSABLE_ENTITY,
+        ];
+        if codes.into_iter().any(|code| error.is(code)) {
+            error.status.clone().map(Self)
+        } else {
+            None
+        }
     }
 
     /// client-go repeats a request up to ten times when it is told to wait. And the message becomes the PDB's, where
@@ -104,15 +131,24 @@ impl StatusError {
     }
 
     pub fn code(&self) -> StatusCode {
-        let code = self.0.code.and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
+        let code = self
+            .0
+            .code
+            .and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
         code.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
     }
 
     pub fn into_reply(self) -> Reply {
         let mut reply = json_reply(&self.0);
         *reply.status_mut() = self.code();
-        if let Some(seconds) = self.0.details.and_then(|details| details.retry_after_seconds) {
-            reply.headers_mut().insert(header::RETRY_AFTER, seconds.into());
+        if let Some(seconds) = self
+            .0
+            .details
+            .and_then(|details| details.retry_after_seconds)
+        {
+            reply
+                .headers_mut()
+                .insert(header::RETRY_AFTER, seconds.into());
         }
         reply
     }

@@ -15,13 +15,25 @@ use crate::tasks::Tasks;
 /// Polled, because the kubelet swaps a symbolic link above the files and a watch on them would miss it.
 const POLL: Duration = Duration::from_secs(2);
 
-pub fn start(certificate: PathBuf, key: PathBuf, serving: Serving, tasks: &mut Tasks) -> Result<()> {
-    let read = |path: &Path| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+pub fn start(
+    certificate: PathBuf,
+    key: PathBuf,
+    serving: Serving,
+    tasks: &mut Tasks,
+) -> Result<()> {
+    let read =
+        |path: &Path| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
     let mut served = None;
     let mut load = move || -> Result<()> {
         let content = (read(&certificate)?, read(&key)?);
         if served.as_ref() != Some(&content) {
-            let files = || format!("cannot use {} with {}", certificate.display(), key.display());
+            let files = || {
+                format!(
+                    "cannot use {} with {}",
+                    certificate.display(),
+                    key.display()
+                )
+            };
             serving.set(Identity::parse(&content.0, &content.1).with_context(files)?);
             served = Some(content);
         }
@@ -34,7 +46,10 @@ pub fn start(certificate: PathBuf, key: PathBuf, serving: Serving, tasks: &mut T
             tokio::time::sleep(POLL).await;
             let outcome = load();
             if let (Err(error), true) = (&outcome, was_good) {
-                warn!(error = format!("{error:#}"), "keeping the last good certificate");
+                warn!(
+                    error = format!("{error:#}"),
+                    "keeping the last good certificate"
+                );
             }
             was_good = outcome.is_ok();
         }

@@ -25,7 +25,10 @@ use crate::{
             ApiError, Client, Query,
             watcher::{self, Event},
         },
-        objects::{ApiService, Kind, MutatingWebhooks, Partial, Resource, ValidatingWebhooks, WebhookConfiguration},
+        objects::{
+            ApiService, Kind, MutatingWebhooks, Partial, Resource, ValidatingWebhooks,
+            WebhookConfiguration,
+        },
     },
     names,
     pdb::install::Install,
@@ -58,16 +61,35 @@ pub async fn start(
     tasks: &mut Tasks,
 ) -> Result<()> {
     let changed = Arc::new(Notify::new());
-    notify_of::<Secret>(client, Query::named(Some(&install.namespace), names::TLS_SECRET), &changed, tasks);
+    notify_of::<Secret>(
+        client,
+        Query::named(Some(&install.namespace), names::TLS_SECRET),
+        &changed,
+        tasks,
+    );
     if install.has_api_service {
-        notify_of::<ApiService>(client, Query::named(None, names::API_SERVICE), &changed, tasks);
+        notify_of::<ApiService>(
+            client,
+            Query::named(None, names::API_SERVICE),
+            &changed,
+            tasks,
+        );
     }
     notify_of::<MutatingWebhooks>(client, Query::named(None, names::APP), &changed, tasks);
     for name in install.validating_webhooks() {
         notify_of::<ValidatingWebhooks>(client, Query::named(None, name), &changed, tasks);
     }
-    let policy = Policy { host: format!("{}.{}.svc", names::APP, install.namespace), lifetime };
-    let mut keeper = Keeper { client: client.clone(), install: install.clone(), policy, serving, published: None };
+    let policy = Policy {
+        host: format!("{}.{}.svc", names::APP, install.namespace),
+        lifetime,
+    };
+    let mut keeper = Keeper {
+        client: client.clone(),
+        install: install.clone(),
+        policy,
+        serving,
+        published: None,
+    };
     keeper.reconcile().await?;
     tasks.spawn("certificate keeper", async move {
         let mut pause = Duration::ZERO;
@@ -79,7 +101,10 @@ pub async fn start(
             }
             let outcome = keeper.reconcile().await;
             if let (Err(error), true) = (&outcome, was_good) {
-                warn!(error = format!("{error:#}"), "cannot keep the certificate; trying on");
+                warn!(
+                    error = format!("{error:#}"),
+                    "cannot keep the certificate; trying on"
+                );
             }
             was_good = outcome.is_ok();
             pause = outcome.unwrap_or(RETRY);
@@ -96,7 +121,10 @@ fn notify_of<K: Kind>(client: &Client, query: Query, changed: &Arc<Notify>, task
             changed.notify_one();
         }
     };
-    tasks.spawn(K::RESOURCE.plural, watcher::watch(client.clone(), query, deliver));
+    tasks.spawn(
+        K::RESOURCE.plural,
+        watcher::watch(client.clone(), query, deliver),
+    );
 }
 
 /// Whether kube-apiserver had the bundle already.
@@ -110,35 +138,57 @@ impl Keeper {
     /// Returns how long nothing more is due.
     async fn reconcile(&mut self) -> Result<Duration> {
         let stored = self.advance_secret().await;
-        let store = stored
-            .with_context(|| format!("cannot keep the Secret {}/{}", self.install.namespace, names::TLS_SECRET))?;
-        let identity =
-            store.current(&self.policy, Timestamp::now()).context("the Secret holds no valid certificate")?;
+        let store = stored.with_context(|| {
+            format!(
+                "cannot keep the Secret {}/{}",
+                self.install.namespace,
+                names::TLS_SECRET
+            )
+        })?;
+        let identity = store
+            .current(&self.policy, Timestamp::now())
+            .context("the Secret holds no valid certificate")?;
         let renewal = self.policy.time_to_renewal(&identity, Timestamp::now());
         let publication = self.publish(store.bundle()).await;
         self.serving.set(identity);
 
         let bundle = store.bundle().to_vec();
-        self.published.take_if(|(known, _)| *known != bundle || !matches!(publication, Ok(Publication::Current)));
+        self.published.take_if(|(known, _)| {
+            *known != bundle || !matches!(publication, Ok(Publication::Current))
+        });
         publication.context("cannot set the caBundle")?;
         let (_, since) = self.published.get_or_insert((bundle, Instant::now()));
         let switch = self.policy.settling_time().saturating_sub(since.elapsed());
-        Ok(if store.has_successor() && renewal.is_zero() { switch } else { renewal }.min(LONGEST_SLEEP))
+        Ok(if store.has_successor() && renewal.is_zero() {
+            switch
+        } else {
+            renewal
+        }
+        .min(LONGEST_SLEEP))
     }
 
     async fn advance_secret(&self) -> Result<Store> {
         let (client, namespace) = (&self.client, &self.install.namespace);
         loop {
-            let Secret { metadata, data, .. } = client.get_or_create(namespace, names::TLS_SECRET).await?;
+            let Secret { metadata, data, .. } =
+                client.get_or_create(namespace, names::TLS_SECRET).await?;
             let data: Store = serde_json::from_value(json!(data.unwrap_or_default()))?;
-            let published = self.published.as_ref().filter(|(bundle, _)| bundle == data.bundle());
-            let is_settled = published.is_some_and(|(_, since)| since.elapsed() >= self.policy.settling_time());
+            let published = self
+                .published
+                .as_ref()
+                .filter(|(bundle, _)| bundle == data.bundle());
+            let is_settled =
+                published.is_some_and(|(_, since)| since.elapsed() >= self.policy.settling_time());
             let wanted = data.advance(&self.policy, Timestamp::now(), is_settled)?;
             if wanted == data {
                 return Ok(data);
             }
-            let patch = json!({"metadata": {"resourceVersion": metadata.resource_version}, "data": wanted});
-            match client.patch::<Partial<Secret>>(Some(namespace), names::TLS_SECRET, &Patch::Merge(patch)).await {
+            let patch =
+                json!({"metadata": {"resourceVersion": metadata.resource_version}, "data": wanted});
+            match client
+                .patch::<Partial<Secret>>(Some(namespace), names::TLS_SECRET, &Patch::Merge(patch))
+                .await
+            {
                 Err(error) if error.is(StatusCode::CONFLICT) => sleep(PACE).await,
                 outcome => return Ok(outcome.map(|_| wanted)?),
             }
@@ -149,13 +199,19 @@ impl Keeper {
         let wanted = ByteString(bundle.to_vec());
         let mut publication = Publication::Current;
         if self.install.has_api_service
-            && let Some(api_service) = self.client.get::<ApiService>(None, names::API_SERVICE).await?
+            && let Some(api_service) = self
+                .client
+                .get::<ApiService>(None, names::API_SERVICE)
+                .await?
             && api_service.spec.ca_bundle != wanted
         {
             let patch = Patch::Merge(json!({"spec": {"caBundle": wanted}}));
             publication = self.set::<ApiService>(names::API_SERVICE, patch).await?;
         }
-        publication = publication.max(self.publish_to_webhooks::<true>(names::APP, &wanted).await?);
+        publication = publication.max(
+            self.publish_to_webhooks::<true>(names::APP, &wanted)
+                .await?,
+        );
         for name in self.install.validating_webhooks() {
             publication = publication.max(self.publish_to_webhooks::<false>(name, &wanted).await?);
         }
@@ -167,14 +223,28 @@ impl Keeper {
         name: &str,
         wanted: &ByteString,
     ) -> Result<Publication, ApiError> {
-        let found = self.client.get::<WebhookConfiguration<IS_MUTATING>>(None, name).await?.unwrap_or_default();
-        let ours = || found.webhooks.iter().filter(|webhook| webhook.name.ends_with(names::GROUP));
+        let found = self
+            .client
+            .get::<WebhookConfiguration<IS_MUTATING>>(None, name)
+            .await?
+            .unwrap_or_default();
+        let ours = || {
+            found
+                .webhooks
+                .iter()
+                .filter(|webhook| webhook.name.ends_with(names::GROUP))
+        };
         if ours().all(|webhook| webhook.client_config.ca_bundle == *wanted) {
             return Ok(Publication::Current);
         }
-        let webhooks: Vec<_> =
-            ours().map(|webhook| json!({"name": webhook.name, "clientConfig": {"caBundle": wanted}})).collect();
-        self.set::<WebhookConfiguration<IS_MUTATING>>(name, Patch::Strategic(json!({"webhooks": webhooks}))).await
+        let webhooks: Vec<_> = ours()
+            .map(|webhook| json!({"name": webhook.name, "clientConfig": {"caBundle": wanted}}))
+            .collect();
+        self.set::<WebhookConfiguration<IS_MUTATING>>(
+            name,
+            Patch::Strategic(json!({"webhooks": webhooks})),
+        )
+        .await
     }
 
     async fn set<K: Kind>(&self, name: &str, patch: Patch<Value>) -> Result<Publication, ApiError> {

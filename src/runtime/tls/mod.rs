@@ -41,7 +41,9 @@ pub struct Options {
 fn lifetime(text: &str) -> Result<Duration, String> {
     let lifetime = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     let is_sane = (SHORTEST_LIFETIME..=LONGEST_LIFETIME).contains(&lifetime);
-    is_sane.then_some(lifetime).ok_or_else(|| "it must be between 10s and 100 years".into())
+    is_sane
+        .then_some(lifetime)
+        .ok_or_else(|| "it must be between 10s and 100 years".into())
 }
 
 impl Options {
@@ -50,15 +52,25 @@ impl Options {
     }
 
     /// Returns once there is a certificate to serve, and keeps it current from then on.
-    pub async fn start(self, client: &Client, install: &Install, tasks: &mut Tasks) -> Result<ServerConfig> {
+    pub async fn start(
+        self,
+        client: &Client,
+        install: &Install,
+        tasks: &mut Tasks,
+    ) -> Result<ServerConfig> {
         let serving = Serving::default();
         match self.tls_cert_file.zip(self.tls_private_key_file) {
             Some((certificate, key)) => files::start(certificate, key, serving.clone(), tasks)?,
-            None => keeper::start(client, install, self.cert_lifetime, serving.clone(), tasks).await?,
+            None => {
+                keeper::start(client, install, self.cert_lifetime, serving.clone(), tasks).await?
+            }
         }
         let verifier = AnyClient(provider().signature_verification_algorithms);
-        let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-        let mut config = builder.with_client_cert_verifier(Arc::new(verifier)).with_cert_resolver(Arc::new(serving));
+        let builder = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?;
+        let mut config = builder
+            .with_client_cert_verifier(Arc::new(verifier))
+            .with_cert_resolver(Arc::new(serving));
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Ok(config)
     }

@@ -17,7 +17,12 @@ pub struct Serving(watch::Sender<Option<Arc<CertifiedKey>>>);
 
 impl Serving {
     pub fn set(&self, identity: pem::Identity) {
-        if self.0.borrow().as_ref().is_none_or(|old| old.cert != identity.key.cert) {
+        if self
+            .0
+            .borrow()
+            .as_ref()
+            .is_none_or(|old| old.cert != identity.key.cert)
+        {
             info!(expires = %identity.expires, "serving a certificate");
             METRICS.certificate_expiry.set(identity.expires.as_second());
             self.0.send_replace(Some(Arc::new(identity.key)));

@@ -55,26 +55,56 @@ impl Store {
     /// What the Secret should hold now. `is_settled` says that kube-apiserver has had this bundle for a while.
     pub fn advance(&self, policy: &Policy, now: Timestamp, is_settled: bool) -> Result<Self> {
         let current = self.current(policy, now);
-        let next = verified(&self.next_certificate, &self.next_key, self.bundle(), policy, now);
+        let next = verified(
+            &self.next_certificate,
+            &self.next_key,
+            self.bundle(),
+            policy,
+            now,
+        );
         let text = |pem: String| Some(ByteString(pem.into()));
         Ok(match (current, next) {
             (current, Some(_)) if current.is_none() || is_settled => {
                 // The old CA stays in the bundle, for replicas that have yet to switch.
-                let Self { bundle, next_certificate: certificate, next_key: key, .. } = self.clone();
-                Self { bundle, certificate, key, ..Self::default() }
+                let Self {
+                    bundle,
+                    next_certificate: certificate,
+                    next_key: key,
+                    ..
+                } = self.clone();
+                Self {
+                    bundle,
+                    certificate,
+                    key,
+                    ..Self::default()
+                }
             }
             (None, _) => {
                 let new = issue(&policy.host, now, policy.lifetime)?;
-                Self { bundle: text(new.ca), certificate: text(new.certificate), key: text(new.key), ..Self::default() }
+                Self {
+                    bundle: text(new.ca),
+                    certificate: text(new.certificate),
+                    key: text(new.key),
+                    ..Self::default()
+                }
             }
             (Some(current), None) if policy.time_to_renewal(&current, now).is_zero() => {
                 let new = issue(&policy.host, now, policy.lifetime)?;
                 let bundle = String::from_utf8_lossy(self.bundle());
-                let signed_current =
-                    |ca: &&str| verified(&self.certificate, &self.key, ca.as_bytes(), policy, now).is_some();
-                let kept = bundle.split_inclusive("-----END CERTIFICATE-----").find(signed_current).unwrap_or(&bundle);
+                let signed_current = |ca: &&str| {
+                    verified(&self.certificate, &self.key, ca.as_bytes(), policy, now).is_some()
+                };
+                let kept = bundle
+                    .split_inclusive("-----END CERTIFICATE-----")
+                    .find(signed_current)
+                    .unwrap_or(&bundle);
                 let bundle = text(format!("{}\n{}", kept.trim(), new.ca));
-                Self { bundle, next_certificate: text(new.certificate), next_key: text(new.key), ..self.clone() }
+                Self {
+                    bundle,
+                    next_certificate: text(new.certificate),
+                    next_key: text(new.key),
+                    ..self.clone()
+                }
             }
             _ => self.clone(),
         })
@@ -83,7 +113,9 @@ impl Store {
 
 impl Policy {
     pub fn time_to_renewal(&self, current: &Identity, now: Timestamp) -> Duration {
-        Duration::try_from(current.expires.duration_since(now)).unwrap_or_default().saturating_sub(self.lifetime / 2)
+        Duration::try_from(current.expires.duration_since(now))
+            .unwrap_or_default()
+            .saturating_sub(self.lifetime / 2)
     }
 
     /// How long kube-apiserver gets to take up a new bundle.
@@ -104,11 +136,23 @@ fn verified(
     now: Timestamp,
 ) -> Option<Identity> {
     let identity = Identity::parse(bytes(certificate), bytes(key)).ok()?;
-    let verifier =
-        WebPkiServerVerifier::builder_with_provider(pem::roots(bundle).ok()?.into(), super::provider()).build().ok()?;
+    let verifier = WebPkiServerVerifier::builder_with_provider(
+        pem::roots(bundle).ok()?.into(),
+        super::provider(),
+    )
+    .build()
+    .ok()?;
     let (leaf, intermediates) = identity.key.cert.split_first()?;
     let now = UnixTime::since_unix_epoch(now.as_duration().try_into().ok()?);
-    verifier.verify_server_cert(leaf, intermediates, &policy.host.as_str().try_into().ok()?, &[], now).ok()?;
+    verifier
+        .verify_server_cert(
+            leaf,
+            intermediates,
+            &policy.host.as_str().try_into().ok()?,
+            &[],
+            now,
+        )
+        .ok()?;
     Some(identity)
 }
 
@@ -119,7 +163,10 @@ mod tests {
     const DAY: Duration = Duration::from_secs(86400);
 
     fn policy() -> Policy {
-        Policy { host: "daemonset-scale.example.svc".into(), lifetime: 10 * DAY }
+        Policy {
+            host: "daemonset-scale.example.svc".into(),
+            lifetime: 10 * DAY,
+        }
     }
 
     #[test]
@@ -134,7 +181,14 @@ mod tests {
             let newer = store.advance(&policy, now, true).unwrap();
             for (serving, trusting) in [(&newer, &store), (&store, &newer)] {
                 assert!(
-                    verified(&serving.certificate, &serving.key, trusting.bundle(), &policy, now).is_some(),
+                    verified(
+                        &serving.certificate,
+                        &serving.key,
+                        trusting.bundle(),
+                        &policy,
+                        now
+                    )
+                    .is_some(),
                     "day {day}"
                 );
             }
@@ -148,17 +202,38 @@ mod tests {
     #[test]
     fn any_damage_is_repaired() {
         let (policy, now) = (policy(), Timestamp::now());
-        let [good, other] = [(); 2].map(|()| Store::default().advance(&policy, now, false).unwrap());
-        let elsewhere = Policy { host: "elsewhere".into(), ..self::policy() };
+        let [good, other] =
+            [(); 2].map(|()| Store::default().advance(&policy, now, false).unwrap());
+        let elsewhere = Policy {
+            host: "elsewhere".into(),
+            ..self::policy()
+        };
         for damaged in [
-            Store { key: other.key.clone(), ..good.clone() },
-            Store { bundle: other.bundle.clone(), ..good.clone() },
-            Store { certificate: Some(ByteString(b"junk".into())), ..good.clone() },
+            Store {
+                key: other.key.clone(),
+                ..good.clone()
+            },
+            Store {
+                bundle: other.bundle.clone(),
+                ..good.clone()
+            },
+            Store {
+                certificate: Some(ByteString(b"junk".into())),
+                ..good.clone()
+            },
             Store::default().advance(&elsewhere, now, false).unwrap(),
-            Store::default().advance(&policy, now - 11 * DAY, false).unwrap(),
+            Store::default()
+                .advance(&policy, now - 11 * DAY, false)
+                .unwrap(),
         ] {
             assert!(damaged.current(&policy, now).is_none());
-            assert!(damaged.advance(&policy, now, false).unwrap().current(&policy, now).is_some());
+            assert!(
+                damaged
+                    .advance(&policy, now, false)
+                    .unwrap()
+                    .current(&policy, now)
+                    .is_some()
+            );
         }
     }
 
@@ -167,6 +242,9 @@ mod tests {
     fn the_stored_form() {
         let stored = serde_json::to_value(Store::default()).unwrap();
         let keys: Vec<_> = stored.as_object().unwrap().keys().collect();
-        assert_eq!(keys, ["ca.crt", "next.crt", "next.key", "tls.crt", "tls.key"]);
+        assert_eq!(
+            keys,
+            ["ca.crt", "next.crt", "next.key", "tls.crt", "tls.key"]
+        );
     }
 }

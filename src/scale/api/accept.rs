@@ -19,10 +19,20 @@ const META: &str = "meta.k8s.io/v1";
 const META_BETA: &str = "meta.k8s.io/v1beta1";
 pub const DISCOVERY: &str = "apidiscovery.k8s.io/v2";
 
-pub const OBJECT: &[Form] =
-    &[Form::Plain, Form::Table(META), Form::Table(META_BETA), Form::Metadata(META), Form::Metadata(META_BETA)];
-pub const LIST: &[Form] =
-    &[Form::Plain, Form::Table(META), Form::Table(META_BETA), Form::MetadataList(META), Form::MetadataList(META_BETA)];
+pub const OBJECT: &[Form] = &[
+    Form::Plain,
+    Form::Table(META),
+    Form::Table(META_BETA),
+    Form::Metadata(META),
+    Form::Metadata(META_BETA),
+];
+pub const LIST: &[Form] = &[
+    Form::Plain,
+    Form::Table(META),
+    Form::Table(META_BETA),
+    Form::MetadataList(META),
+    Form::MetadataList(META_BETA),
+];
 
 /// The first of the highest-ranked clauses that can be met.
 pub fn choose(header: &[u8], offered: &[Form]) -> Result<Form, StatusError> {
@@ -33,12 +43,18 @@ pub fn choose(header: &[u8], offered: &[Form]) -> Result<Form, StatusError> {
     let mut best = (0.0, None);
     for clause in MediaTypeList::new(&header).flatten() {
         let quality = parameter(&clause, "q").parse::<f32>().unwrap_or(1.0);
-        if let Some(form) = offered.iter().find(|form| quality > best.0 && form.meets(&clause)) {
+        if let Some(form) = offered
+            .iter()
+            .find(|form| quality > best.0 && form.meets(&clause))
+        {
             best = (quality, Some(*form));
         }
     }
     best.1.ok_or_else(|| {
-        StatusError::new(StatusCode::NOT_ACCEPTABLE, "only the following media types are accepted: application/json")
+        StatusError::new(
+            StatusCode::NOT_ACCEPTABLE,
+            "only the following media types are accepted: application/json",
+        )
     })
 }
 
@@ -60,7 +76,11 @@ impl Form {
 }
 
 fn parameter<'a>(clause: &MediaType<'a>, name: &str) -> &'a str {
-    clause.params.iter().find(|(key, _)| *key == name).map_or("", |(_, value)| value.as_str().trim_matches('"'))
+    clause
+        .params
+        .iter()
+        .find(|(key, _)| *key == name)
+        .map_or("", |(_, value)| value.as_str().trim_matches('"'))
 }
 
 #[cfg(test)]
@@ -73,12 +93,18 @@ mod tests {
         let table = "application/json;as=Table;v=v1;g=meta.k8s.io";
         for (header, form) in [
             (String::new(), Some(Form::Plain)),
-            ("application/vnd.kubernetes.protobuf, */*".into(), Some(Form::Plain)),
+            (
+                "application/vnd.kubernetes.protobuf, */*".into(),
+                Some(Form::Plain),
+            ),
             (format!("{table},application/json"), Some(Form::Table(META))),
             (format!("{table};q=0.5,application/json"), Some(Form::Plain)),
             ("application/json;q=0".into(), None),
             ("application/json;as=Table;v=v9;g=meta.k8s.io".into(), None),
-            ("application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io".into(), None),
+            (
+                "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io".into(),
+                None,
+            ),
             ("text/html".into(), None),
         ] {
             assert_eq!(choose(header.as_bytes(), OBJECT).ok(), form, "{header}");
@@ -87,11 +113,24 @@ mod tests {
 
     #[test]
     fn any_header_gets_an_offered_form_or_a_406() {
-        let pieces =
-            ["application/json", "*/*", ",", ";", "\"", ";q=", "NaN", "0.5", ";as=Table;v=v1;g=meta.k8s.io", " "];
+        let pieces = [
+            "application/json",
+            "*/*",
+            ",",
+            ";",
+            "\"",
+            ";q=",
+            "NaN",
+            "0.5",
+            ";as=Table;v=v1;g=meta.k8s.io",
+            " ",
+        ];
         for header in jumbles(&pieces) {
             let chosen = choose(header.as_bytes(), LIST);
-            assert!(chosen.map_or_else(|failure| failure.code() == 406, |form| LIST.contains(&form)), "{header:?}");
+            assert!(
+                chosen.map_or_else(|failure| failure.code() == 406, |form| LIST.contains(&form)),
+                "{header:?}"
+            );
         }
     }
 }

@@ -34,11 +34,16 @@ pub fn aggregated() -> Value {
 }
 
 pub fn groups() -> APIGroupList {
-    APIGroupList { groups: vec![group()] }
+    APIGroupList {
+        groups: vec![group()],
+    }
 }
 
 pub fn group() -> APIGroup {
-    let version = GroupVersionForDiscovery { group_version: API_VERSION.into(), version: VERSION.into() };
+    let version = GroupVersionForDiscovery {
+        group_version: API_VERSION.into(),
+        version: VERSION.into(),
+    };
     APIGroup {
         name: GROUP.into(),
         versions: vec![version.clone()],
@@ -66,5 +71,8 @@ pub fn resources() -> APIResourceList {
         verbs: vec!["get".into()],
         ..Default::default()
     };
-    APIResourceList { group_version: API_VERSION.into(), resources: vec![parent, scale] }
+    APIResourceList {
+        group_version: API_VERSION.into(),
+        resources: vec![parent, scale],
+    }
 }

@@ -33,7 +33,11 @@ pub struct Api {
 
 impl Api {
     pub fn new(client: Client, state: State) -> Self {
-        Self { client, state, list_slots: Semaphore::new(limits::LISTS) }
+        Self {
+            client,
+            state,
+            list_slots: Semaphore::new(limits::LISTS),
+        }
     }
 
     pub async fn answer(self: Arc<Self>, request: RequestInfo) -> Result<Reply, StatusError> {
@@ -41,15 +45,24 @@ impl Api {
         match request.route()? {
             Route::Document(path) => document::serve(path, &request),
             Route::Scale { namespace, name } => self.scale(&request, namespace, name).await,
-            Route::Parent { namespace, name } => Box::pin(self.parent(&request, namespace, name)).await,
+            Route::Parent { namespace, name } => {
+                Box::pin(self.parent(&request, namespace, name)).await
+            }
             Route::List { namespace } => Box::pin(self.list(&request, namespace)).await,
         }
     }
 
-    async fn scale(&self, request: &RequestInfo, namespace: &str, name: &str) -> Result<Reply, StatusError> {
+    async fn scale(
+        &self,
+        request: &RequestInfo,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Reply, StatusError> {
         let form = accept::choose(request.accept(), accept::OBJECT)?;
         let found = self.state.daemonset(&self.client, namespace, name).await;
-        let daemonset = found.map_err(unreadable)?.ok_or_else(|| StatusError::not_found(name))?;
+        let daemonset = found
+            .map_err(unreadable)?
+            .ok_or_else(|| StatusError::not_found(name))?;
         let scale = scale::scale(&daemonset);
         Ok(match form {
             Form::Table(version) => json_reply(&Table::new(version, request)?.of_scale(&scale)),
@@ -59,29 +72,49 @@ impl Api {
     }
 
     /// Always live: the garbage collector acts on this answer, and remembers it.
-    async fn parent(&self, request: &RequestInfo, namespace: &str, name: &str) -> Result<Reply, StatusError> {
+    async fn parent(
+        &self,
+        request: &RequestInfo,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Reply, StatusError> {
         let form = accept::choose(request.accept(), accept::OBJECT)?;
         let found = self.client.get::<DaemonSet>(Some(namespace), name).await;
-        let daemonset = found.map_err(unreadable)?.ok_or_else(|| StatusError::not_found(name))?;
+        let daemonset = found
+            .map_err(unreadable)?
+            .ok_or_else(|| StatusError::not_found(name))?;
         Ok(match form {
             Form::Table(version) => {
                 let page = view::list_meta(&daemonset.metadata.resource_version);
-                json_reply(&Table::new(version, request)?.of_daemonsets(page, &[daemonset], &self.state))
+                json_reply(&Table::new(version, request)?.of_daemonsets(
+                    page,
+                    &[daemonset],
+                    &self.state,
+                ))
             }
-            Form::Metadata(version) => json_reply(&view::partial(version, view::metadata(&daemonset))),
+            Form::Metadata(version) => {
+                json_reply(&view::partial(version, view::metadata(&daemonset)))
+            }
             _ => json_reply(&view::parent(&daemonset)),
         })
     }
 
     async fn list(&self, request: &RequestInfo, namespace: &str) -> Result<Reply, StatusError> {
         let form = accept::choose(request.accept(), accept::LIST)?;
-        let _slot = self.list_slots.try_acquire().map_err(|_| StatusError::too_many_requests())?;
+        let _slot = self
+            .list_slots
+            .try_acquire()
+            .map_err(|_| StatusError::too_many_requests())?;
         let (page, daemonsets) = self.read_list(request, namespace).await?;
         Ok(match form {
-            Form::Table(version) => {
-                json_reply(&Table::new(version, request)?.of_daemonsets(page, &daemonsets, &self.state))
+            Form::Table(version) => json_reply(&Table::new(version, request)?.of_daemonsets(
+                page,
+                &daemonsets,
+                &self.state,
+            )),
+            Form::MetadataList(version) => {
+                json_reply(&view::partial_list(version, page, &daemonsets))
             }
-            Form::MetadataList(version) => json_reply(&view::partial_list(version, page, &daemonsets)),
             _ => json_reply(&view::parent_list(page, &daemonsets)),
         })
     }
@@ -93,8 +126,13 @@ impl Api {
         namespace: &str,
     ) -> Result<(ListMeta, Vec<DaemonSet>), StatusError> {
         // kube-apiserver narrows only the first page to a selected namespace, and then repeats items on the second.
-        let namespace = if namespace.is_empty() { request.selected("metadata.namespace") } else { namespace };
-        let given = |name| Some(request.parameter(name).to_owned()).filter(|value| !value.is_empty());
+        let namespace = if namespace.is_empty() {
+            request.selected("metadata.namespace")
+        } else {
+            namespace
+        };
+        let given =
+            |name| Some(request.parameter(name).to_owned()).filter(|value| !value.is_empty());
         let mut query = Query::within(Some(namespace).filter(|namespace| !namespace.is_empty()));
         query.params.label_selector = given("labelSelector");
         query.params.field_selector = given("fieldSelector");
@@ -109,7 +147,11 @@ impl Api {
             query.params = query.params.at(&version).matching(VersionMatch::Exact);
         }
         let mut daemonsets = Vec::new();
-        match self.client.for_each(&query, |daemonset| daemonsets.push(daemonset)).await {
+        match self
+            .client
+            .for_each(&query, |daemonset| daemonsets.push(daemonset))
+            .await
+        {
             Ok(page) => Ok((page, daemonsets)),
             Err(error) => Err(StatusError::passed_on(&error).unwrap_or_else(|| unreadable(error))),
         }
@@ -117,5 +159,8 @@ impl Api {
 }
 
 fn unreadable(error: ApiError) -> StatusError {
-    StatusError::new(StatusCode::SERVICE_UNAVAILABLE, format!("cannot read DaemonSets from kube-apiserver: {error}"))
+    StatusError::new(
+        StatusCode::SERVICE_UNAVAILABLE,
+        format!("cannot read DaemonSets from kube-apiserver: {error}"),
+    )
 }

@@ -24,18 +24,40 @@ const SELECTOR: Column = ("Selector", "string", "The labels of its pods.");
 const DAEMONSET_COLUMNS: &[Column] = &[
     NAME,
     ("Desired", "integer", "Nodes that should run its pod."),
-    ("Current", "integer", "Nodes that should run its pod, and do."),
-    ("Ready", "integer", "Nodes that should run its pod, and have it Ready."),
-    ("Misscheduled", "integer", "Nodes that run its pod, and would not get a new one."),
-    ("Budgets", "string", "The PodDisruptionBudgets that select the labels of its pod template."),
+    (
+        "Current",
+        "integer",
+        "Nodes that should run its pod, and do.",
+    ),
+    (
+        "Ready",
+        "integer",
+        "Nodes that should run its pod, and have it Ready.",
+    ),
+    (
+        "Misscheduled",
+        "integer",
+        "Nodes that run its pod, and would not get a new one.",
+    ),
+    (
+        "Budgets",
+        "string",
+        "The PodDisruptionBudgets that select the labels of its pod template.",
+    ),
     ("Age", "string", "The time since it was created."),
     SELECTOR,
 ];
-const SCALE_COLUMNS: &[Column] =
-    &[NAME, ("Desired", "integer", "The scale's spec.replicas."), ("Available", "integer", "Its status.replicas.")];
+const SCALE_COLUMNS: &[Column] = &[
+    NAME,
+    ("Desired", "integer", "The scale's spec.replicas."),
+    ("Available", "integer", "Its status.replicas."),
+];
 
 #[derive(Serialize)]
-#[serde(rename_all = "camelCase", bound = "Rows: Iterator<Item: Serialize> + Clone")]
+#[serde(
+    rename_all = "camelCase",
+    bound = "Rows: Iterator<Item: Serialize> + Clone"
+)]
 struct Content<Rows> {
     column_definitions: Vec<Value>,
     #[serde(serialize_with = "view::one_by_one")]
@@ -69,12 +91,22 @@ impl Table {
                 ));
             }
         };
-        Ok(Self { api_version, include })
+        Ok(Self {
+            api_version,
+            include,
+        })
     }
 
-    pub fn of_daemonsets(self, page: ListMeta, daemonsets: &[DaemonSet], state: &State) -> impl Serialize {
+    pub fn of_daemonsets(
+        self,
+        page: ListMeta,
+        daemonsets: &[DaemonSet],
+        state: &State,
+    ) -> impl Serialize {
         let row = move |daemonset: &DaemonSet| {
-            let DaemonSet { metadata, status, .. } = daemonset;
+            let DaemonSet {
+                metadata, status, ..
+            } = daemonset;
             let created = metadata.creation_timestamp.as_ref();
             let cells = json!([
                 metadata.name,
@@ -82,9 +114,13 @@ impl Table {
                 status.current_number_scheduled,
                 status.number_ready,
                 status.number_misscheduled,
-                state
-                    .read(|caches| caches.pdbs().map_or_else(|| "<unknown>".into(), |pdbs| selecting(pdbs, daemonset))),
-                created.map_or_else(|| "<unknown>".into(), |at| age(Timestamp::now().duration_since(at.0).as_secs())),
+                state.read(|caches| caches
+                    .pdbs()
+                    .map_or_else(|| "<unknown>".into(), |pdbs| selecting(pdbs, daemonset))),
+                created.map_or_else(
+                    || "<unknown>".into(),
+                    |at| age(Timestamp::now().duration_since(at.0).as_secs())
+                ),
                 daemonset.selector_text(),
             ]);
             self.row(cells, &view::metadata(daemonset), view::parent(daemonset))
@@ -93,14 +129,22 @@ impl Table {
     }
 
     pub fn of_scale(self, scale: &Scale) -> impl Serialize {
-        let Scale { metadata, spec, status } = scale;
+        let Scale {
+            metadata,
+            spec,
+            status,
+        } = scale;
         let cells = json!([
             metadata.name,
             spec.as_ref().map(|spec| spec.replicas),
             status.as_ref().map(|status| status.replicas)
         ]);
         let page = view::list_meta(metadata.resource_version.as_deref().unwrap_or_default());
-        self.with_rows(SCALE_COLUMNS, page, std::iter::once(self.row(cells, metadata, scale)))
+        self.with_rows(
+            SCALE_COLUMNS,
+            page,
+            std::iter::once(self.row(cells, metadata, scale)),
+        )
     }
 
     fn row(self, cells: Value, metadata: &ObjectMeta, whole: impl Serialize) -> Value {
@@ -112,21 +156,38 @@ impl Table {
         json!({"cells": cells, "object": object})
     }
 
-    fn with_rows<Rows>(self, columns: &[Column], page: ListMeta, rows: Rows) -> view::Typed<ListMeta, Content<Rows>> {
+    fn with_rows<Rows>(
+        self,
+        columns: &[Column],
+        page: ListMeta,
+        rows: Rows,
+    ) -> view::Typed<ListMeta, Content<Rows>> {
         let define = |column: &Column| {
             let (name, kind, description) = column;
-            let (format, priority) = (if *column == NAME { "name" } else { "" }, u8::from(*column == SELECTOR));
+            let (format, priority) = (
+                if *column == NAME { "name" } else { "" },
+                u8::from(*column == SELECTOR),
+            );
             json!({"name": name, "type": kind, "format": format, "description": description, "priority": priority})
         };
-        let content = Content { column_definitions: columns.iter().map(define).collect(), rows };
+        let content = Content {
+            column_definitions: columns.iter().map(define).collect(),
+            rows,
+        };
         view::typed("Table", self.api_version, page, content)
     }
 }
 
 fn selecting(pdbs: &Store<Pdb>, daemonset: &DaemonSet) -> String {
-    let selecting = pdbs.within(&daemonset.metadata.namespace).filter(|pdb| pdb.selects(daemonset.pod_labels()));
+    let selecting = pdbs
+        .within(&daemonset.metadata.namespace)
+        .filter(|pdb| pdb.selects(daemonset.pod_labels()));
     let names: Vec<&str> = selecting.map(|pdb| pdb.metadata.name.as_str()).collect();
-    if names.is_empty() { "<none>".into() } else { names.join(",") }
+    if names.is_empty() {
+        "<none>".into()
+    } else {
+        names.join(",")
+    }
 }
 
 /// With the precision that kubectl shows for built-in kinds.
@@ -147,15 +208,38 @@ fn age(seconds: i64) -> String {
         _ if seconds < 8 * YEAR.0 => (YEAR, Some(DAY)),
         _ => (YEAR, None),
     };
-    let rest = finer.map(|(finer, unit)| (seconds % size / finer, unit)).filter(|(count, _)| *count > 0);
-    format!("{}{unit}{}", seconds / size, rest.map(|(count, unit)| format!("{count}{unit}")).unwrap_or_default())
+    let rest = finer
+        .map(|(finer, unit)| (seconds % size / finer, unit))
+        .filter(|(count, _)| *count > 0);
+    format!(
+        "{}{unit}{}",
+        seconds / size,
+        rest.map(|(count, unit)| format!("{count}{unit}"))
+            .unwrap_or_default()
+    )
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn ages_read_as_in_kubectl() {
-        let ages = [-1, 119, 120, 125, 601, 3 * 3600 + 60, 47 * 3600, 49 * 3600, 400 * 86400, 731 * 86400];
-        assert_eq!(ages.map(super::age), ["0s", "119s", "2m", "2m5s", "10m", "3h1m", "47h", "2d1h", "400d", "2y1d"]);
+        let ages = [
+            -1,
+            119,
+            120,
+            125,
+            601,
+            3 * 3600 + 60,
+            47 * 3600,
+            49 * 3600,
+            400 * 86400,
+            731 * 86400,
+        ];
+        assert_eq!(
+            ages.map(super::age),
+            [
+                "0s", "119s", "2m", "2m5s", "10m", "3h1m", "47h", "2d1h", "400d", "2y1d"
+            ]
+        );
     }
 }

@@ -63,26 +63,64 @@ pub fn metadata(daemonset: &DaemonSet) -> ObjectMeta {
 }
 
 pub fn list_meta(resource_version: &str) -> ListMeta {
-    ListMeta { resource_version: Some(resource_version.to_owned()), ..ListMeta::default() }
+    ListMeta {
+        resource_version: Some(resource_version.to_owned()),
+        ..ListMeta::default()
+    }
 }
 
 pub fn parent(daemonset: &DaemonSet) -> impl Serialize {
-    let rest = Content { spec: Spec { selector: daemonset.spec.selector.as_ref() }, status: &daemonset.status };
-    Typed { kind: names::KIND, api_version: names::API_VERSION, metadata: metadata(daemonset), rest }
+    let rest = Content {
+        spec: Spec {
+            selector: daemonset.spec.selector.as_ref(),
+        },
+        status: &daemonset.status,
+    };
+    Typed {
+        kind: names::KIND,
+        api_version: names::API_VERSION,
+        metadata: metadata(daemonset),
+        rest,
+    }
 }
 
 pub fn parent_list(metadata: ListMeta, daemonsets: &[DaemonSet]) -> impl Serialize {
-    let rest = List { items: daemonsets.iter().map(parent) };
-    Typed { kind: "DaemonSetList", api_version: names::API_VERSION, metadata, rest }
+    let rest = List {
+        items: daemonsets.iter().map(parent),
+    };
+    Typed {
+        kind: "DaemonSetList",
+        api_version: names::API_VERSION,
+        metadata,
+        rest,
+    }
 }
 
 pub fn partial<Metadata>(api_version: &'static str, metadata: Metadata) -> Typed<Metadata, ()> {
-    Typed { kind: "PartialObjectMetadata", api_version, metadata, rest: () }
+    Typed {
+        kind: "PartialObjectMetadata",
+        api_version,
+        metadata,
+        rest: (),
+    }
 }
 
-pub fn partial_list(api_version: &'static str, page: ListMeta, daemonsets: &[DaemonSet]) -> impl Serialize {
-    let rest = List { items: daemonsets.iter().map(move |daemonset| partial(api_version, metadata(daemonset))) };
-    Typed { kind: "PartialObjectMetadataList", api_version, metadata: page, rest }
+pub fn partial_list(
+    api_version: &'static str,
+    page: ListMeta,
+    daemonsets: &[DaemonSet],
+) -> impl Serialize {
+    let rest = List {
+        items: daemonsets
+            .iter()
+            .map(move |daemonset| partial(api_version, metadata(daemonset))),
+    };
+    Typed {
+        kind: "PartialObjectMetadataList",
+        api_version,
+        metadata: page,
+        rest,
+    }
 }
 
 pub fn typed<Rest>(
@@ -91,5 +129,10 @@ pub fn typed<Rest>(
     metadata: ListMeta,
     rest: Rest,
 ) -> Typed<ListMeta, Rest> {
-    Typed { kind, api_version, metadata, rest }
+    Typed {
+        kind,
+        api_version,
+        metadata,
+        rest,
+    }
 }

@@ -11,8 +11,8 @@ use std::{
 use aws_lc_rs::digest::{SHA256, digest};
 use http::StatusCode;
 use k8s_openapi::api::authorization::v1::{
-    FieldSelectorAttributes, LabelSelectorAttributes, NonResourceAttributes, ResourceAttributes, SubjectAccessReview,
-    SubjectAccessReviewSpec,
+    FieldSelectorAttributes, LabelSelectorAttributes, NonResourceAttributes, ResourceAttributes,
+    SubjectAccessReview, SubjectAccessReviewSpec,
 };
 use moka::future::Cache;
 
@@ -47,7 +47,13 @@ struct Decision {
 
 impl Authorizer {
     pub fn new(client: Client) -> Self {
-        Self { client, decisions: Cache::builder().max_capacity(CAPACITY).time_to_live(LIFETIME).build() }
+        Self {
+            client,
+            decisions: Cache::builder()
+                .max_capacity(CAPACITY)
+                .time_to_live(LIFETIME)
+                .build(),
+        }
     }
 
     pub async fn authorize(&self, user: &User, request: &RequestInfo) -> Result<(), StatusError> {
@@ -56,13 +62,26 @@ impl Authorizer {
             return Ok(());
         }
         let question = question(user, request);
-        let key = digest(&SHA256, &serde_json::to_vec(&question).map_err(failed)?).as_ref().to_vec();
+        let key = digest(&SHA256, &serde_json::to_vec(&question).map_err(failed)?)
+            .as_ref()
+            .to_vec();
         let decision = match self.decisions.get(&key).await {
             Some(decision) => decision,
-            None => Box::pin(self.decisions.try_get_with_by_ref(&key, self.review(&question))).await.map_err(failed)?,
+            None => Box::pin(
+                self.decisions
+                    .try_get_with_by_ref(&key, self.review(&question)),
+            )
+            .await
+            .map_err(failed)?,
         };
-        let outcome = if decision.allowed { Ok(()) } else { Err(denial(&user.name, request, &decision.reason)) };
-        if decision.given.elapsed() > REFRESH_AFTER && !decision.is_refreshing.swap(true, Ordering::Relaxed) {
+        let outcome = if decision.allowed {
+            Ok(())
+        } else {
+            Err(denial(&user.name, request, &decision.reason))
+        };
+        if decision.given.elapsed() > REFRESH_AFTER
+            && !decision.is_refreshing.swap(true, Ordering::Relaxed)
+        {
             let this = self.clone();
             tokio::spawn(async move {
                 if let Ok(newer) = this.review(&question).await {
@@ -74,22 +93,39 @@ impl Authorizer {
     }
 
     async fn review(&self, question: &SubjectAccessReviewSpec) -> Result<Arc<Decision>, ApiError> {
-        let body = SubjectAccessReview { spec: question.clone(), ..Default::default() };
+        let body = SubjectAccessReview {
+            spec: question.clone(),
+            ..Default::default()
+        };
         let review: SubjectAccessReview =
             retry_on_429(|| self.client.create(Resource::ACCESS_REVIEWS, None, &body)).await?;
         let status = review.status.unwrap_or_default();
         let reason = status.reason.unwrap_or_default();
-        Ok(Arc::new(Decision { allowed: status.allowed, reason, given: Instant::now(), is_refreshing: false.into() }))
+        Ok(Arc::new(Decision {
+            allowed: status.allowed,
+            reason,
+            given: Instant::now(),
+            is_refreshing: false.into(),
+        }))
     }
 }
 
 fn failed(cause: impl std::fmt::Display) -> StatusError {
-    StatusError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot check the caller's rights: {cause}"))
+    StatusError::new(
+        StatusCode::INTERNAL_SERVER_ERROR,
+        format!("cannot check the caller's rights: {cause}"),
+    )
 }
 
 fn question(user: &User, request: &RequestInfo) -> Box<SubjectAccessReviewSpec> {
     let stated = |text: &str| (!text.is_empty()).then(|| text.to_owned());
-    let selector = |name| if request.verb == "list" { stated(request.parameter(name)) } else { None };
+    let selector = |name| {
+        if request.verb == "list" {
+            stated(request.parameter(name))
+        } else {
+            None
+        }
+    };
     let mut spec = Box::new(SubjectAccessReviewSpec {
         user: stated(&user.name),
         uid: stated(&user.uid),
@@ -99,10 +135,17 @@ fn question(user: &User, request: &RequestInfo) -> Box<SubjectAccessReviewSpec> 
     });
     match &request.target {
         Target::Path(path) => {
-            spec.non_resource_attributes =
-                Some(NonResourceAttributes { verb: stated(&request.verb), path: stated(path) });
+            spec.non_resource_attributes = Some(NonResourceAttributes {
+                verb: stated(&request.verb),
+                path: stated(path),
+            });
         }
-        Target::Resource { namespace, resource, subresource, .. } => {
+        Target::Resource {
+            namespace,
+            resource,
+            subresource,
+            ..
+        } => {
             spec.resource_attributes = Some(ResourceAttributes {
                 verb: stated(&request.verb),
                 group: stated(GROUP),
@@ -111,10 +154,14 @@ fn question(user: &User, request: &RequestInfo) -> Box<SubjectAccessReviewSpec> 
                 resource: stated(resource),
                 name: stated(name_of(request)),
                 subresource: stated(subresource),
-                field_selector: selector("fieldSelector")
-                    .map(|raw| FieldSelectorAttributes { raw_selector: Some(raw), requirements: None }),
-                label_selector: selector("labelSelector")
-                    .map(|raw| LabelSelectorAttributes { raw_selector: Some(raw), requirements: None }),
+                field_selector: selector("fieldSelector").map(|raw| FieldSelectorAttributes {
+                    raw_selector: Some(raw),
+                    requirements: None,
+                }),
+                label_selector: selector("labelSelector").map(|raw| LabelSelectorAttributes {
+                    raw_selector: Some(raw),
+                    requirements: None,
+                }),
             });
         }
     }
@@ -130,7 +177,8 @@ fn name_of(request: &RequestInfo) -> &str {
 
 /// In kube-apiserver's wording, which scripts match on.
 fn denial(user: &str, request: &RequestInfo, reason: &str) -> StatusError {
-    let unless_empty = |part: &str, text: String| if part.is_empty() { String::new() } else { text };
+    let unless_empty =
+        |part: &str, text: String| if part.is_empty() { String::new() } else { text };
     let reason = unless_empty(reason, format!(": {reason}"));
     let verb = &request.verb;
     match &request.target {
@@ -138,17 +186,33 @@ fn denial(user: &str, request: &RequestInfo, reason: &str) -> StatusError {
             StatusCode::FORBIDDEN,
             format!("forbidden: User {user:?} cannot {verb} path {path:?}{reason}"),
         ),
-        Target::Resource { namespace, resource, subresource, .. } => {
+        Target::Resource {
+            namespace,
+            resource,
+            subresource,
+            ..
+        } => {
             let name = name_of(request);
-            let subject = format!("{resource}.{GROUP}{}", unless_empty(name, format!(" {name:?}")));
-            let full = format!("{resource}{}", unless_empty(subresource, format!("/{subresource}")));
+            let subject = format!(
+                "{resource}.{GROUP}{}",
+                unless_empty(name, format!(" {name:?}"))
+            );
+            let full = format!(
+                "{resource}{}",
+                unless_empty(subresource, format!("/{subresource}"))
+            );
             let scope = match namespace.as_str() {
                 "" => "at the cluster scope".into(),
                 _ => format!("in the namespace {namespace:?}"),
             };
-            let cause = format!("User {user:?} cannot {verb} resource {full:?} in API group {GROUP:?} {scope}");
-            StatusError::new(StatusCode::FORBIDDEN, format!("{subject} is forbidden: {cause}{reason}"))
-                .about(resource, name)
+            let cause = format!(
+                "User {user:?} cannot {verb} resource {full:?} in API group {GROUP:?} {scope}"
+            );
+            StatusError::new(
+                StatusCode::FORBIDDEN,
+                format!("{subject} is forbidden: {cause}{reason}"),
+            )
+            .about(resource, name)
         }
     }
 }

@@ -33,14 +33,27 @@ pub struct Peer {
 
 impl Peer {
     pub fn new(chain: Option<&[CertificateDer<'static>]>) -> Self {
-        Self { chain: chain.unwrap_or_default().to_vec(), last_check: Mutex::default() }
+        Self {
+            chain: chain.unwrap_or_default().to_vec(),
+            last_check: Mutex::default(),
+        }
     }
 
     fn is_trusted_by(&self, trust: &Trust) -> bool {
-        let mut last_check = self.last_check.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last_check = self
+            .last_check
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         last_check.take_if(|(at, _)| at.elapsed() >= RECHECK);
-        let check = || trust.verify(&self.chain).inspect_err(|error| debug!(?error, "not the front proxy")).is_ok();
-        last_check.get_or_insert_with(|| (Instant::now(), check())).1
+        let check = || {
+            trust
+                .verify(&self.chain)
+                .inspect_err(|error| debug!(?error, "not the front proxy"))
+                .is_ok()
+        };
+        last_check
+            .get_or_insert_with(|| (Instant::now(), check()))
+            .1
     }
 }
 
@@ -51,20 +64,32 @@ impl FrontProxy {
     pub async fn start(client: &Client, tasks: &mut Tasks) -> Result<Self> {
         let read = async {
             let settings = client.get(Some(CONFIG_MAP_NAMESPACE), CONFIG_MAP).await?;
-            Trust::parse(&settings.context("it does not exist; kube-apiserver writes it as it starts")?)
+            Trust::parse(
+                &settings.context("it does not exist; kube-apiserver writes it as it starts")?,
+            )
         };
-        let first =
-            read.await.with_context(|| format!("cannot use the ConfigMap {CONFIG_MAP_NAMESPACE}/{CONFIG_MAP}"))?;
+        let first = read.await.with_context(|| {
+            format!("cannot use the ConfigMap {CONFIG_MAP_NAMESPACE}/{CONFIG_MAP}")
+        })?;
         let (trust, receiver) = watch::channel(Arc::new(first));
-        let mut settings =
-            Cache::<ConfigMap>::start(client, Query::named(Some(CONFIG_MAP_NAMESPACE), CONFIG_MAP), tasks);
+        let mut settings = Cache::<ConfigMap>::start(
+            client,
+            Query::named(Some(CONFIG_MAP_NAMESPACE), CONFIG_MAP),
+            tasks,
+        );
         tasks.spawn("reloading of the front proxy's CA", async move {
             loop {
                 settings.changed().await;
-                match settings.fresh().and_then(|settings| settings.all().next().map(Trust::parse)) {
+                match settings
+                    .fresh()
+                    .and_then(|settings| settings.all().next().map(Trust::parse))
+                {
                     Some(Ok(newer)) => drop(trust.send_replace(Arc::new(newer))),
                     Some(Err(error)) => {
-                        warn!(error = format!("{error:#}"), "{CONFIG_MAP} is unusable; keeping the last one")
+                        warn!(
+                            error = format!("{error:#}"),
+                            "{CONFIG_MAP} is unusable; keeping the last one"
+                        )
                     }
                     None => {}
                 }

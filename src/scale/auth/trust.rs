@@ -31,10 +31,19 @@ pub struct Trust {
 
 impl Trust {
     pub fn parse(settings: &ConfigMap) -> Result<Self> {
-        let setting = |key: &str| settings.data.get(&format!("requestheader-{key}")).filter(|text| !text.is_empty());
+        let setting = |key: &str| {
+            settings
+                .data
+                .get(&format!("requestheader-{key}"))
+                .filter(|text| !text.is_empty())
+        };
         let list = |key: &str| {
-            let parsed = setting(key).map_or(Ok(None), |text| serde_json::from_str::<Option<Vec<String>>>(text));
-            parsed.map(Option::unwrap_or_default).with_context(|| format!("requestheader-{key} is not a JSON list"))
+            let parsed = setting(key).map_or(Ok(None), |text| {
+                serde_json::from_str::<Option<Vec<String>>>(text)
+            });
+            parsed
+                .map(Option::unwrap_or_default)
+                .with_context(|| format!("requestheader-{key} is not a JSON list"))
         };
         let ca = setting("client-ca-file").context(
             "it has no requestheader-client-ca-file; turn on the aggregation layer with kube-apiserver's \
@@ -42,33 +51,54 @@ impl Trust {
         )?;
         let roots = pem::roots(ca.as_bytes()).context("requestheader-client-ca-file")?;
         Ok(Self {
-            verifier: WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).build()?,
+            verifier: WebPkiClientVerifier::builder_with_provider(roots.into(), provider())
+                .build()?,
             allowed_names: list("allowed-names")?,
             username_headers: list("username-headers")?,
             uid_headers: list("uid-headers")?,
             group_headers: list("group-headers")?,
-            extra_prefixes: list("extra-headers-prefix")?.iter().map(|prefix| prefix.to_lowercase()).collect(),
+            extra_prefixes: list("extra-headers-prefix")?
+                .iter()
+                .map(|prefix| prefix.to_lowercase())
+                .collect(),
         })
     }
 
     pub fn verify(&self, chain: &[CertificateDer]) -> Result<()> {
         let (leaf, intermediates) = chain.split_first().context("no client certificate")?;
-        self.verifier.verify_client_cert(leaf, intermediates, UnixTime::now())?;
+        self.verifier
+            .verify_client_cert(leaf, intermediates, UnixTime::now())?;
         let (_, leaf) = x509_parser::parse_x509_certificate(leaf)?;
         // Of several, Go takes the last.
-        let name = leaf.subject().iter_common_name().last().and_then(|name| name.as_str().ok()).unwrap_or_default();
-        if !self.allowed_names.is_empty() && !self.allowed_names.iter().any(|allowed| allowed == name) {
+        let name = leaf
+            .subject()
+            .iter_common_name()
+            .last()
+            .and_then(|name| name.as_str().ok())
+            .unwrap_or_default();
+        if !self.allowed_names.is_empty()
+            && !self.allowed_names.iter().any(|allowed| allowed == name)
+        {
             bail!("the name {name:?} is not in requestheader-allowed-names");
         }
         Ok(())
     }
 
     pub fn user(&self, headers: &HeaderMap) -> Option<User> {
-        let text = |value: &http::HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
+        let text =
+            |value: &http::HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
         let first = |names: &[String]| {
-            names.iter().filter_map(|name| headers.get(name)).find(|value| !value.is_empty()).map(text)
+            names
+                .iter()
+                .filter_map(|name| headers.get(name))
+                .find(|value| !value.is_empty())
+                .map(text)
         };
-        let groups = self.group_headers.iter().flat_map(|name| headers.get_all(name)).filter(|group| !group.is_empty());
+        let groups = self
+            .group_headers
+            .iter()
+            .flat_map(|name| headers.get_all(name))
+            .filter(|group| !group.is_empty());
         let mut user = User {
             name: first(&self.username_headers)?,
             uid: first(&self.uid_headers).unwrap_or_default(),
@@ -76,7 +106,11 @@ impl Trust {
             extra: BTreeMap::new(),
         };
         for (name, value) in headers {
-            for key in self.extra_prefixes.iter().filter_map(|prefix| name.as_str().strip_prefix(prefix)) {
+            for key in self
+                .extra_prefixes
+                .iter()
+                .filter_map(|prefix| name.as_str().strip_prefix(prefix))
+            {
                 user.extra
                     .entry(percent_decode_str(key).decode_utf8_lossy().into_owned())
                     .or_default()
@@ -84,7 +118,10 @@ impl Trust {
             }
         }
         const AUTHENTICATED: &str = "system:authenticated";
-        if user.name != "system:anonymous" && !user.is_in(AUTHENTICATED) && !user.is_in("system:unauthenticated") {
+        if user.name != "system:anonymous"
+            && !user.is_in(AUTHENTICATED)
+            && !user.is_in("system:unauthenticated")
+        {
             user.groups.push(AUTHENTICATED.into());
         }
         Some(user)
@@ -105,7 +142,10 @@ mod tests {
             "requestheader-extra-headers-prefix": r#"["X-Remote-Extra-"]"#,
         });
         let trust = Trust::parse(&from_value(json!({"data": data})).unwrap()).unwrap();
-        let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
+        let headers = headers
+            .iter()
+            .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
+            .collect();
         trust
             .user(&headers)
             .map(|user| json!({"user": user.name, "uid": user.uid, "groups": user.groups, "extra": user.extra}))
@@ -124,7 +164,10 @@ mod tests {
         let extra = json!({"example.com/key": ["%41"]});
         let expected = json!({"user": "u", "uid": "", "groups": ["a,b", "system:authenticated"], "extra": extra});
         assert_eq!(user(&headers), Some(expected));
-        assert_eq!(user(&[("X-Remote-User", "system:anonymous")]).unwrap()["groups"], json!([]));
+        assert_eq!(
+            user(&[("X-Remote-User", "system:anonymous")]).unwrap()["groups"],
+            json!([])
+        );
         assert_eq!(user(&[("X-Remote-Group", "system:masters")]), None);
     }
 }

@@ -37,8 +37,10 @@ pub fn policy(with_calls_to_us: bool) -> Value {
         json!({"level": "None", "verbs": ["watch"]}),
         json!({"level": "Metadata", "users": [OUR_ACCOUNT]}),
     ];
-    rules
-        .extend(with_calls_to_us.then(|| json!({"level": "Metadata", "resources": [{"group": "daemonset-scale.io"}]})));
+    rules.extend(
+        with_calls_to_us
+            .then(|| json!({"level": "Metadata", "resources": [{"group": "daemonset-scale.io"}]})),
+    );
     json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules})
 }
 
@@ -50,7 +52,9 @@ impl Cluster {
                 user: event["user"]["username"].text().into(),
                 verb: event["verb"].text().into(),
                 group: of("apiGroup"),
-                resource: format!("{}/{}", of("resource"), of("subresource")).trim_end_matches('/').into(),
+                resource: format!("{}/{}", of("resource"), of("subresource"))
+                    .trim_end_matches('/')
+                    .into(),
                 namespace: of("namespace"),
                 name: of("name"),
                 code: event["responseStatus"]["code"].int(),
@@ -59,8 +63,13 @@ impl Cluster {
         let (offset, parsed) = &mut *self.audited.lock().unwrap();
         let mut news = String::new();
         let mut log = File::open(self.log_path("audit")).expect("the audit log");
-        log.seek(SeekFrom::Start(*offset)).and_then(|_| log.read_to_string(&mut news)).expect("the audit log");
-        for line in news.split_inclusive('\n').filter(|line| line.ends_with('\n')) {
+        log.seek(SeekFrom::Start(*offset))
+            .and_then(|_| log.read_to_string(&mut news))
+            .expect("the audit log");
+        for line in news
+            .split_inclusive('\n')
+            .filter(|line| line.ends_with('\n'))
+        {
             *offset += line.len() as u64;
             parsed.extend(serde_json::from_str(line).ok().map(parse));
         }

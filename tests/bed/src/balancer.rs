@@ -39,7 +39,9 @@ impl Balancer {
         routing: watch::Receiver<Routing>,
         ready: impl Fn() -> Vec<SocketAddr> + Send + 'static,
     ) -> Self {
-        let socket = wait_for("the ClusterIP", || RUNTIME.block_on(TcpListener::bind(address)));
+        let socket = wait_for("the ClusterIP", || {
+            RUNTIME.block_on(TcpListener::bind(address))
+        });
         Self(RUNTIME.spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = socket.accept().await {
@@ -61,8 +63,12 @@ async fn relay(
 ) -> std::io::Result<()> {
     let mut server = TcpStream::connect(backend).await?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
-    let cut_off =
-        async { routing.wait_for(|routing| !routing.reaches(backend)).await.map_or(Routing::Any, |routing| *routing) };
+    let cut_off = async {
+        routing
+            .wait_for(|routing| !routing.reaches(backend))
+            .await
+            .map_or(Routing::Any, |routing| *routing)
+    };
     let routing = tokio::select! {
         copied = copy_bidirectional(&mut client, &mut server) => return copied.map(drop),
         routing = cut_off => routing,

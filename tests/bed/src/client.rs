@@ -45,7 +45,12 @@ pub struct Answer {
 impl Answer {
     #[track_caller]
     pub fn ok(self) -> Value {
-        assert!((200..300).contains(&self.code), "HTTP {}: {}", self.code, self.body);
+        assert!(
+            (200..300).contains(&self.code),
+            "HTTP {}: {}",
+            self.code,
+            self.body
+        );
         self.body
     }
 
@@ -55,9 +60,20 @@ impl Answer {
 }
 
 impl Client {
-    pub fn new(address: SocketAddr, host: &str, ca: &str, credential: Option<&pki::Credential>) -> Self {
+    pub fn new(
+        address: SocketAddr,
+        host: &str,
+        ca: &str,
+        credential: Option<&pki::Credential>,
+    ) -> Self {
         let tls = pki::client_config(ca, credential);
-        Self { address, host: host.into(), tls, headers: Vec::new(), connection: Arc::default() }
+        Self {
+            address,
+            host: host.into(),
+            tls,
+            headers: Vec::new(),
+            connection: Arc::default(),
+        }
     }
 
     pub fn with_header(&self, name: &str, value: &str) -> Self {
@@ -67,7 +83,10 @@ impl Client {
     }
 
     pub fn on_new_connection(&self) -> Self {
-        Self { connection: Arc::default(), ..self.clone() }
+        Self {
+            connection: Arc::default(),
+            ..self.clone()
+        }
     }
 
     pub async fn handshake(&self, protocol: &str) -> Result<TlsStream<TcpStream>> {
@@ -75,19 +94,31 @@ impl Client {
         stream.set_nodelay(true)?;
         let mut tls = self.tls.clone();
         tls.alpn_protocols = vec![protocol.into()];
-        Ok(TlsConnector::from(Arc::new(tls)).connect(self.host.clone().try_into()?, stream).await?)
+        Ok(TlsConnector::from(Arc::new(tls))
+            .connect(self.host.clone().try_into()?, stream)
+            .await?)
     }
 
     pub fn request(&self, method: &str, path: &str) -> http::request::Builder {
-        let request = Request::builder().method(method).uri(format!("https://{}{path}", self.host));
-        self.headers.iter().fold(request, |request, (name, value)| request.header(name, value))
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("https://{}{path}", self.host));
+        self.headers.iter().fold(request, |request, (name, value)| {
+            request.header(name, value)
+        })
     }
 
     pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>> {
         let mut connection = self.connection.lock().await;
-        if connection.as_ref().is_none_or(http2::SendRequest::is_closed) {
-            let (sender, driver) =
-                http2::handshake(TokioExecutor::new(), TokioIo::new(self.handshake("h2").await?)).await?;
+        if connection
+            .as_ref()
+            .is_none_or(http2::SendRequest::is_closed)
+        {
+            let (sender, driver) = http2::handshake(
+                TokioExecutor::new(),
+                TokioIo::new(self.handshake("h2").await?),
+            )
+            .await?;
             tokio::spawn(driver);
             *connection = Some(sender);
         }
@@ -96,17 +127,41 @@ impl Client {
         Ok(sender.send_request(request).await?)
     }
 
-    pub async fn exchange(&self, method: &str, path: &str, content_type: &str, body: &Value) -> Answer {
-        let body = if body.is_null() { String::new() } else { body.to_string() };
+    pub async fn exchange(
+        &self,
+        method: &str,
+        path: &str,
+        content_type: &str,
+        body: &Value,
+    ) -> Answer {
+        let body = if body.is_null() {
+            String::new()
+        } else {
+            body.to_string()
+        };
         let answer = async {
-            let request = self.request(method, path).header("content-type", content_type).body(body.into())?;
+            let request = self
+                .request(method, path)
+                .header("content-type", content_type)
+                .body(body.into())?;
             let (head, body) = self.send(request).await?.into_parts();
             let bytes = body.collect().await?.to_bytes();
-            let body = serde_json::from_slice(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into());
-            anyhow::Ok(Answer { code: head.status.as_u16(), headers: head.headers, body })
+            let body = serde_json::from_slice(&bytes)
+                .unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into());
+            anyhow::Ok(Answer {
+                code: head.status.as_u16(),
+                headers: head.headers,
+                body,
+            })
         };
-        let answer = tokio::time::timeout(TIMEOUT, answer).await.unwrap_or_else(|late| Err(late.into()));
-        answer.unwrap_or_else(|error| Answer { code: 0, headers: HeaderMap::new(), body: format!("{error:#}").into() })
+        let answer = tokio::time::timeout(TIMEOUT, answer)
+            .await
+            .unwrap_or_else(|late| Err(late.into()));
+        answer.unwrap_or_else(|error| Answer {
+            code: 0,
+            headers: HeaderMap::new(),
+            body: format!("{error:#}").into(),
+        })
     }
 
     pub fn call(&self, method: &str, path: &str, body: &Value) -> Answer {
@@ -147,13 +202,24 @@ impl Client {
     }
 
     /// Hands over each event after `version`, until the watch ends.
-    pub async fn watch(&self, path: &str, version: &mut String, mut handle: impl FnMut(&str, Value)) -> Result<()> {
+    pub async fn watch(
+        &self,
+        path: &str,
+        version: &mut String,
+        mut handle: impl FnMut(&str, Value),
+    ) -> Result<()> {
         let path = format!("{path}?watch=true&allowWatchBookmarks=true&resourceVersion={version}");
-        let response = self.send(self.request("GET", &path).body(Full::default())?).await?;
+        let response = self
+            .send(self.request("GET", &path).body(Full::default())?)
+            .await?;
         ensure!(response.status() == 200, "HTTP {}", response.status());
         let (mut body, mut line) = (response.into_body(), Vec::new());
         while let Some(frame) = body.frame().await {
-            for piece in frame?.into_data().unwrap_or_default().split_inclusive(|byte| *byte == b'\n') {
+            for piece in frame?
+                .into_data()
+                .unwrap_or_default()
+                .split_inclusive(|byte| *byte == b'\n')
+            {
                 line.extend_from_slice(piece);
                 if piece.ends_with(b"\n") {
                     let mut event: Value = serde_json::from_slice(&std::mem::take(&mut line))?;
@@ -171,17 +237,40 @@ impl Client {
 
     /// Keeps every state that the objects of a collection pass through from now on.
     pub fn record(&self, path: &str) -> Recording {
-        let (start, states) = (version_of(&self.get(path)), Arc::<Mutex<Vec<Value>>>::default());
-        let (client, watched, kept, mut version) = (self.clone(), path.to_owned(), states.clone(), start.to_string());
+        let (start, states) = (
+            version_of(&self.get(path)),
+            Arc::<Mutex<Vec<Value>>>::default(),
+        );
+        let (client, watched, kept, mut version) = (
+            self.clone(),
+            path.to_owned(),
+            states.clone(),
+            start.to_string(),
+        );
         let task = RUNTIME.spawn(async move {
-            while client.watch(&watched, &mut version, |_, state| kept.lock().unwrap().push(state)).await.is_ok() {}
+            while client
+                .watch(&watched, &mut version, |_, state| {
+                    kept.lock().unwrap().push(state)
+                })
+                .await
+                .is_ok()
+            {}
         });
-        Recording { client: self.clone(), path: path.into(), start, states, task }
+        Recording {
+            client: self.clone(),
+            path: path.into(),
+            start,
+            states,
+            task,
+        }
     }
 }
 
 fn version_of(object: &Value) -> u64 {
-    object["metadata"]["resourceVersion"].text().parse().expect("etcd's revision")
+    object["metadata"]["resourceVersion"]
+        .text()
+        .parse()
+        .expect("etcd's revision")
 }
 
 pub struct Recording {
@@ -195,12 +284,22 @@ pub struct Recording {
 impl Recording {
     /// Up to now. A watch can trail a read, so this first waits for the newest state that a read shows.
     pub fn states(&self) -> Vec<Value> {
-        let newest = self.client.list(&self.path).iter().map(version_of).max().unwrap_or_default();
+        let newest = self
+            .client
+            .list(&self.path)
+            .iter()
+            .map(version_of)
+            .max()
+            .unwrap_or_default();
         crate::wait_for(&format!("the recording to reach version {newest}"), || {
             assert!(!self.task.is_finished(), "the recording broke off");
             let states = self.states.lock().unwrap();
             let reached = states.last().map_or(self.start, version_of);
-            if reached >= newest { Ok(states.clone()) } else { Err(reached) }
+            if reached >= newest {
+                Ok(states.clone())
+            } else {
+                Err(reached)
+            }
         })
     }
 }
@@ -219,8 +318,13 @@ pub fn plain_get(address: SocketAddr, path: &str) -> Option<(u16, String)> {
 pub fn plain_get_within(address: SocketAddr, path: &str, limit: Duration) -> Option<(u16, String)> {
     let mut stream = std::net::TcpStream::connect_timeout(&address, limit).ok()?;
     stream.set_read_timeout(Some(limit)).ok()?;
-    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+    stream
+        .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
+        .ok()?;
     let mut response = String::new();
     stream.read_to_string(&mut response).ok()?;
-    Some((response.split(' ').nth(1)?.parse().ok()?, response.split_once("\r\n\r\n")?.1.into()))
+    Some((
+        response.split(' ').nth(1)?.parse().ok()?,
+        response.split_once("\r\n\r\n")?.1.into(),
+    ))
 }

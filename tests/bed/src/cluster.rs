@@ -42,7 +42,8 @@ impl Options {
     pub fn new(binary: impl Into<PathBuf>) -> Self {
         Self {
             binary: env::var_os("TESTBED_BINARY").map_or_else(|| binary.into(), Into::into),
-            kubernetes: env::var("TESTBED_KUBERNETES").unwrap_or_else(|_| DEFAULT_KUBERNETES.into()),
+            kubernetes: env::var("TESTBED_KUBERNETES")
+                .unwrap_or_else(|_| DEFAULT_KUBERNETES.into()),
             api_server_flags: "",
             files: &[],
             has_default_qps: false,
@@ -52,7 +53,11 @@ impl Options {
 
     /// For the demo and the benchmark, which cargo builds into the same folder as the product.
     pub fn beside_this_program() -> Self {
-        Self::new(env::current_exe().expect("our own path").with_file_name("daemonset-scale"))
+        Self::new(
+            env::current_exe()
+                .expect("our own path")
+                .with_file_name("daemonset-scale"),
+        )
     }
 }
 
@@ -75,11 +80,20 @@ impl Deref for Cluster {
 impl Cluster {
     /// With two nodes for our own pods, and nothing of ours installed.
     pub fn start(options: Options) -> Self {
-        let kubectl = Tool::kubernetes("kubectl", &options.kubernetes).unwrap_or_else(|error| panic!("{error}")).path();
+        let kubectl = Tool::kubernetes("kubectl", &options.kubernetes)
+            .unwrap_or_else(|error| panic!("{error}"))
+            .path();
         let (kubelets, watch) = Kubelets::start(Arc::new(Plane::start(options)));
-        let cluster = Self { kubelets, watch, kubectl, audited: Mutex::default() };
+        let cluster = Self {
+            kubelets,
+            watch,
+            kubectl,
+            audited: Mutex::default(),
+        };
         for name in ["system-0", "system-1"] {
-            cluster.admin.create("/api/v1/nodes", &objects::node(name, "system"));
+            cluster
+                .admin
+                .create("/api/v1/nodes", &objects::node(name, "system"));
         }
         cluster
     }
@@ -87,30 +101,43 @@ impl Cluster {
     /// The command finds the cluster, as its administrator, through `KUBECONFIG`.
     pub fn command(&self, program: impl Into<PathBuf>) -> Command {
         let mut command = self.sandbox.command(program.into());
-        command.env("KUBECONFIG", &self.kubeconfig).envs(self.go_settings());
+        command
+            .env("KUBECONFIG", &self.kubeconfig)
+            .envs(self.go_settings());
         command
     }
 
     /// The arguments are split at spaces, here and below.
     pub fn kubectl(&self, arguments: &str) -> Outcome {
-        run(self.command(&self.kubectl).args(arguments.split_whitespace()))
+        run(self
+            .command(&self.kubectl)
+            .args(arguments.split_whitespace()))
     }
 
     pub fn helm(&self, arguments: &str) -> Outcome {
-        run(self.command(Tool::helm().path()).args(arguments.split_whitespace()))
+        run(self
+            .command(Tool::helm().path())
+            .args(arguments.split_whitespace()))
     }
 
     /// Our own command line.
     pub fn cli(&self, arguments: &str) -> Outcome {
-        run(self.command(&self.options.binary).args(arguments.split_whitespace()))
+        run(self
+            .command(&self.options.binary)
+            .args(arguments.split_whitespace()))
     }
 
     /// Runs a script with kubectl, helm, jq and our binary on its PATH.
     pub fn shell(&self, script: &str) -> Outcome {
         let bin = self.sandbox.folder.join("bin");
         if std::fs::create_dir(&bin).is_ok() {
-            let ours = [("kubectl", self.kubectl.clone()), ("daemonset-scale", self.options.binary.clone())];
-            for (name, path) in ours.into_iter().chain([Tool::jq(), Tool::helm()].map(|tool| (tool.name, tool.path())))
+            let ours = [
+                ("kubectl", self.kubectl.clone()),
+                ("daemonset-scale", self.options.binary.clone()),
+            ];
+            for (name, path) in ours
+                .into_iter()
+                .chain([Tool::jq(), Tool::helm()].map(|tool| (tool.name, tool.path())))
             {
                 std::os::unix::fs::symlink(path, bin.join(name)).expect("a link");
             }
@@ -122,14 +149,29 @@ impl Cluster {
     pub fn token(&self, namespace: &str, account: &str) -> String {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
         wait_for(&path, || {
-            let answer = self.admin.call("POST", &path, &json!({"spec": {"expirationSeconds": 86400}}));
-            answer.body["status"]["token"].as_str().map(Into::into).ok_or(answer)
+            let answer = self.admin.call(
+                "POST",
+                &path,
+                &json!({"spec": {"expirationSeconds": 86400}}),
+            );
+            answer.body["status"]["token"]
+                .as_str()
+                .map(Into::into)
+                .ok_or(answer)
         })
     }
 
     pub fn client_as(&self, namespace: &str, account: &str) -> Client {
-        let anonymous = Client::new(self.admin.address, &self.admin.address.ip().to_string(), &self.ca.pem(), None);
-        anonymous.with_header("authorization", &format!("Bearer {}", self.token(namespace, account)))
+        let anonymous = Client::new(
+            self.admin.address,
+            &self.admin.address.ip().to_string(),
+            &self.ca.pem(),
+            None,
+        );
+        anonymous.with_header(
+            "authorization",
+            &format!("Bearer {}", self.token(namespace, account)),
+        )
     }
 
     pub fn kubeconfig_as(&self, namespace: &str, account: &str) -> String {
@@ -145,20 +187,33 @@ impl Cluster {
             &objects::definition(kind, has_scale),
         );
         assert!([201, 409].contains(&answer.code), "{answer:?}");
-        let is_listed =
-            |served: Value| served["resources"].items().iter().any(|resource| resource["kind"].text() == kind);
-        crate::eventually(kind, true, || is_listed(self.admin.fetch("/apis/example.com/v1").body));
+        let is_listed = |served: Value| {
+            served["resources"]
+                .items()
+                .iter()
+                .any(|resource| resource["kind"].text() == kind)
+        };
+        crate::eventually(kind, true, || {
+            is_listed(self.admin.fetch("/apis/example.com/v1").body)
+        });
     }
 }
 
 impl Drop for Cluster {
     fn drop(&mut self) {
         self.watch.abort();
-        self.kubelets.outage.store(true, std::sync::atomic::Ordering::Relaxed);
+        self.kubelets
+            .outage
+            .store(true, std::sync::atomic::Ordering::Relaxed);
         if std::thread::panicking() {
-            let metrics: String = self.replicas().iter().map(|replica| replica.metrics()).collect();
-            let declined =
-                metrics.lines().filter(|line| line.contains("fallback_declined_total") && !line.ends_with(" 0"));
+            let metrics: String = self
+                .replicas()
+                .iter()
+                .map(|replica| replica.metrics())
+                .collect();
+            let declined = metrics
+                .lines()
+                .filter(|line| line.contains("fallback_declined_total") && !line.ends_with(" 0"));
             for line in declined {
                 eprintln!("{line}");
             }
@@ -175,9 +230,16 @@ impl Drop for Cluster {
             for replica in self.replicas() {
                 let log = self.log(replica.name());
                 let lines: Vec<_> = log.lines().collect();
-                eprintln!("--- {}\n{}", replica.name(), lines[lines.len().saturating_sub(25)..].join("\n"));
+                eprintln!(
+                    "--- {}\n{}",
+                    replica.name(),
+                    lines[lines.len().saturating_sub(25)..].join("\n")
+                );
             }
-            eprintln!("TESTBED_KEEP=1 keeps all logs, in {}", self.sandbox.folder.display());
+            eprintln!(
+                "TESTBED_KEEP=1 keeps all logs, in {}",
+                self.sandbox.folder.display()
+            );
         }
     }
 }

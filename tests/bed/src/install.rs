@@ -6,7 +6,8 @@ use k8s_openapi::ByteString;
 use serde_json::Value;
 
 use crate::{
-    API, API_SERVICE, Cluster, Component, GUARD_WEBHOOK, Json, Replica, VALIDATING_WEBHOOK, WEBHOOK,
+    API, API_SERVICE, Cluster, Component, GUARD_WEBHOOK, Json, Replica, VALIDATING_WEBHOOK,
+    WEBHOOK,
     balancer::Routing,
     client::Client,
     eventually,
@@ -19,7 +20,8 @@ impl Cluster {
     /// Applies a kustomization, and waits until budgets can use it.
     pub fn install(&self, kustomization: &str) {
         // Validation makes kube-apiserver build its OpenAPI documents, which takes seconds. The chart's tests do it.
-        self.kubectl(&format!("apply --validate=false -k {kustomization}")).success();
+        self.kubectl(&format!("apply --validate=false -k {kustomization}"))
+            .success();
         self.await_install();
         self.refresh_discovery();
     }
@@ -27,19 +29,34 @@ impl Cluster {
     /// Waits until the Deployment has rolled out and kube-apiserver reaches it.
     pub fn await_install(&self) {
         wait_for("our pods", || {
-            let all = self.admin.fetch("/apis/apps/v1/deployments?fieldSelector=metadata.name=daemonset-scale").body;
-            let Value::Object(_) = all else { return Err(all.to_string()) };
+            let all = self
+                .admin
+                .fetch("/apis/apps/v1/deployments?fieldSelector=metadata.name=daemonset-scale")
+                .body;
+            let Value::Object(_) = all else {
+                return Err(all.to_string());
+            };
             let (deployment, replicas) = (&all["items"][0], self.replicas());
             let (status, wanted) = (&deployment["status"], &deployment["spec"]["replicas"]);
-            let is_rolled_out = status["observedGeneration"] == deployment["metadata"]["generation"]
-                && ["replicas", "updatedReplicas", "readyReplicas"].iter().all(|count| status[count] == *wanted);
-            let is_up = is_rolled_out && *wanted == replicas.len() && replicas.iter().all(|replica| replica.is_ready());
+            let is_rolled_out = status["observedGeneration"]
+                == deployment["metadata"]["generation"]
+                && ["replicas", "updatedReplicas", "readyReplicas"]
+                    .iter()
+                    .all(|count| status[count] == *wanted);
+            let is_up = is_rolled_out
+                && *wanted == replicas.len()
+                && replicas.iter().all(|replica| replica.is_ready());
             is_up.then_some(()).ok_or_else(|| status.to_string())
         });
         eventually("webhooks without a caBundle", 0, || {
-            let configurations = [WEBHOOK, VALIDATING_WEBHOOK, GUARD_WEBHOOK].map(|path| self.admin.fetch(path).body);
-            let webhooks = configurations.iter().flat_map(|configuration| configuration["webhooks"].items());
-            webhooks.filter(|webhook| webhook["clientConfig"]["caBundle"].is_null()).count()
+            let configurations = [WEBHOOK, VALIDATING_WEBHOOK, GUARD_WEBHOOK]
+                .map(|path| self.admin.fetch(path).body);
+            let webhooks = configurations
+                .iter()
+                .flat_map(|configuration| configuration["webhooks"].items());
+            webhooks
+                .filter(|webhook| webhook["clientConfig"]["caBundle"].is_null())
+                .count()
         });
         if self.is_webhook_only() {
             return;
@@ -47,15 +64,21 @@ impl Cluster {
         eventually("our API's answer", 200, || self.admin.fetch(API).code);
         eventually("our short name in discovery", true, || {
             let aggregated = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json";
-            let groups = self.admin.with_header("accept", aggregated).fetch("/apis").body;
+            let groups = self
+                .admin
+                .with_header("accept", aggregated)
+                .fetch("/apis")
+                .body;
             groups["kind"] == "APIGroupList" || groups.to_string().contains("dsscale")
         });
     }
 
     fn is_webhook_only(&self) -> bool {
-        self.replicas()
-            .iter()
-            .any(|replica| replica.container()["args"].items().contains(&"--api-service=false".into()))
+        self.replicas().iter().any(|replica| {
+            replica.container()["args"]
+                .items()
+                .contains(&"--api-service=false".into())
+        })
     }
 
     /// The controller manager reads discovery every 30 s, and as it starts.
@@ -64,18 +87,30 @@ impl Cluster {
     }
 
     pub fn replicas(&self) -> Vec<Arc<Replica>> {
-        self.kubelets.replicas.lock().unwrap().values().cloned().collect()
+        self.kubelets
+            .replicas
+            .lock()
+            .unwrap()
+            .values()
+            .cloned()
+            .collect()
     }
 
     pub fn leader(&self) -> Arc<Replica> {
         wait_for("a leader", || {
-            self.replicas().into_iter().find(|replica| replica.try_metric("leader ") == Some(1.0)).ok_or("none")
+            self.replicas()
+                .into_iter()
+                .find(|replica| replica.try_metric("leader ") == Some(1.0))
+                .ok_or("none")
         })
     }
 
     pub fn follower(&self) -> Arc<Replica> {
         let leader = self.leader();
-        self.replicas().into_iter().find(|replica| replica.name() != leader.name()).expect("two replicas")
+        self.replicas()
+            .into_iter()
+            .find(|replica| replica.name() != leader.name())
+            .expect("two replicas")
     }
 
     /// Kills every replica with SIGKILL, and keeps them down.
@@ -93,8 +128,14 @@ impl Cluster {
     /// Puts the fault between every replica and kube-apiserver.
     pub fn inject(&self, fault: Fault) {
         let replicas = self.replicas();
-        let taps: Vec<_> = replicas.iter().filter_map(|replica| replica.tap.get()).collect();
-        assert!(fault == Fault::None || !taps.is_empty(), "no replica has started");
+        let taps: Vec<_> = replicas
+            .iter()
+            .filter_map(|replica| replica.tap.get())
+            .collect();
+        assert!(
+            fault == Fault::None || !taps.is_empty(),
+            "no replica has started"
+        );
         for tap in taps.iter() {
             tap.inject(fault);
         }
@@ -107,7 +148,9 @@ impl Cluster {
 
     /// Sends kube-apiserver's calls to this replica alone, or with `None` to any.
     pub fn route_to(&self, replica: Option<&Replica>) {
-        self.kubelets.routing.send_replace(replica.map_or(Routing::Any, |replica| Routing::Only(replica.address())));
+        self.kubelets
+            .routing
+            .send_replace(replica.map_or(Routing::Any, |replica| Routing::Only(replica.address())));
         if !self.is_webhook_only() {
             eventually("our API's answer", 200, || self.admin.fetch(API).code);
         }
@@ -115,13 +158,19 @@ impl Cluster {
 
     /// Makes the packets between kube-apiserver and this replica vanish.
     pub fn drop_packets_to(&self, replica: &Replica) {
-        self.kubelets.routing.send_replace(Routing::BlackHole(replica.address()));
+        self.kubelets
+            .routing
+            .send_replace(Routing::BlackHole(replica.address()));
     }
 
     /// The sum over all replicas.
     #[track_caller]
     pub fn metric(&self, series: &str) -> f64 {
-        let values: Vec<f64> = self.replicas().iter().filter_map(|replica| replica.try_metric(series)).collect();
+        let values: Vec<f64> = self
+            .replicas()
+            .iter()
+            .filter_map(|replica| replica.try_metric(series))
+            .collect();
         assert!(!values.is_empty(), "no replica has the series {series}");
         values.iter().sum()
     }
@@ -134,11 +183,18 @@ impl Cluster {
         self.kubelets.routing.send_replace(Routing::Any);
         // A watch that was struck can still break, so each must have been confirmed since.
         let now = time::OffsetDateTime::now_utc().unix_timestamp() as f64;
-        for replica in self.replicas().iter().filter(|replica| replica.tap.get().is_some_and(Tap::take_has_struck)) {
+        for replica in self
+            .replicas()
+            .iter()
+            .filter(|replica| replica.tap.get().is_some_and(Tap::take_has_struck))
+        {
             for resource in ["daemonsets", "poddisruptionbudgets", "pods", "nodes"] {
                 let series = format!("cache_confirmed_timestamp_seconds{{resource={resource:?}");
                 eventually(&format!("a working watch of {resource}"), true, || {
-                    replica.is_ready() && replica.try_metric(&series).is_none_or(|confirmed| confirmed > now)
+                    replica.is_ready()
+                        && replica
+                            .try_metric(&series)
+                            .is_none_or(|confirmed| confirmed > now)
                 });
             }
         }
@@ -153,22 +209,36 @@ impl Cluster {
             true => (WEBHOOK, "/webhooks/0/clientConfig/caBundle"),
             false => (API_SERVICE, "/spec/caBundle"),
         };
-        let bundle = serde_json::from_value(self.admin.get(path).pointer(field).cloned().unwrap_or_default());
+        let bundle = serde_json::from_value(
+            self.admin
+                .get(path)
+                .pointer(field)
+                .cloned()
+                .unwrap_or_default(),
+        );
         String::from_utf8(bundle.map_or(Vec::new(), |ByteString(bytes)| bytes)).expect("PEM")
     }
 
     /// Calls a replica past kube-apiserver, trusting what kube-apiserver trusts.
     pub fn direct(&self, replica: &Replica, credential: Option<&Credential>) -> Client {
-        let host = format!("daemonset-scale.{}.svc", replica.pod["metadata"]["namespace"].text());
+        let host = format!(
+            "daemonset-scale.{}.svc",
+            replica.pod["metadata"]["namespace"].text()
+        );
         Client::new(replica.address(), &host, &self.ca_bundle(), credential)
     }
 
     /// Calls a replica as the front proxy does for a user.
     pub fn proxied(&self, replica: &Replica, user: &str) -> Client {
-        self.direct(replica, Some(&self.front_proxy_ca.client("front-proxy", None))).with_header("x-remote-user", user)
+        self.direct(
+            replica,
+            Some(&self.front_proxy_ca.client("front-proxy", None)),
+        )
+        .with_header("x-remote-user", user)
     }
 
     pub fn proxied_admin(&self, replica: &Replica) -> Client {
-        self.proxied(replica, "admin").with_header("x-remote-group", "system:masters")
+        self.proxied(replica, "admin")
+            .with_header("x-remote-group", "system:masters")
     }
 }

@@ -46,7 +46,8 @@ pub struct Kubelets {
 
 impl Kubelets {
     pub fn start(plane: Arc<Plane>) -> (Arc<Self>, JoinHandle<()>) {
-        let (replicas, held, outage, spares_frozen, routing, balancers, next_host) = Default::default();
+        let (replicas, held, outage, spares_frozen, routing, balancers, next_host) =
+            Default::default();
         let api = plane.admin.on_new_connection();
         let kubelets = Arc::new(Self {
             plane,
@@ -76,10 +77,19 @@ impl Kubelets {
             replica.is_ending.fetch_or(is_ending, Ordering::Relaxed);
         } else if is_new && !is_guard_pod && container["image"].text().contains("daemonset-scale") {
             let host = FIRST_POD_HOST + self.next_host.fetch_add(1, Ordering::Relaxed) % 120;
-            replicas.insert(pod.uid().into(), Replica::start(pod, self.plane.ip(host), self));
+            replicas.insert(
+                pod.uid().into(),
+                Replica::start(pod, self.plane.ip(host), self),
+            );
         } else if is_new || is_ending && event != "DELETED" {
-            let (this, is_ready) =
-                (self.clone(), !self.held.lock().unwrap().contains(pod["metadata"]["namespace"].text()));
+            let (this, is_ready) = (
+                self.clone(),
+                !self
+                    .held
+                    .lock()
+                    .unwrap()
+                    .contains(pod["metadata"]["namespace"].text()),
+            );
             RUNTIME.spawn(async move {
                 let _turn = this.writers.acquire().await;
                 if is_new && is_guard_pod && this.plane.options.is_observed && is_full(&this.plane.admin, &pod).await {
@@ -99,8 +109,15 @@ impl Kubelets {
     pub fn route(self: &Arc<Self>, service: SocketAddr) {
         let this = Arc::downgrade(self);
         let ready = move || {
-            let replicas = this.upgrade().map(|kubelets| kubelets.replicas.lock().unwrap().clone()).unwrap_or_default();
-            replicas.values().filter(|replica| replica.is_ready()).map(|replica| replica.address()).collect()
+            let replicas = this
+                .upgrade()
+                .map(|kubelets| kubelets.replicas.lock().unwrap().clone())
+                .unwrap_or_default();
+            replicas
+                .values()
+                .filter(|replica| replica.is_ready())
+                .map(|replica| replica.address())
+                .collect()
         };
         self.balancers
             .lock()
@@ -111,16 +128,30 @@ impl Kubelets {
 }
 
 async fn follow(api: Client, kubelets: Weak<Kubelets>) {
-    let observe =
-        |event: &str, pod| kubelets.upgrade().into_iter().next().map_or((), |kubelets| kubelets.observe(event, pod));
+    let observe = |event: &str, pod| {
+        kubelets
+            .upgrade()
+            .into_iter()
+            .next()
+            .map_or((), |kubelets| kubelets.observe(event, pod))
+    };
     loop {
         let mut listed = api.exchange("GET", "/api/v1/pods", "", &Value::Null).await;
-        if let (200, Value::Array(pods)) =
-            (listed.code, listed.body.get_mut("items").map(Value::take).unwrap_or_default())
-        {
+        if let (200, Value::Array(pods)) = (
+            listed.code,
+            listed
+                .body
+                .get_mut("items")
+                .map(Value::take)
+                .unwrap_or_default(),
+        ) {
             pods.into_iter().for_each(|pod| observe("ADDED", pod));
             let mut version = listed.body["metadata"]["resourceVersion"].text().to_owned();
-            while api.watch("/api/v1/pods", &mut version, observe).await.is_ok() {}
+            while api
+                .watch("/api/v1/pods", &mut version, observe)
+                .await
+                .is_ok()
+            {}
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
@@ -129,18 +160,33 @@ async fn follow(api: Client, kubelets: Weak<Kubelets>) {
 /// A pod that names its node has bypassed the scheduler, so it is the kubelet that finds no slot for it.
 async fn is_full(api: &Client, pod: &Value) -> bool {
     let name = pod["spec"]["nodeName"].text();
-    let node = api.exchange("GET", &format!("/api/v1/nodes/{name}"), "", &Value::Null).await.body;
-    let pods =
-        api.exchange("GET", &format!("/api/v1/pods?fieldSelector=spec.nodeName={name}"), "", &Value::Null).await.body;
-    node["status"]["allocatable"]["pods"].text().parse().is_ok_and(|slots: usize| pods["items"].items().len() > slots)
+    let node = api
+        .exchange("GET", &format!("/api/v1/nodes/{name}"), "", &Value::Null)
+        .await
+        .body;
+    let pods = api
+        .exchange(
+            "GET",
+            &format!("/api/v1/pods?fieldSelector=spec.nodeName={name}"),
+            "",
+            &Value::Null,
+        )
+        .await
+        .body;
+    node["status"]["allocatable"]["pods"]
+        .text()
+        .parse()
+        .is_ok_and(|slots: usize| pods["items"].items().len() > slots)
 }
 
 /// Writes a pod's status. Its address is never dialled, but an endpoint may not be a loopback one.
 pub async fn report(api: &Client, pod: &Value, phase: &str, is_ready: bool) {
-    let [a, b, c] = [0, 2, 4].map(|at| u8::from_str_radix(&pod.uid()[at..at + 2], 16).unwrap_or_default());
-    let now = Time(Timestamp::from_second(time::OffsetDateTime::now_utc().unix_timestamp()).expect("a time"));
-    let condition =
-        |kind, holds| json!({"type": kind, "status": if holds { "True" } else { "False" }, "lastTransitionTime": now});
+    let [a, b, c] =
+        [0, 2, 4].map(|at| u8::from_str_radix(&pod.uid()[at..at + 2], 16).unwrap_or_default());
+    let now = Time(
+        Timestamp::from_second(time::OffsetDateTime::now_utc().unix_timestamp()).expect("a time"),
+    );
+    let condition = |kind, holds| json!({"type": kind, "status": if holds { "True" } else { "False" }, "lastTransitionTime": now});
     let container = |spec: &Value| {
         json!({
             "name": spec["name"], "image": spec["image"], "imageID": format!("{}@sha256:{:064}", spec["image"].text(), 0),
@@ -154,7 +200,14 @@ pub async fn report(api: &Client, pod: &Value, phase: &str, is_ready: bool) {
         "containerStatuses": pod["spec"]["containers"].items().iter().map(container).collect::<Vec<_>>(),
     });
     let patch = json!({"metadata": {"uid": pod.uid()}, "status": status});
-    insist(api, "PATCH", &format!("{}/status", pod_path(pod)), STRATEGIC, &patch).await;
+    insist(
+        api,
+        "PATCH",
+        &format!("{}/status", pod_path(pod)),
+        STRATEGIC,
+        &patch,
+    )
+    .await;
 }
 
 pub async fn finish(api: &Client, pod: &Value) {
@@ -165,7 +218,10 @@ pub async fn finish(api: &Client, pod: &Value) {
 /// Outlasts a restart of kube-apiserver.
 async fn insist(api: &Client, method: &str, path: &str, content_type: &str, body: &Value) {
     for _ in 0..120 {
-        if !matches!(api.exchange(method, path, content_type, body).await.code, 0 | 429 | 500..) {
+        if !matches!(
+            api.exchange(method, path, content_type, body).await.code,
+            0 | 429 | 500..
+        ) {
             return;
         }
         tokio::time::sleep(Duration::from_millis(500)).await;

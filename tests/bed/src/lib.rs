@@ -34,7 +34,8 @@ pub use wait::{eventually, holds_for, wait_for};
 pub const NAMESPACE: &str = "daemonset-scale";
 pub const API: &str = "/apis/daemonset-scale.io/v1";
 pub const API_SERVICE: &str = "/apis/apiregistration.k8s.io/v1/apiservices/v1.daemonset-scale.io";
-pub const WEBHOOK: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/daemonset-scale";
+pub const WEBHOOK: &str =
+    "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/daemonset-scale";
 pub const VALIDATING_WEBHOOK: &str =
     "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/daemonset-scale";
 pub const GUARD_WEBHOOK: &str =
@@ -47,7 +48,10 @@ pub static RUNTIME: LazyLock<tokio::runtime::Runtime> =
 
 /// The root of the repository.
 pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("tests/bed is two folders deep")
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(2)
+        .expect("tests/bed is two folders deep")
 }
 
 /// Runs when it is dropped, also on a panic, so that a failing scenario stops its threads.
@@ -91,6 +95,10 @@ impl Json for serde_json::Value {
     }
 
     fn condition(&self, kind: &str) -> &Self {
-        self["status"]["conditions"].items().iter().find(|condition| condition["type"] == kind).unwrap_or(&Self::Null)
+        self["status"]["conditions"]
+            .items()
+            .iter()
+            .find(|condition| condition["type"] == kind)
+            .unwrap_or(&Self::Null)
     }
 }

@@ -5,11 +5,18 @@ use serde_json::{Value, json};
 use crate::Json;
 
 pub fn pod_path(pod: &Value) -> String {
-    format!("/api/v1/namespaces/{}/pods/{}", pod["metadata"]["namespace"].text(), pod.name())
+    format!(
+        "/api/v1/namespaces/{}/pods/{}",
+        pod["metadata"]["namespace"].text(),
+        pod.name()
+    )
 }
 
 pub fn is_linked(pod: &Value) -> bool {
-    pod["metadata"]["ownerReferences"].items().iter().any(|owner| owner["apiVersion"] == "daemonset-scale.io/v1")
+    pod["metadata"]["ownerReferences"]
+        .items()
+        .iter()
+        .any(|owner| owner["apiVersion"] == "daemonset-scale.io/v1")
 }
 
 pub fn is_healthy(pod: &Value) -> bool {
@@ -22,22 +29,34 @@ pub fn is_failed(budget: &Value) -> bool {
 
 /// Expected, healthy, desired and allowed.
 pub fn numbers(budget: &Value) -> [i64; 4] {
-    ["expectedPods", "currentHealthy", "desiredHealthy", "disruptionsAllowed"]
-        .map(|field| budget["status"][field].int())
+    [
+        "expectedPods",
+        "currentHealthy",
+        "desiredHealthy",
+        "disruptionsAllowed",
+    ]
+    .map(|field| budget["status"][field].int())
 }
 
 /// The status that the disruption controller sends when it fails on a DaemonSet.
 pub fn failed_sync(mut budget: Value) -> Value {
     let message = "daemonsets.apps does not implement the scale subresource";
     let failure = json!({"status": "False", "reason": "SyncFailed", "message": message});
-    budget["status"]["conditions"] = json!([merged(budget.condition("DisruptionAllowed").clone(), failure)]);
+    budget["status"]["conditions"] = json!([merged(
+        budget.condition("DisruptionAllowed").clone(),
+        failure
+    )]);
     budget["status"]["disruptionsAllowed"] = json!(0);
     budget
 }
 
 /// What kube-apiserver sends to a webhook about an update of a core or policy object.
 pub fn review(kind: &str, old: &Value, new: &Value) -> Value {
-    let group = if kind == "PodDisruptionBudget" { "policy" } else { "" };
+    let group = if kind == "PodDisruptionBudget" {
+        "policy"
+    } else {
+        ""
+    };
     let request = json!({
         "uid": "u", "name": new.name(), "namespace": new["metadata"]["namespace"], "userInfo": {},
         "kind": {"group": group, "version": "v1", "kind": kind},
@@ -49,12 +68,16 @@ pub fn review(kind: &str, old: &Value, new: &Value) -> Value {
 
 /// A JSON merge patch, applied here.
 pub fn merged(mut object: Value, patch: Value) -> Value {
-    let Value::Object(fields) = patch else { return patch };
+    let Value::Object(fields) = patch else {
+        return patch;
+    };
     if !object.is_object() {
         object = json!({});
     }
     for (key, value) in fields {
-        let old = object.as_object_mut().and_then(|object| object.remove(&key));
+        let old = object
+            .as_object_mut()
+            .and_then(|object| object.remove(&key));
         if !value.is_null() {
             object[key] = merged(old.unwrap_or_default(), value);
         }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair,
+};
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
     crypto::CryptoProvider,
@@ -21,7 +23,8 @@ pub struct Credential {
 
 fn parameters(name: &str, hosts: &[&str], hours_left: i64) -> CertificateParams {
     let mut parameters =
-        CertificateParams::new(hosts.iter().map(ToString::to_string).collect::<Vec<_>>()).expect("hosts");
+        CertificateParams::new(hosts.iter().map(ToString::to_string).collect::<Vec<_>>())
+            .expect("hosts");
     parameters.distinguished_name = DistinguishedName::new();
     parameters.distinguished_name.push(DnType::CommonName, name);
     parameters.not_before = OffsetDateTime::now_utc() - Duration::DAY;
@@ -48,7 +51,11 @@ impl Authority {
 
     pub fn client(&self, name: &str, group: Option<&str>) -> Credential {
         let mut parameters = parameters(name, &[], YEAR);
-        group.into_iter().for_each(|group| parameters.distinguished_name.push(DnType::OrganizationName, group));
+        group.into_iter().for_each(|group| {
+            parameters
+                .distinguished_name
+                .push(DnType::OrganizationName, group)
+        });
         self.sign(&parameters)
     }
 
@@ -59,7 +66,10 @@ impl Authority {
     fn sign(&self, parameters: &CertificateParams) -> Credential {
         let key = new_key();
         Credential {
-            certificate: parameters.signed_by(&key, &self.0).expect("a certificate").pem(),
+            certificate: parameters
+                .signed_by(&key, &self.0)
+                .expect("a certificate")
+                .pem(),
             key: key.serialize_pem(),
         }
     }
@@ -67,30 +77,43 @@ impl Authority {
 
 impl Credential {
     fn parse(&self) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
-        (certificates(&self.certificate), PrivateKeyDer::from_pem_slice(self.key.as_bytes()).expect("a key"))
+        (
+            certificates(&self.certificate),
+            PrivateKeyDer::from_pem_slice(self.key.as_bytes()).expect("a key"),
+        )
     }
 
     pub fn server_config(&self) -> Arc<ServerConfig> {
         let (chain, key) = self.parse();
-        let builder =
-            ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().expect("TLS");
-        let mut config = builder.with_no_client_auth().with_single_cert(chain, key).expect("a matching key");
+        let builder = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .expect("TLS");
+        let mut config = builder
+            .with_no_client_auth()
+            .with_single_cert(chain, key)
+            .expect("a matching key");
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Arc::new(config)
     }
 }
 
 pub fn certificates(pem: &str) -> Vec<CertificateDer<'static>> {
-    CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().collect()
+    CertificateDer::pem_slice_iter(pem.as_bytes())
+        .flatten()
+        .collect()
 }
 
 pub fn client_config(ca: &str, credential: Option<&Credential>) -> ClientConfig {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates(ca));
-    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().expect("TLS");
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .expect("TLS");
     let builder = builder.with_root_certificates(roots);
     match credential.map(Credential::parse) {
-        Some((chain, key)) => builder.with_client_auth_cert(chain, key).expect("a matching key"),
+        Some((chain, key)) => builder
+            .with_client_auth_cert(chain, key)
+            .expect("a matching key"),
         None => builder.with_no_client_auth(),
     }
 }

@@ -63,17 +63,40 @@ impl Plane {
     pub fn start(options: Options) -> Self {
         let (block, claim) = wait_for("a free block of loopback addresses", || {
             let block = [fastrand::u8(1..), fastrand::u8(..)];
-            TcpListener::bind((Ipv4Addr::new(127, block[0], block[1], CONTROL_PLANE_HOST), 6444))
-                .map(|claim| (block, claim))
+            TcpListener::bind((
+                Ipv4Addr::new(127, block[0], block[1], CONTROL_PLANE_HOST),
+                6444,
+            ))
+            .map(|claim| (block, claim))
         });
         let (ca, front_proxy_ca) = (Authority::new("cluster"), Authority::new("front-proxy"));
         let host = claim.local_addr().expect("a bound socket").ip();
         let root = ca.client("admin", Some("system:masters"));
-        let admin = Client::new((host, 6443).into(), &host.to_string(), &ca.pem(), Some(&root));
+        let admin = Client::new(
+            (host, 6443).into(),
+            &host.to_string(),
+            &ca.pem(),
+            Some(&root),
+        );
         let (sandbox, running, kubeconfig) = Default::default();
-        let mut plane = Self { options, ca, front_proxy_ca, admin, kubeconfig, block, running, sandbox, _claim: claim };
+        let mut plane = Self {
+            options,
+            ca,
+            front_proxy_ca,
+            admin,
+            kubeconfig,
+            block,
+            running,
+            sandbox,
+            _claim: claim,
+        };
         plane.kubeconfig = plane.write_kubeconfig("admin", plane.admin.address, &certified(&root));
-        for component in [Component::Etcd, Component::ApiServer, Component::ControllerManager, Component::Scheduler] {
+        for component in [
+            Component::Etcd,
+            Component::ApiServer,
+            Component::ControllerManager,
+            Component::Scheduler,
+        ] {
             plane.launch(component);
         }
         plane
@@ -84,15 +107,15 @@ impl Plane {
     }
 
     pub fn write_kubeconfig(&self, name: &str, server: SocketAddr, user: &Value) -> String {
-        let cluster =
-            json!({"server": format!("https://{server}"), "certificate-authority-data": base64(&self.ca.pem())});
+        let cluster = json!({"server": format!("https://{server}"), "certificate-authority-data": base64(&self.ca.pem())});
         let kubeconfig = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "bed",
             "clusters": [{"name": "bed", "cluster": cluster}],
             "users": [{"name": "user", "user": user}],
             "contexts": [{"name": "bed", "context": {"cluster": "bed", "user": "user"}}],
         });
-        self.sandbox.write(&format!("{name}.kubeconfig"), format!("{kubeconfig:#}"))
+        self.sandbox
+            .write(&format!("{name}.kubeconfig"), format!("{kubeconfig:#}"))
     }
 
     pub fn log_path(&self, name: &str) -> PathBuf {
@@ -100,7 +123,8 @@ impl Plane {
     }
 
     pub fn log(&self, name: &str) -> String {
-        String::from_utf8_lossy(&std::fs::read(self.log_path(name)).unwrap_or_default()).into_owned()
+        String::from_utf8_lossy(&std::fs::read(self.log_path(name)).unwrap_or_default())
+            .into_owned()
     }
 
     pub fn process_id(&self, component: Component) -> u32 {
@@ -116,19 +140,28 @@ impl Plane {
         self.kill(component);
         let tool = component.tool(&self.options.kubernetes);
         let mut command = self.sandbox.command(tool.path());
-        command.current_dir(&self.sandbox.folder).args(self.flags(component).iter().map(|flag| format!("--{flag}")));
+        command
+            .current_dir(&self.sandbox.folder)
+            .args(self.flags(component).iter().map(|flag| format!("--{flag}")));
         command.envs(self.go_settings());
         command.envs(cfg!(target_arch = "aarch64").then_some(("ETCD_UNSUPPORTED_ARCH", "arm64")));
         let mut process = Process::spawn(&mut command, &self.log_path(tool.name));
         wait_for(tool.name, || {
-            assert!(process.exit_code().is_none(), "{} ended:\n{}", tool.name, self.log(tool.name));
+            assert!(
+                process.exit_code().is_none(),
+                "{} ended:\n{}",
+                tool.name,
+                self.log(tool.name)
+            );
             match component {
                 Component::Etcd => {
-                    std::net::TcpStream::connect((self.ip(CONTROL_PLANE_HOST), 2379)).map(drop).map_err(|_| 0)
+                    std::net::TcpStream::connect((self.ip(CONTROL_PLANE_HOST), 2379))
+                        .map(drop)
+                        .map_err(|_| 0)
                 }
-                Component::ApiServer => {
-                    Some(self.admin.fetch("/readyz").code).filter(|code| *code != 200).map_or(Ok(()), Err)
-                }
+                Component::ApiServer => Some(self.admin.fetch("/readyz").code)
+                    .filter(|code| *code != 200)
+                    .map_or(Ok(()), Err),
                 _ => Ok(()),
             }
         });
@@ -137,14 +170,24 @@ impl Plane {
 
     /// Many clusters share the cores, so fewer threads and collections make tests much cheaper. A benchmark keeps both.
     pub(crate) fn go_settings(&self) -> impl Iterator<Item = (&str, &str)> {
-        [("GOGC", "500"), ("GOMAXPROCS", "1")].into_iter().filter(|_| self.options.is_observed)
+        [("GOGC", "500"), ("GOMAXPROCS", "1")]
+            .into_iter()
+            .filter(|_| self.options.is_observed)
     }
 
     fn flags(&self, component: Component) -> Vec<String> {
         let host = self.ip(CONTROL_PLANE_HOST);
         let as_user = |name: &str| {
-            self.write_kubeconfig(name, self.admin.address, &certified(&self.ca.client(name, None)));
-            let qps = if self.options.has_default_qps { "" } else { "kube-api-qps=500 kube-api-burst=500" };
+            self.write_kubeconfig(
+                name,
+                self.admin.address,
+                &certified(&self.ca.client(name, None)),
+            );
+            let qps = if self.options.has_default_qps {
+                ""
+            } else {
+                "kube-api-qps=500 kube-api-burst=500"
+            };
             format!("kubeconfig={name}.kubeconfig leader-elect=false secure-port=0 {qps}")
         };
         let flags = match component {
@@ -197,7 +240,10 @@ impl Plane {
             ("serving.key", serving.key),
             ("front-proxy.crt", front_proxy.certificate),
             ("front-proxy.key", front_proxy.key),
-            ("audit.json", audit::policy(self.options.is_observed).to_string()),
+            (
+                "audit.json",
+                audit::policy(self.options.is_observed).to_string(),
+            ),
         ] {
             self.sandbox.write(name, content);
         }
@@ -205,7 +251,10 @@ impl Plane {
             self.sandbox.write(name, content);
         }
         let accounts = new_key();
-        self.sandbox.write("accounts.key", accounts.serialize_pem() + &accounts.public_key_pem());
+        self.sandbox.write(
+            "accounts.key",
+            accounts.serialize_pem() + &accounts.public_key_pem(),
+        );
     }
 }
 

@@ -20,19 +20,28 @@ impl Lease {
     /// One with this kustomization installed.
     pub fn pooled(options: Options, kustomization: &'static str) -> Self {
         let mut pool = IDLE.lock().unwrap();
-        let idle = pool.iter().rposition(|(installed, _)| *installed == kustomization).map(|at| pool.remove(at).1);
+        let idle = pool
+            .iter()
+            .rposition(|(installed, _)| *installed == kustomization)
+            .map(|at| pool.remove(at).1);
         drop(pool);
         let cluster = idle.inspect(Cluster::await_install).unwrap_or_else(|| {
             let cluster = Cluster::start(options);
             cluster.install(kustomization);
             cluster
         });
-        Self { cluster: Some(cluster), pool: Some(kustomization) }
+        Self {
+            cluster: Some(cluster),
+            pool: Some(kustomization),
+        }
     }
 
     /// A new one, with nothing installed.
     pub fn bare(options: Options) -> Self {
-        Self { cluster: Some(Cluster::start(options)), pool: None }
+        Self {
+            cluster: Some(Cluster::start(options)),
+            pool: None,
+        }
     }
 
     /// Keeps the cluster from being handed out again.
@@ -54,7 +63,10 @@ impl Drop for Lease {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             let mut idle = IDLE.lock().unwrap();
-            idle.extend(self.pool.and_then(|pool| Some((pool, self.cluster.take()?))));
+            idle.extend(
+                self.pool
+                    .and_then(|pool| Some((pool, self.cluster.take()?))),
+            );
             if idle.len() > MOST_IDLE {
                 idle.remove(0);
             }

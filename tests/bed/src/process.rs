@@ -19,7 +19,11 @@ pub struct Sandbox {
 
 impl Default for Sandbox {
     fn default() -> Self {
-        let folder = tempfile::Builder::new().prefix("daemonset-scale-").tempdir().expect("a scratch folder").keep();
+        let folder = tempfile::Builder::new()
+            .prefix("daemonset-scale-")
+            .tempdir()
+            .expect("a scratch folder")
+            .keep();
         let waiting = |command: &mut Command| {
             command
                 .process_group(0)
@@ -31,8 +35,16 @@ impl Default for Sandbox {
         };
         let anchor = waiting(Command::new("sh").args(["-c", "read -r _"]));
         let script = r#"read -r _; kill -9 "-$1"; [ -n "$TESTBED_KEEP" ] || rm -rf "$2" || { sleep 1; rm -rf "$2"; }"#;
-        let reaper = waiting(Command::new("sh").args(["-c", script, "reaper", &anchor.id().to_string()]).arg(&folder));
-        Self { folder, anchor, reaper }
+        let reaper = waiting(
+            Command::new("sh")
+                .args(["-c", script, "reaper", &anchor.id().to_string()])
+                .arg(&folder),
+        );
+        Self {
+            folder,
+            anchor,
+            reaper,
+        }
     }
 }
 
@@ -40,8 +52,14 @@ impl Sandbox {
     /// Nothing of the caller's own kubeconfig, proxy or home reaches the command.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.process_group(self.anchor.id().cast_signed()).current_dir(crate::root()).stdin(Stdio::null());
-        command.env_clear().env("HOME", &self.folder).envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command
+            .process_group(self.anchor.id().cast_signed())
+            .current_dir(crate::root())
+            .stdin(Stdio::null());
+        command
+            .env_clear()
+            .env("HOME", &self.folder)
+            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command
     }
 
@@ -49,7 +67,9 @@ impl Sandbox {
         let path = self.folder.join(name);
         let staged = path.with_added_extension("new");
         std::fs::create_dir_all(path.parent().expect("a folder")).expect("a scratch folder");
-        std::fs::write(&staged, content).and_then(|()| std::fs::rename(&staged, &path)).expect("a scratch file");
+        std::fs::write(&staged, content)
+            .and_then(|()| std::fs::rename(&staged, &path))
+            .expect("a scratch file");
         path.display().to_string()
     }
 }
@@ -66,7 +86,13 @@ pub struct Process(Child);
 
 impl Process {
     pub fn spawn(command: &mut Command, log: &Path) -> Self {
-        let log = || File::options().create(true).append(true).open(log).expect("a log file");
+        let log = || {
+            File::options()
+                .create(true)
+                .append(true)
+                .open(log)
+                .expect("a log file")
+        };
         Self(
             command
                 .stdout(log())
@@ -82,12 +108,21 @@ impl Process {
 
     /// `None` while it runs, and -1 after a signal.
     pub fn exit_code(&mut self) -> Option<i32> {
-        self.0.try_wait().expect("our own child").map(|status| status.code().unwrap_or(-1))
+        self.0
+            .try_wait()
+            .expect("our own child")
+            .map(|status| status.code().unwrap_or(-1))
     }
 
     pub fn signal(&mut self, name: &str) {
         if self.exit_code().is_none() {
-            run(Command::new("sh").args(["-c", r#"kill -s "$0" "$1""#, name, &self.id().to_string()])).success();
+            run(Command::new("sh").args([
+                "-c",
+                r#"kill -s "$0" "$1""#,
+                name,
+                &self.id().to_string(),
+            ]))
+            .success();
         }
     }
 }
@@ -109,13 +144,23 @@ pub struct Outcome {
 impl Outcome {
     #[track_caller]
     pub fn success(self) -> String {
-        assert!(self.code == 0, "exit code {}:\n{}{}", self.code, self.stdout, self.stderr);
+        assert!(
+            self.code == 0,
+            "exit code {}:\n{}{}",
+            self.code,
+            self.stdout,
+            self.stderr
+        );
         self.stdout
     }
 
     #[track_caller]
     pub fn failure(self) -> String {
-        assert!(self.code != 0, "expected a failure, and got:\n{}", self.stdout);
+        assert!(
+            self.code != 0,
+            "expected a failure, and got:\n{}",
+            self.stdout
+        );
         self.stderr
     }
 
@@ -130,11 +175,23 @@ pub fn run(command: &mut Command) -> Outcome {
 }
 
 pub fn run_with_input(command: &mut Command, input: &str) -> Outcome {
-    let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let started = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn();
     let mut child = started.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
     // A command that ends without reading its input says why in its output.
-    let _ = child.stdin.take().expect("a pipe").write_all(input.as_bytes());
+    let _ = child
+        .stdin
+        .take()
+        .expect("a pipe")
+        .write_all(input.as_bytes());
     let output = child.wait_with_output().expect("our own child");
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-    Outcome { code: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    Outcome {
+        code: output.status.code().unwrap_or(-1),
+        stdout: text(&output.stdout),
+        stderr: text(&output.stderr),
+    }
 }

@@ -50,14 +50,30 @@ struct Life {
 impl Replica {
     pub(crate) fn start(pod: Value, ip: Ipv4Addr, kubelets: &Arc<Kubelets>) -> Arc<Self> {
         let (tap, cluster_ip, process, is_ready, starts, is_ending) = Default::default();
-        let replica = Arc::new(Self { pod, ip, tap, cluster_ip, process, is_ready, starts, is_ending });
+        let replica = Arc::new(Self {
+            pod,
+            ip,
+            tap,
+            cluster_ip,
+            process,
+            is_ready,
+            starts,
+            is_ending,
+        });
         let (probed, prober) = (replica.clone(), Arc::downgrade(kubelets));
         thread::spawn(move || crate::liveness::enforce(&probed, &prober));
         let (running, kubelets): (_, Weak<Kubelets>) = (replica.clone(), Arc::downgrade(kubelets));
         thread::spawn(move || {
             let mut life = Life::default();
-            while kubelets.upgrade().is_some_and(|kubelets| running.tend(&kubelets, &mut life)) {
-                thread::sleep(Duration::from_millis(if life.reported == Some(true) { 200 } else { 20 }));
+            while kubelets
+                .upgrade()
+                .is_some_and(|kubelets| running.tend(&kubelets, &mut life))
+            {
+                thread::sleep(Duration::from_millis(if life.reported == Some(true) {
+                    200
+                } else {
+                    20
+                }));
             }
         });
         replica
@@ -76,7 +92,9 @@ impl Replica {
     }
 
     pub fn tap(&self) -> &Tap {
-        self.tap.get().expect("a started pod in an observed cluster")
+        self.tap
+            .get()
+            .expect("a started pod in an observed cluster")
     }
 
     pub fn is_ready(&self) -> bool {
@@ -102,20 +120,25 @@ impl Replica {
     }
 
     pub fn metrics(&self) -> String {
-        plain_get(self.health_address(), "/metrics").unwrap_or_default().1
+        plain_get(self.health_address(), "/metrics")
+            .unwrap_or_default()
+            .1
     }
 
     /// The sum of the series whose name and labels start so, after our prefix. There must be one.
     #[track_caller]
     pub fn metric(&self, series: &str) -> f64 {
-        self.try_metric(series).unwrap_or_else(|| panic!("{} has no series {series}", self.name()))
+        self.try_metric(series)
+            .unwrap_or_else(|| panic!("{} has no series {series}", self.name()))
     }
 
     /// `None` if the replica does not answer, or has no such series yet.
     pub fn try_metric(&self, series: &str) -> Option<f64> {
         let (metrics, series) = (self.metrics(), format!("daemonset_scale_{series}"));
         let lines = metrics.lines().filter(|line| line.starts_with(&series));
-        lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).reduce(|sum, value| sum + value)
+        lines
+            .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+            .reduce(|sum, value| sum + value)
     }
 
     pub(crate) fn container(&self) -> &Value {
@@ -123,8 +146,13 @@ impl Replica {
     }
 
     fn port(&self, name: &str) -> u16 {
-        let port = self.container()["ports"].items().iter().find(|port| port["name"] == name);
-        port.map_or(0, |port| port["containerPort"].int().try_into().unwrap_or(0))
+        let port = self.container()["ports"]
+            .items()
+            .iter()
+            .find(|port| port["name"] == name);
+        port.map_or(0, |port| {
+            port["containerPort"].int().try_into().unwrap_or(0)
+        })
     }
 
     /// One round of a kubelet's care. Returns whether the pod needs more.
@@ -140,7 +168,11 @@ impl Replica {
         let is_finished = exit_code.is_some() && self.pod["spec"]["restartPolicy"] == "Never";
         if is_finished || is_ending && !is_running {
             kubelets.replicas.lock().unwrap().remove(self.pod.uid());
-            let phase = if exit_code == Some(0) { "Succeeded" } else { "Failed" };
+            let phase = if exit_code == Some(0) {
+                "Succeeded"
+            } else {
+                "Failed"
+            };
             RUNTIME.block_on(report(api, &self.pod, phase, false));
             is_ending.then(|| RUNTIME.block_on(finish(api, &self.pod)));
             return false;
@@ -149,15 +181,17 @@ impl Replica {
             self.signal("TERM");
         }
         let are_mounted = self.mount_secrets(&kubelets.plane);
-        let may_start = !kubelets.outage.load(Relaxed) && life.exited.is_none_or(|at| at.elapsed() > RESTART_DELAY);
+        let may_start = !kubelets.outage.load(Relaxed)
+            && life.exited.is_none_or(|at| at.elapsed() > RESTART_DELAY);
         if !is_running && may_start && are_mounted {
             self.launch(kubelets);
         }
         let probe = self.container()["readinessProbe"]["httpGet"]["path"].text();
         // A ready replica is probed about as often as a kubelet would.
         let is_spared = is_running && !is_ending && self.is_ready() && fastrand::u8(..10) > 0;
-        let is_ready =
-            !is_ending && (is_spared || plain_get(self.health_address(), probe).is_some_and(|(code, _)| code == 200));
+        let is_ready = !is_ending
+            && (is_spared
+                || plain_get(self.health_address(), probe).is_some_and(|(code, _)| code == 200));
         self.is_ready.store(is_ready, Relaxed);
         if life.reported.replace(is_ready) != Some(is_ready) {
             RUNTIME.block_on(report(api, &self.pod, "Running", is_ready));
@@ -167,22 +201,38 @@ impl Replica {
 
     /// Each mounted Secret's name and path.
     fn mounts(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.container()["volumeMounts"].items().iter().filter_map(|mount| {
-            let volume = self.pod["spec"]["volumes"].items().iter().find(|volume| volume["name"] == mount["name"])?;
-            Some((volume["secret"]["secretName"].as_str()?, mount["mountPath"].text()))
-        })
+        self.container()["volumeMounts"]
+            .items()
+            .iter()
+            .filter_map(|mount| {
+                let volume = self.pod["spec"]["volumes"]
+                    .items()
+                    .iter()
+                    .find(|volume| volume["name"] == mount["name"])?;
+                Some((
+                    volume["secret"]["secretName"].as_str()?,
+                    mount["mountPath"].text(),
+                ))
+            })
     }
 
     fn namespaced(&self, rest: &str) -> String {
-        format!("/api/v1/namespaces/{}/{rest}", self.pod["metadata"]["namespace"].text())
+        format!(
+            "/api/v1/namespaces/{}/{rest}",
+            self.pod["metadata"]["namespace"].text()
+        )
     }
 
     fn mount_secrets(&self, plane: &Plane) -> bool {
         self.mounts().all(|(secret, path)| {
-            let secret = plane.admin.fetch(&self.namespaced(&format!("secrets/{secret}")));
+            let secret = plane
+                .admin
+                .fetch(&self.namespaced(&format!("secrets/{secret}")));
             for (key, value) in secret.body["data"].as_object().into_iter().flatten() {
                 let ByteString(content) = serde_json::from_value(value.clone()).expect("base64");
-                plane.sandbox.write(&format!("{}{path}/{key}", self.name()), content);
+                plane
+                    .sandbox
+                    .write(&format!("{}{path}/{key}", self.name()), content);
             }
             secret.code == 200
         })
@@ -190,18 +240,40 @@ impl Replica {
 
     fn launch(&self, kubelets: &Arc<Kubelets>) {
         let plane = &kubelets.plane;
-        let account =
-            self.namespaced(&format!("serviceaccounts/{}/token", self.pod["spec"]["serviceAccountName"].text()));
-        let granted = plane.admin.call("POST", &account, &json!({"spec": {"expirationSeconds": 7 * 86400}}));
-        let Some(token) = granted.body["status"]["token"].as_str() else { return };
-        let service = plane.admin.fetch(&self.namespaced("services/daemonset-scale")).body;
+        let account = self.namespaced(&format!(
+            "serviceaccounts/{}/token",
+            self.pod["spec"]["serviceAccountName"].text()
+        ));
+        let granted = plane.admin.call(
+            "POST",
+            &account,
+            &json!({"spec": {"expirationSeconds": 7 * 86400}}),
+        );
+        let Some(token) = granted.body["status"]["token"].as_str() else {
+            return;
+        };
+        let service = plane
+            .admin
+            .fetch(&self.namespaced("services/daemonset-scale"))
+            .body;
         let cluster_ip: Option<Ipv4Addr> = service["spec"]["clusterIP"].text().parse().ok();
         let mut server = plane.admin.address;
         if plane.options.is_observed {
-            let port = service["spec"]["ports"][0]["port"].int().try_into().unwrap_or(0);
-            cluster_ip.into_iter().for_each(|ip| kubelets.route((ip, port).into()));
+            let port = service["spec"]["ports"][0]["port"]
+                .int()
+                .try_into()
+                .unwrap_or(0);
+            cluster_ip
+                .into_iter()
+                .for_each(|ip| kubelets.route((ip, port).into()));
             let upstream = Client::new(server, &server.ip().to_string(), &plane.ca.pem(), None);
-            let tap = || Tap::start((self.ip, 6443).into(), &plane.ca.server(&[&self.ip.to_string()]), upstream);
+            let tap = || {
+                Tap::start(
+                    (self.ip, 6443).into(),
+                    &plane.ca.server(&[&self.ip.to_string()]),
+                    upstream,
+                )
+            };
             server = self.tap.get_or_init(tap).address;
         } else if let Some(ip) = cluster_ip {
             self.cluster_ip.get_or_init(|| ip);
@@ -210,32 +282,60 @@ impl Replica {
             Some(root) => self.in_empty_root(plane, Path::new(&root), server, token),
             None => {
                 let mut command = plane.sandbox.command(&plane.options.binary);
-                command.env("KUBECONFIG", plane.write_kubeconfig(self.name(), server, &json!({"token": token})));
+                command.env(
+                    "KUBECONFIG",
+                    plane.write_kubeconfig(self.name(), server, &json!({"token": token})),
+                );
                 command
             }
         };
         let own_files = plane.sandbox.folder.join(self.name());
         command.args(self.container()["args"].items().iter().map(|argument| {
-            let argument = argument.text().replace("0.0.0.0", &self.address().ip().to_string());
+            let argument = argument
+                .text()
+                .replace("0.0.0.0", &self.address().ip().to_string());
             self.mounts().fold(argument, |text, (_, path)| {
-                text.replace(&format!("={path}"), &format!("={}{path}", own_files.display()))
+                text.replace(
+                    &format!("={path}"),
+                    &format!("={}{path}", own_files.display()),
+                )
             })
         }));
         for variable in self.container()["env"].items() {
-            let field = format!("/{}", variable["valueFrom"]["fieldRef"]["fieldPath"].text().replace('.', "/"));
-            command.env(variable["name"].text(), self.pod.pointer(&field).unwrap_or(&variable["value"]).text());
+            let field = format!(
+                "/{}",
+                variable["valueFrom"]["fieldRef"]["fieldPath"]
+                    .text()
+                    .replace('.', "/")
+            );
+            command.env(
+                variable["name"].text(),
+                self.pod
+                    .pointer(&field)
+                    .unwrap_or(&variable["value"])
+                    .text(),
+            );
         }
-        *self.process.lock().unwrap() = Some(Process::spawn(&mut command, &plane.log_path(self.name())));
+        *self.process.lock().unwrap() =
+            Some(Process::spawn(&mut command, &plane.log_path(self.name())));
         self.starts.fetch_add(1, Relaxed);
     }
 
     /// As a container runs: as the pod's user, in the image's root, with in-cluster credentials.
-    fn in_empty_root(&self, plane: &Plane, root: &Path, server: SocketAddr, token: &str) -> Command {
+    fn in_empty_root(
+        &self,
+        plane: &Plane,
+        root: &Path,
+        server: SocketAddr,
+        token: &str,
+    ) -> Command {
         let folder = root.join("var/run/secrets/kubernetes.io/serviceaccount");
         fs::create_dir_all(&folder).expect("a writable TESTBED_ROOTFS");
-        for (name, content) in
-            [("token", token), ("ca.crt", &plane.ca.pem()), ("namespace", self.pod["metadata"]["namespace"].text())]
-        {
+        for (name, content) in [
+            ("token", token),
+            ("ca.crt", &plane.ca.pem()),
+            ("namespace", self.pod["metadata"]["namespace"].text()),
+        ] {
             let staged = folder.join(self.name());
             fs::write(&staged, content)
                 .and_then(|()| fs::rename(staged, folder.join(name)))
@@ -244,7 +344,10 @@ impl Replica {
         let user = &self.pod["spec"]["securityContext"];
         let mut command = plane.sandbox.command("chroot");
         command
-            .arg(format!("--userspec={}:{}", user["runAsUser"], user["runAsGroup"]))
+            .arg(format!(
+                "--userspec={}:{}",
+                user["runAsUser"], user["runAsGroup"]
+            ))
             .arg(root)
             .arg("/daemonset-scale");
         command

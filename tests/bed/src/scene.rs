@@ -34,7 +34,11 @@ pub struct Refusal<'a> {
 impl Drop for Refusal<'_> {
     fn drop(&mut self) {
         for collection in [BINDINGS, POLICIES] {
-            self.scene.admin.call("DELETE", &format!("{collection}/{}", self.name), &Value::Null);
+            self.scene.admin.call(
+                "DELETE",
+                &format!("{collection}/{}", self.name),
+                &Value::Null,
+            );
         }
     }
 }
@@ -49,14 +53,28 @@ impl Deref for Scene {
 
 impl Scene {
     pub fn new(cluster: Lease, nodes: usize) -> Self {
-        Self::named(cluster, &format!("scene-{}", SCENES.fetch_add(1, Ordering::Relaxed)), nodes)
+        Self::named(
+            cluster,
+            &format!("scene-{}", SCENES.fetch_add(1, Ordering::Relaxed)),
+            nodes,
+        )
     }
 
     pub fn named(cluster: Lease, namespace: &str, nodes: usize) -> Self {
-        let scene = Self { cluster, namespace: namespace.into(), nodes_made: AtomicUsize::new(0) };
-        scene.admin.create("/api/v1/namespaces", &json!({"metadata": {"name": namespace}}));
+        let scene = Self {
+            cluster,
+            namespace: namespace.into(),
+            nodes_made: AtomicUsize::new(0),
+        };
+        scene.admin.create(
+            "/api/v1/namespaces",
+            &json!({"metadata": {"name": namespace}}),
+        );
         eventually("the default ServiceAccount", 200, || {
-            scene.admin.fetch(&scene.path("serviceaccounts/default")).code
+            scene
+                .admin
+                .fetch(&scene.path("serviceaccounts/default"))
+                .code
         });
         for _ in 0..nodes {
             scene.add_node(json!({}));
@@ -105,18 +123,25 @@ impl Scene {
     /// Nodes are named worker-0, worker-1 and so on.
     pub fn add_node(&self, extra: Value) -> String {
         let name = format!("worker-{}", self.nodes_made.fetch_add(1, Ordering::Relaxed));
-        self.admin.create("/api/v1/nodes", &merged(objects::node(&name, "worker"), extra));
+        self.admin.create(
+            "/api/v1/nodes",
+            &merged(objects::node(&name, "worker"), extra),
+        );
         name
     }
 
     /// With its pods, for which the pod garbage collector would take a minute.
     pub fn remove_node(&self, name: &str) {
         self.admin.delete(&format!("/api/v1/nodes/{name}"));
-        self.admin.delete(&self.path(&format!("pods?fieldSelector=spec.nodeName={name}")));
+        self.admin
+            .delete(&self.path(&format!("pods?fieldSelector=spec.nodeName={name}")));
     }
 
     pub fn set_cordoned(&self, node: &str, is_cordoned: bool) {
-        self.admin.merge(&format!("/api/v1/nodes/{node}"), &json!({"spec": {"unschedulable": is_cordoned}}));
+        self.admin.merge(
+            &format!("/api/v1/nodes/{node}"),
+            &json!({"spec": {"unschedulable": is_cordoned}}),
+        );
     }
 
     /// What the node lifecycle controller does when a node stops reporting.
@@ -129,24 +154,36 @@ impl Scene {
     }
 
     pub fn pods_on(&self, node: &str) -> Vec<Value> {
-        self.admin.list(&self.path(&format!("pods?fieldSelector=spec.nodeName={node}")))
+        self.admin
+            .list(&self.path(&format!("pods?fieldSelector=spec.nodeName={node}")))
     }
 
     pub fn set_taints(&self, node: &str, taints: Value) {
-        self.admin.merge(&format!("/api/v1/nodes/{node}"), &json!({"spec": {"taints": taints}}));
+        self.admin.merge(
+            &format!("/api/v1/nodes/{node}"),
+            &json!({"spec": {"taints": taints}}),
+        );
     }
 
     /// Takes a node out of the DaemonSet's own count, or puts it back, without touching its pod.
     pub fn set_tainted(&self, node: &str, is_tainted: bool, daemonset: &str) {
         let before = self.resync(daemonset)["desiredNumberScheduled"].int();
-        self.set_taints(node, json!(is_tainted.then(|| [json!({"key": "example.com/busy", "effect": "NoSchedule"})])));
-        eventually("the old count", false, || self.resync(daemonset)["desiredNumberScheduled"].int() == before);
+        self.set_taints(
+            node,
+            json!(is_tainted.then(|| [json!({"key": "example.com/busy", "effect": "NoSchedule"})])),
+        );
+        eventually("the old count", false, || {
+            self.resync(daemonset)["desiredNumberScheduled"].int() == before
+        });
     }
 
     /// A floor changes the count with no event of a pod or a node, so only a nudge brings it to the PDB.
     pub fn set_floor(&self, daemonset: &str, floor: impl ToString) {
         let annotations = json!({"daemonset-scale.io/min-replicas": floor.to_string()});
-        self.merge(&format!("daemonsets/{daemonset}"), json!({"metadata": {"annotations": annotations}}));
+        self.merge(
+            &format!("daemonsets/{daemonset}"),
+            json!({"metadata": {"annotations": annotations}}),
+        );
     }
 
     /// Makes the DaemonSet controller sync, which a taint alone does not, and returns the status so far.
@@ -185,13 +222,17 @@ impl Scene {
     }
 
     pub fn pods(&self, app: &str) -> Vec<Value> {
-        self.admin.list(&self.path(&format!("pods?labelSelector=app={app}")))
+        self.admin
+            .list(&self.path(&format!("pods?labelSelector=app={app}")))
     }
 
     /// The uids of the pods that are not being deleted.
     pub fn uids(&self, app: &str) -> BTreeSet<String> {
         let pods = self.pods(app);
-        pods.iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_null()).map(|pod| pod.uid().into()).collect()
+        pods.iter()
+            .filter(|pod| pod["metadata"]["deletionTimestamp"].is_null())
+            .map(|pod| pod.uid().into())
+            .collect()
     }
 
     pub fn linked(&self, app: &str) -> usize {
@@ -200,22 +241,26 @@ impl Scene {
 
     #[track_caller]
     pub fn await_pods(&self, app: &str, count: usize) {
-        eventually(&format!("the health of {app}'s pods"), vec![true; count], || {
-            self.pods(app).iter().map(is_healthy).collect::<Vec<_>>()
-        });
+        eventually(
+            &format!("the health of {app}'s pods"),
+            vec![true; count],
+            || self.pods(app).iter().map(is_healthy).collect::<Vec<_>>(),
+        );
     }
 
     /// Expected, healthy, desired and allowed. `None` while it is `SyncFailed` or not yet computed.
     pub fn numbers(&self, budget: &str) -> Option<[i64; 4]> {
         let budget = self.get(&format!("poddisruptionbudgets/{budget}"));
-        let is_current =
-            !is_failed(&budget) && budget["status"]["observedGeneration"] == budget["metadata"]["generation"];
+        let is_current = !is_failed(&budget)
+            && budget["status"]["observedGeneration"] == budget["metadata"]["generation"];
         is_current.then(|| objects::numbers(&budget))
     }
 
     #[track_caller]
     pub fn await_numbers(&self, budget: &str, numbers: [i64; 4]) {
-        eventually(&format!("budget {budget}"), Some(numbers), || self.numbers(budget));
+        eventually(&format!("budget {budget}"), Some(numbers), || {
+            self.numbers(budget)
+        });
     }
 
     /// Waits for `SyncFailed`, and returns its message.
@@ -223,7 +268,13 @@ impl Scene {
     pub fn await_failure(&self, budget: &str) -> String {
         crate::wait_for("SyncFailed", || {
             let budget = self.get(&format!("poddisruptionbudgets/{budget}"));
-            is_failed(&budget).then(|| budget.condition("DisruptionAllowed")["message"].text().into()).ok_or(budget)
+            is_failed(&budget)
+                .then(|| {
+                    budget.condition("DisruptionAllowed")["message"]
+                        .text()
+                        .into()
+                })
+                .ok_or(budget)
         })
     }
 
@@ -234,7 +285,11 @@ impl Scene {
     pub fn eviction(&self, pod: &Value, query: &str) -> Answer {
         let options = json!({"preconditions": {"uid": pod.uid()}});
         let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name()}, "deleteOptions": options});
-        self.admin.call("POST", &format!("{}/eviction?{query}", objects::pod_path(pod)), &eviction)
+        self.admin.call(
+            "POST",
+            &format!("{}/eviction?{query}", objects::pod_path(pod)),
+            &eviction,
+        )
     }
 
     pub fn set_ready(&self, pod: &Value, is_ready: bool) {
@@ -243,15 +298,25 @@ impl Scene {
 
     /// From now on, new pods start but do not turn Ready.
     pub fn hold_new_pods(&self) {
-        self.kubelets.held.lock().unwrap().insert(self.namespace.clone());
+        self.kubelets
+            .held
+            .lock()
+            .unwrap()
+            .insert(self.namespace.clone());
     }
 
     /// Ends the hold, and makes every started pod Ready.
     pub fn release_pods(&self) {
         self.kubelets.held.lock().unwrap().remove(&self.namespace);
-        let bound = || self.admin.list(&self.path("pods?fieldSelector=spec.nodeName!="));
+        let bound = || {
+            self.admin
+                .list(&self.path("pods?fieldSelector=spec.nodeName!="))
+        };
         eventually("pods that are starting", 0, || {
-            bound().iter().filter(|pod| pod["status"]["phase"] == "Pending").count()
+            bound()
+                .iter()
+                .filter(|pod| pod["status"]["phase"] == "Pending")
+                .count()
         });
         for pod in bound().iter().filter(|pod| !is_healthy(pod)) {
             self.set_ready(pod, true);
@@ -265,7 +330,12 @@ impl Scene {
     }
 
     /// Makes admission refuse updates in this namespace for which `condition` holds, until the result is dropped.
-    pub fn refuse_updates(&self, resources: &[&str], condition: &str, message: &str) -> Refusal<'_> {
+    pub fn refuse_updates(
+        &self,
+        resources: &[&str],
+        condition: &str,
+        message: &str,
+    ) -> Refusal<'_> {
         let name = format!("refusal-{}", fastrand::u32(..));
         let rule = json!({"apiGroups": ["*"], "apiVersions": ["*"], "resources": resources, "operations": ["UPDATE"]});
         let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": self.namespace}});
@@ -274,13 +344,18 @@ impl Scene {
             "matchConstraints": {"namespaceSelector": selector, "resourceRules": [rule, marker]},
             "validations": [{"expression": format!("request.kind.kind == 'ServiceAccount' ? !('{name}' in object.metadata.?labels.orValue({{}})) : !({condition})"), "message": message}],
         });
-        self.admin.create(POLICIES, &json!({"metadata": {"name": name}, "spec": spec}));
+        self.admin
+            .create(POLICIES, &json!({"metadata": {"name": name}, "spec": spec}));
         let binding = json!({"metadata": {"name": name}, "spec": {"policyName": name, "validationActions": ["Deny"]}});
         self.admin.create(BINDINGS, &binding);
         eventually("the policy", true, || {
             let probe = self.path("serviceaccounts/default?dryRun=All");
             self.admin
-                .patch(&probe, MERGE, &json!({"metadata": {"labels": {&name: "probe"}}}))
+                .patch(
+                    &probe,
+                    MERGE,
+                    &json!({"metadata": {"labels": {&name: "probe"}}}),
+                )
                 .message()
                 .contains(&name)
         });
@@ -291,13 +366,17 @@ impl Scene {
     pub fn our_writes(&self, resource: &str) -> usize {
         self.audit()
             .iter()
-            .filter(|call| call.is_our_write() && call.resource == resource && call.namespace == self.namespace)
+            .filter(|call| {
+                call.is_our_write() && call.resource == resource && call.namespace == self.namespace
+            })
             .count()
     }
 
     /// Our Events with this reason.
     pub fn events(&self, reason: &str) -> Vec<Value> {
-        self.admin.list(&self.path(&format!("events?fieldSelector=reason={reason},source=daemonset-scale")))
+        self.admin.list(&self.path(&format!(
+            "events?fieldSelector=reason={reason},source=daemonset-scale"
+        )))
     }
 }
 
@@ -306,15 +385,30 @@ impl Drop for Scene {
         if self.cluster.pool.is_some() && !std::thread::panicking() {
             self.end_faults();
             // The namespace controller waits for some seconds first, and the next scene should not.
-            for resource in ["poddisruptionbudgets", "daemonsets", "deployments", "replicasets", "statefulsets", "jobs"]
-            {
+            for resource in [
+                "poddisruptionbudgets",
+                "daemonsets",
+                "deployments",
+                "replicasets",
+                "statefulsets",
+                "jobs",
+            ] {
                 self.delete(resource);
             }
             eventually("pods left", 0, || {
-                self.admin.call("DELETE", &self.path("pods"), &Value::Null).body["items"].items().len()
+                self.admin
+                    .call("DELETE", &self.path("pods"), &Value::Null)
+                    .body["items"]
+                    .items()
+                    .len()
             });
-            self.admin.delete("/api/v1/nodes?labelSelector=pool!=system");
-            self.admin.call("DELETE", &format!("/api/v1/namespaces/{}", self.namespace), &Value::Null);
+            self.admin
+                .delete("/api/v1/nodes?labelSelector=pool!=system");
+            self.admin.call(
+                "DELETE",
+                &format!("/api/v1/namespaces/{}", self.namespace),
+                &Value::Null,
+            );
         }
     }
 }

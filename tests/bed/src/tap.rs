@@ -99,14 +99,22 @@ impl Tap {
             has_struck: false.into(),
         });
         let shared = state.clone();
-        let task = serve(address, credential, move |request| shared.clone().forward(request));
-        Self { address, state, task }
+        let task = serve(address, credential, move |request| {
+            shared.clone().forward(request)
+        });
+        Self {
+            address,
+            state,
+            task,
+        }
     }
 
     pub fn inject(&self, fault: Fault) {
         self.state.met.store(0, Ordering::Relaxed);
         self.state.held.store(0, Ordering::Relaxed);
-        self.state.has_struck.fetch_or(fault != Fault::None, Ordering::Relaxed);
+        self.state
+            .has_struck
+            .fetch_or(fault != Fault::None, Ordering::Relaxed);
         self.state.fault.send_replace(fault);
     }
 
@@ -152,8 +160,9 @@ pub fn serve<Answer: Future<Output = Result<Response<Body>>> + Send + 'static>(
             connections.spawn(async move {
                 stream.set_nodelay(true)?;
                 let stream = TokioIo::new(acceptor.accept(stream).await?);
-                let served =
-                    auto::Builder::new(TokioExecutor::new()).serve_connection(stream, service_fn(answer)).await;
+                let served = auto::Builder::new(TokioExecutor::new())
+                    .serve_connection(stream, service_fn(answer))
+                    .await;
                 served.map_err(|error| anyhow!(error))
             });
             while connections.try_join_next().is_some() {}
@@ -162,14 +171,20 @@ pub fn serve<Answer: Future<Output = Result<Response<Body>>> + Send + 'static>(
 }
 
 pub fn whole(body: impl Into<Bytes>) -> Body {
-    Full::new(body.into()).map_err(|never: Infallible| match never {}).boxed_unsync()
+    Full::new(body.into())
+        .map_err(|never: Infallible| match never {})
+        .boxed_unsync()
 }
 
 fn first_line(body: Incoming) -> Body {
     let mut is_over = false;
     let cut = move |frame: Frame<Bytes>| {
         frame.map_data(|mut data| {
-            let end = if is_over { Some(0) } else { data.iter().position(|byte| *byte == b'\n').map(|at| at + 1) };
+            let end = if is_over {
+                Some(0)
+            } else {
+                data.iter().position(|byte| *byte == b'\n').map(|at| at + 1)
+            };
             is_over = end.is_some();
             data.truncate(end.unwrap_or(usize::MAX));
             data
@@ -190,34 +205,50 @@ impl State {
                 self.fault.send_replace(Fault::None);
             }
             Fault::Fail(part, most)
-                if !is_watch && path.contains(part) && self.met.fetch_add(1, Ordering::Relaxed) < most =>
+                if !is_watch
+                    && path.contains(part)
+                    && self.met.fetch_add(1, Ordering::Relaxed) < most =>
             {
                 return Ok(Response::builder().status(503).body(whole("no backend"))?);
             }
             Fault::CutWatches if is_watch => bail!("cut"),
-            Fault::ExpireWatches if is_watch => path = path.replace("resourceVersion=", "resourceVersion=1&was="),
+            Fault::ExpireWatches if is_watch => {
+                path = path.replace("resourceVersion=", "resourceVersion=1&was=")
+            }
             Fault::HoldReads if head.method == "GET" && !is_watch => self.hold(fault).await?,
-            Fault::HoldReadsOf(part) if head.method == "GET" && !is_watch && path.contains(part) => {
+            Fault::HoldReadsOf(part)
+                if head.method == "GET" && !is_watch && path.contains(part) =>
+            {
                 self.hold(fault).await?
             }
             Fault::HoldRequests if !is_watch => self.hold(fault).await?,
-            Fault::DelayPatches(part) if head.method == "PATCH" && path.contains(part) => self.hold(fault).await?,
-            Fault::BareNotFound(part) if path.contains(part) => {
-                return Ok(Response::builder().status(404).body(whole("404 page not found"))?);
+            Fault::DelayPatches(part) if head.method == "PATCH" && path.contains(part) => {
+                self.hold(fault).await?
             }
-            Fault::HoldPatchesAfter(most) if is_pod_patch && self.met.fetch_add(1, Ordering::Relaxed) >= most => {
+            Fault::BareNotFound(part) if path.contains(part) => {
+                return Ok(Response::builder()
+                    .status(404)
+                    .body(whole("404 page not found"))?);
+            }
+            Fault::HoldPatchesAfter(most)
+                if is_pod_patch && self.met.fetch_add(1, Ordering::Relaxed) >= most =>
+            {
                 pending().await
             }
             Fault::Throttle if is_pod_patch => {
                 self.throttled.lock().unwrap().push(Instant::now());
-                return Ok(Response::builder().status(429).header("retry-after", "2").body(whole("slow down"))?);
+                return Ok(Response::builder()
+                    .status(429)
+                    .header("retry-after", "2")
+                    .body(whole("slow down"))?);
             }
             _ => {}
         }
         let headers = head.headers.iter().filter(|(name, _)| *name != "host");
-        let request = headers.fold(self.upstream.request(head.method.as_str(), &path), |request, (name, value)| {
-            request.header(name, value)
-        });
+        let request = headers.fold(
+            self.upstream.request(head.method.as_str(), &path),
+            |request, (name, value)| request.header(name, value),
+        );
         let response = self.upstream.send(request.body(Full::new(body))?).await?;
         Ok(response.map(|body| match fault {
             _ if !is_watch => body.map_err(Into::into).boxed_unsync(),
@@ -228,25 +259,35 @@ impl State {
 
     async fn hold(&self, fault: Fault) -> Result<()> {
         self.held.fetch_add(1, Ordering::Relaxed);
-        Ok(self.fault.subscribe().wait_for(|now| *now != fault).await.map(drop)?)
+        Ok(self
+            .fault
+            .subscribe()
+            .wait_for(|now| *now != fault)
+            .await
+            .map(drop)?)
     }
 
     fn meddle(&self, body: Incoming, begun_under: Fault, path: String) -> Body {
         let begun = Instant::now();
-        let frames =
-            stream::unfold((body, self.fault.subscribe(), path), move |(mut body, mut faults, path)| async move {
+        let frames = stream::unfold(
+            (body, self.fault.subscribe(), path),
+            move |(mut body, mut faults, path)| async move {
                 let frame = loop {
                     let fault = *faults.borrow_and_update();
                     let next_frame = async {
                         match fault {
                             Fault::CutWatches => {}
                             Fault::ExpireWatches if begun_under != Fault::ExpireWatches => {}
-                            Fault::LagWatches(part) | Fault::LagWatchesUntilRead(part) if path.contains(part) => {
+                            Fault::LagWatches(part) | Fault::LagWatchesUntilRead(part)
+                                if path.contains(part) =>
+                            {
                                 pending().await
                             }
                             Fault::CutWatchesAfter(seconds) => {
                                 let end = begun + Duration::from_secs(seconds);
-                                if let Ok(frame) = tokio::time::timeout_at(end.into(), body.frame()).await {
+                                if let Ok(frame) =
+                                    tokio::time::timeout_at(end.into(), body.frame()).await
+                                {
                                     return frame.map(|frame| Ok(frame?));
                                 }
                             }
@@ -264,7 +305,8 @@ impl State {
                     }
                 };
                 Some((frame, (body, faults, path)))
-            });
+            },
+        );
         StreamBody::new(frames).boxed_unsync()
     }
 }

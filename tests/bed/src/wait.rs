@@ -19,7 +19,10 @@ pub fn wait_for<T, Seen: Debug>(what: &str, mut probe: impl FnMut() -> Result<T,
     loop {
         match probe() {
             Ok(found) => return found,
-            Err(seen) => assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}; last saw {seen:?}"),
+            Err(seen) => assert!(
+                start.elapsed() < PATIENCE,
+                "gave up waiting for {what}; last saw {seen:?}"
+            ),
         }
         sleep((start.elapsed() / 8).clamp(POLL, SLOWEST_POLL));
     }

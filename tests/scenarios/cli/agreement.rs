@@ -14,10 +14,17 @@ fn assert_agreement(scene: &Scene) {
     for name in PDBS {
         scene.daemonset(name, 4, json!({}));
     }
-    scene.create("deployments", &merged(workload("web"), json!({"spec": {"replicas": 2}})));
+    scene.create(
+        "deployments",
+        &merged(workload("web"), json!({"spec": {"replicas": 2}})),
+    );
     scene.await_pods("web", 2);
-    let both = json!({"matchExpressions": [{"key": "app", "operator": "In", "values": ["mixed", "web"]}]});
-    scene.merge("daemonsets/opted-out", json!({"metadata": {"annotations": {"daemonset-scale.io/link": "false"}}}));
+    let both =
+        json!({"matchExpressions": [{"key": "app", "operator": "In", "values": ["mixed", "web"]}]});
+    scene.merge(
+        "daemonsets/opted-out",
+        json!({"metadata": {"annotations": {"daemonset-scale.io/link": "false"}}}),
+    );
     scene.budget("integer", json!({"minAvailable": 2}));
     scene.budget("mixed", json!({"minAvailable": "50%", "selector": both}));
     scene.budget("opted-out", json!({"maxUnavailable": 1}));
@@ -33,8 +40,9 @@ fn assert_agreement(scene: &Scene) {
         })
     });
 
-    let foreseen =
-        |budget: &Value| budget["withScale"] == budget["now"] && budget["podsLinked"] == budget["podsToLink"];
+    let foreseen = |budget: &Value| {
+        budget["withScale"] == budget["now"] && budget["podsLinked"] == budget["podsToLink"]
+    };
     eventually("the PDBs that check foresees", PDBS, || {
         let report = check(scene, "-o json").json();
         Vec::from_iter(

@@ -21,7 +21,11 @@ fn the_kwok_puzzle_is_solved_by_the_printed_toleration() {
             json!({"spec": {"taints": [{"key": "kwok.x-k8s.io/node", "value": "fake", "effect": "NoSchedule"}]}}),
         );
     }
-    scene.daemonset("agent", 7, json!({"spec": {"template": {"spec": {"nodeSelector": null}}}}));
+    scene.daemonset(
+        "agent",
+        7,
+        json!({"spec": {"template": {"spec": {"nodeSelector": null}}}}),
+    );
     scene.budget("agent", json!({"maxUnavailable": "10%"}));
     scene.await_numbers("agent", [7, 7, 6, 1]);
     let text = explain(&scene, "agent").success();
@@ -34,16 +38,32 @@ fn the_kwok_puzzle_is_solved_by_the_printed_toleration() {
     ] {
         assert_has(&text, part);
     }
-    let toleration = text.lines().find(|line| line.trim().starts_with("- {")).unwrap();
-    let patch =
-        scene.sandbox.write("toleration.yaml", format!("spec:\n template:\n  spec:\n   tolerations:\n{toleration}\n"));
-    scene.kubectl(&format!("patch daemonset agent --patch-file {patch} -n {}", scene.namespace)).success();
+    let toleration = text
+        .lines()
+        .find(|line| line.trim().starts_with("- {"))
+        .unwrap();
+    let patch = scene.sandbox.write(
+        "toleration.yaml",
+        format!("spec:\n template:\n  spec:\n   tolerations:\n{toleration}\n"),
+    );
+    scene
+        .kubectl(&format!(
+            "patch daemonset agent --patch-file {patch} -n {}",
+            scene.namespace
+        ))
+        .success();
     scene.await_numbers("agent", [18, 18, 16, 2]);
-    assert_eq!(scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"], 18);
+    assert_eq!(
+        scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"],
+        18
+    );
     for spelling in ["ds/agent", "daemonset agent"] {
         assert_has(&explain(&scene, spelling).success(), "has a scale of 18");
     }
-    assert_has(&explain(&scene, "absent").failure(), "there is no DaemonSet absent");
+    assert_has(
+        &explain(&scene, "absent").failure(),
+        "there is no DaemonSet absent",
+    );
 }
 
 #[test]
@@ -51,11 +71,22 @@ fn it_tells_of_young_misscheduled_and_returning_pods() {
     let scene = shared(3);
     scene.daemonset("agent", 3, json!({"spec": {"minReadySeconds": 3600}}));
     scene.budget("agent", json!({"maxUnavailable": 1}));
-    scene.set_taints("worker-1", json!([{"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}]));
+    scene.set_taints(
+        "worker-1",
+        json!([{"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}]),
+    );
     scene.set_tainted("worker-0", true, "agent");
     scene.await_numbers("agent", [3, 3, 2, 1]);
-    assert_eq!(scene.get("daemonsets/agent")["status"]["numberAvailable"].int(), 0);
-    assert_eq!(explain(&scene, "agent -o json").json()["pods"]["readyNotAvailable"].items().len(), 3);
+    assert_eq!(
+        scene.get("daemonsets/agent")["status"]["numberAvailable"].int(),
+        0
+    );
+    assert_eq!(
+        explain(&scene, "agent -o json").json()["pods"]["readyNotAvailable"]
+            .items()
+            .len(),
+        3
+    );
     let text = rows(&explain(&scene, "agent").success()).join("\n");
     for part in [
         "A budget counts Ready pods, not available ones",
@@ -87,7 +118,10 @@ fn some(rng: &mut Rng, most: usize, mut make: impl FnMut(&mut Rng) -> Value) -> 
 }
 
 fn toleration(rng: &mut Rng) -> Value {
-    let (key, effect) = (rng.choice(&TAINT_KEYS[..4]), rng.choice(EFFECTS).filter(|_| rng.bool()));
+    let (key, effect) = (
+        rng.choice(&TAINT_KEYS[..4]),
+        rng.choice(EFFECTS).filter(|_| rng.bool()),
+    );
     match rng.u8(..8) {
         0 => json!({"operator": "Exists", "effect": effect}),
         1..4 => json!({"key": key, "operator": "Exists", "effect": effect}),
@@ -99,7 +133,9 @@ fn toleration(rng: &mut Rng) -> Value {
 
 fn term(rng: &mut Rng) -> Value {
     let expression = |rng: &mut Rng| {
-        let operator = rng.choice(["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]).unwrap();
+        let operator = rng
+            .choice(["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"])
+            .unwrap();
         let values = match operator {
             "In" | "NotIn" => json!([rng.choice(VALUES), rng.choice(VALUES)]),
             "Gt" | "Lt" => json!([rng.choice(["1", "5"])]),
@@ -119,7 +155,8 @@ fn the_count_of_wanted_nodes_is_the_real_controllers() {
         let first = (at < 27)
             .then(|| json!({"key": TAINT_KEYS[at / 3], "effect": EFFECTS[at % 3], "value": rng.choice(&VALUES[..2])}));
         let second = (rng.u8(..5) == 0).then(|| json!({"key": "c", "effect": rng.choice(EFFECTS)}));
-        let labels = json!({"p": rng.choice(VALUES), "q": rng.choice(VALUES).filter(|_| rng.bool())});
+        let labels =
+            json!({"p": rng.choice(VALUES), "q": rng.choice(VALUES).filter(|_| rng.bool())});
         scene.add_node(json!({"metadata": {"labels": labels}, "spec": {"taints": first.into_iter().chain(second).collect::<Vec<_>>()}}));
     }
     let mut counts = std::collections::BTreeSet::new();
@@ -134,14 +171,31 @@ fn the_count_of_wanted_nodes_is_the_real_controllers() {
             "tolerations": some(&mut rng, 3, toleration),
             "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}},
         });
-        scene.create("daemonsets", &merged(workload(&name), json!({"spec": {"template": {"spec": spec}}})));
+        scene.create(
+            "daemonsets",
+            &merged(
+                workload(&name),
+                json!({"spec": {"template": {"spec": spec}}}),
+            ),
+        );
         let nodes = explain(&scene, &format!("{name} -o json")).json()["nodes"].take();
-        let excluded: usize = nodes["excluded"].items().iter().map(|group| group["nodes"].items().len()).sum();
+        let excluded: usize = nodes["excluded"]
+            .items()
+            .iter()
+            .map(|group| group["nodes"].items().len())
+            .sum();
         assert_eq!(nodes["wanted"], 38 - excluded);
-        eventually(&format!("the controller's count for {spec}"), (1, nodes["wanted"].int()), || {
-            let status = scene.resync(&name);
-            (status["observedGeneration"].int(), status["desiredNumberScheduled"].int())
-        });
+        eventually(
+            &format!("the controller's count for {spec}"),
+            (1, nodes["wanted"].int()),
+            || {
+                let status = scene.resync(&name);
+                (
+                    status["observedGeneration"].int(),
+                    status["desiredNumberScheduled"].int(),
+                )
+            },
+        );
         counts.insert(nodes["wanted"].int());
         scene.delete(&format!("daemonsets/{name}"));
     }
@@ -152,9 +206,19 @@ fn the_count_of_wanted_nodes_is_the_real_controllers() {
 fn it_says_why_a_node_is_stuck() {
     let scene = shared(3);
     let tolerations = json!([{"key": "karpenter.sh/disrupted", "operator": "Exists"}]);
-    scene.daemonset("tolerant", 3, json!({"spec": {"template": {"spec": {"tolerations": tolerations}}}}));
+    scene.daemonset(
+        "tolerant",
+        3,
+        json!({"spec": {"template": {"spec": {"tolerations": tolerations}}}}),
+    );
     scene.budgeted_agent(3);
-    let on = |node| scene.pods_on(node).into_iter().find(|pod| pod.name().starts_with("agent-")).unwrap();
+    let on = |node| {
+        scene
+            .pods_on(node)
+            .into_iter()
+            .find(|pod| pod.name().starts_with("agent-"))
+            .unwrap()
+    };
     let actions = || {
         let report = scene.cli("explain node/worker-0 -o json").json();
         let of = |pod: &Value| {
@@ -175,8 +239,20 @@ fn it_says_why_a_node_is_stuck() {
     assert_eq!(actions(), ["agent: Skips Blocked", "tolerant: Skips Skips"]);
     assert_eq!(scene.eviction(&on("worker-0"), "dryRun=All").code, 429);
     let text = scene.cli("explain node/worker-0").success();
-    assert_has(&text, "Karpenter is blocked: budget agent allows 0 disruptions");
-    assert_has(&text, &format!("Not Ready: 1 pod ({} on worker-1)", sick.name()));
-    assert_has(&scene.cli("explain node worker-0").success(), "kubectl drain skips it");
-    assert_has(&scene.cli("explain node/absent").failure(), "there is no node absent");
+    assert_has(
+        &text,
+        "Karpenter is blocked: budget agent allows 0 disruptions",
+    );
+    assert_has(
+        &text,
+        &format!("Not Ready: 1 pod ({} on worker-1)", sick.name()),
+    );
+    assert_has(
+        &scene.cli("explain node worker-0").success(),
+        "kubectl drain skips it",
+    );
+    assert_has(
+        &scene.cli("explain node/absent").failure(),
+        "there is no node absent",
+    );
 }

@@ -37,12 +37,18 @@ fn typed(pdb: Value, daemonset: Value) -> [Value; 2] {
             merged(budget("agent", json!({"maxUnavailable": 1})), pdb),
             json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget"}),
         ),
-        merged(merged(workload("agent"), daemonset), json!({"apiVersion": "apps/v1", "kind": "DaemonSet"})),
+        merged(
+            merged(workload("agent"), daemonset),
+            json!({"apiVersion": "apps/v1", "kind": "DaemonSet"}),
+        ),
     ]
 }
 
 fn apply(scene: &Scene, file: &str) -> testbed::process::Outcome {
-    scene.kubectl(&format!("create --dry-run=server --validate=strict -o json -n {} -f {file}", scene.namespace))
+    scene.kubectl(&format!(
+        "create --dry-run=server --validate=strict -o json -n {} -f {file}",
+        scene.namespace
+    ))
 }
 
 #[test]
@@ -51,7 +57,11 @@ fn every_form_that_kubectl_reads_means_the_same() {
     let clean = format!("{DAEMONSET}---\n{PDB}");
     let [pdb, daemonset] = typed(json!({}), json!({}));
     let annotated = |value: &str| {
-        clean.replacen("  name: agent\n", &format!("  name: agent\n  annotations:\n    note: {value}\n"), 1)
+        clean.replacen(
+            "  name: agent\n",
+            &format!("  name: agent\n  annotations:\n    note: {value}\n"),
+            1,
+        )
     };
     let utf16 = |text: &str, order: fn(u16) -> [u8; 2]| {
         Vec::from_iter(format!("\u{feff}{text}").encode_utf16().flat_map(order))
@@ -99,20 +109,33 @@ fn every_form_that_kubectl_reads_means_the_same() {
             json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudgetList", "items": [budget("agent", json!({"minAvailable": 2}))]})
         ),
     ];
-    let encoded =
-        [utf16(&clean, u16::to_le_bytes), utf16(&clean, u16::to_be_bytes), [b"# caf\xe9\n", clean.as_bytes()].concat()];
+    let encoded = [
+        utf16(&clean, u16::to_le_bytes),
+        utf16(&clean, u16::to_be_bytes),
+        [b"# caf\xe9\n", clean.as_bytes()].concat(),
+    ];
 
     let mut differences = Vec::new();
-    for (at, content) in texts.into_iter().map(String::into_bytes).chain(encoded).enumerate() {
+    for (at, content) in texts
+        .into_iter()
+        .map(String::into_bytes)
+        .chain(encoded)
+        .enumerate()
+    {
         let file = scene.sandbox.write("form.yaml", content);
         let theirs = apply(&scene, &file);
         assert_eq!(theirs.code, 0, "form {at}: {}", theirs.stderr);
-        let mut stored = serde_json::Deserializer::from_str(&theirs.stdout).into_iter::<Value>().map(Result::unwrap);
-        let stored = stored.find(|object| object["kind"] == "PodDisruptionBudget").unwrap();
+        let mut stored = serde_json::Deserializer::from_str(&theirs.stdout)
+            .into_iter::<Value>()
+            .map(Result::unwrap);
+        let stored = stored
+            .find(|object| object["kind"] == "PodDisruptionBudget")
+            .unwrap();
         let limit = merged(stored["spec"].clone(), json!({"selector": null}));
 
         let ours = scene.cli(&format!("check -o json -f {file}"));
-        let read = serde_json::from_str::<Value>(&ours.stdout).unwrap_or_default()["budgets"][0].take();
+        let read =
+            serde_json::from_str::<Value>(&ours.stdout).unwrap_or_default()["budgets"][0].take();
         if read["limit"] != limit || read["daemonSets"].items() != ["agent"] {
             differences.push(format!("form {at}: {read} for {limit}; {}", ours.stderr));
         }
@@ -124,45 +147,105 @@ fn every_form_that_kubectl_reads_means_the_same() {
 fn what_kube_apiserver_refuses_is_refused_by_its_field() {
     let scene = shared(0);
     let pod = |spec: Value| json!({"spec": {"template": {"spec": spec}}});
-    let container = |extra: Value| pod(json!({"containers": [merged(json!({"name": "c", "image": "x"}), extra)]}));
+    let container = |extra: Value| {
+        pod(json!({"containers": [merged(json!({"name": "c", "image": "x"}), extra)]}))
+    };
     let rolling = |update: Value| json!({"spec": {"updateStrategy": {"rollingUpdate": update}}});
-    let expression = |requirement: Value| json!({"spec": {"selector": {"matchExpressions": [requirement]}}});
+    let expression =
+        |requirement: Value| json!({"spec": {"selector": {"matchExpressions": [requirement]}}});
     let of_pdb = [
-        (json!({"spec": {"maxUnavailable": -1}}), "spec.maxUnavailable"),
-        (json!({"spec": {"maxUnavailable": "101%"}}), "spec.maxUnavailable"),
-        (json!({"spec": {"maxunavailable": 1}}), "spec.maxunavailable"),
-        (json!({"spec": {"unhealthyPodEvictionPolicy": "Always"}}), "spec.unhealthyPodEvictionPolicy"),
-        (json!({"spec": {"selector": {"app": "agent"}}}), "spec.selector.app"),
-        (json!({"spec": {"selector": {"matchLabels": {"app": true}}}}), "spec.selector.matchLabels.app"),
-        (expression(json!({"key": "app", "operator": "in", "values": ["a"]})), "matchExpressions[0].operator"),
-        (expression(json!({"key": "app", "operator": "In"})), "matchExpressions[0].values"),
-        (json!({"metadata": {"labels": {"team": "a b"}}}), "metadata.labels.team"),
+        (
+            json!({"spec": {"maxUnavailable": -1}}),
+            "spec.maxUnavailable",
+        ),
+        (
+            json!({"spec": {"maxUnavailable": "101%"}}),
+            "spec.maxUnavailable",
+        ),
+        (
+            json!({"spec": {"maxunavailable": 1}}),
+            "spec.maxunavailable",
+        ),
+        (
+            json!({"spec": {"unhealthyPodEvictionPolicy": "Always"}}),
+            "spec.unhealthyPodEvictionPolicy",
+        ),
+        (
+            json!({"spec": {"selector": {"app": "agent"}}}),
+            "spec.selector.app",
+        ),
+        (
+            json!({"spec": {"selector": {"matchLabels": {"app": true}}}}),
+            "spec.selector.matchLabels.app",
+        ),
+        (
+            expression(json!({"key": "app", "operator": "in", "values": ["a"]})),
+            "matchExpressions[0].operator",
+        ),
+        (
+            expression(json!({"key": "app", "operator": "In"})),
+            "matchExpressions[0].values",
+        ),
+        (
+            json!({"metadata": {"labels": {"team": "a b"}}}),
+            "metadata.labels.team",
+        ),
     ];
     let of_daemonset = [
         (json!({"metadata": {"name": "Agent"}}), "metadata.name"),
         (json!({"spec": {"replicas": 3}}), "spec.replicas"),
         (json!({"spec": {"selector": null}}), "spec.selector"),
-        (json!({"spec": {"selector": {"matchLabels": {"app": "other"}}}}), "spec.selector"),
-        (rolling(json!({"maxSurge": 1})), "spec.updateStrategy.rollingUpdate"),
-        (rolling(json!({"maxUnavailable": 0})), "spec.updateStrategy.rollingUpdate"),
-        (pod(json!({"containers": null})), "spec.template.spec.containers"),
+        (
+            json!({"spec": {"selector": {"matchLabels": {"app": "other"}}}}),
+            "spec.selector",
+        ),
+        (
+            rolling(json!({"maxSurge": 1})),
+            "spec.updateStrategy.rollingUpdate",
+        ),
+        (
+            rolling(json!({"maxUnavailable": 0})),
+            "spec.updateStrategy.rollingUpdate",
+        ),
+        (
+            pod(json!({"containers": null})),
+            "spec.template.spec.containers",
+        ),
         (pod(json!({"restartPolicy": "Never"})), "restartPolicy"),
-        (pod(json!({"tolerations": [{"effect": "NoSchedule"}]})), "tolerations[0].operator"),
+        (
+            pod(json!({"tolerations": [{"effect": "NoSchedule"}]})),
+            "tolerations[0].operator",
+        ),
         (container(json!({"image": null})), "containers[0].image"),
-        (container(json!({"env": [{"name": "PORT", "value": 80}]})), "containers[0].env[0].value"),
-        (container(json!({"volumeMounts": [{"name": "absent", "mountPath": "/a"}]})), "volumeMounts[0].name"),
+        (
+            container(json!({"env": [{"name": "PORT", "value": 80}]})),
+            "containers[0].env[0].value",
+        ),
+        (
+            container(json!({"volumeMounts": [{"name": "absent", "mountPath": "/a"}]})),
+            "volumeMounts[0].name",
+        ),
     ];
     let pdbs = of_pdb.map(|(change, field)| (typed(change, json!({}))[0].clone(), field));
-    for (object, field) in
-        pdbs.into_iter().chain(of_daemonset.map(|(change, field)| (typed(json!({}), change)[1].clone(), field)))
+    for (object, field) in pdbs
+        .into_iter()
+        .chain(of_daemonset.map(|(change, field)| (typed(json!({}), change)[1].clone(), field)))
     {
         let file = scene.sandbox.write("refused.json", object.to_string());
         let collection = scene.path(&format!("{}s", object["kind"].text().to_lowercase()));
-        let theirs = scene.admin.call("POST", &format!("{collection}?dryRun=All&fieldValidation=Strict"), &object);
+        let theirs = scene.admin.call(
+            "POST",
+            &format!("{collection}?dryRun=All&fieldValidation=Strict"),
+            &object,
+        );
         assert!([400, 422].contains(&theirs.code), "{object}: {theirs:?}");
         let ours = scene.cli(&format!("check -f {file}")).failure();
-        ["refused.json", &format!("{} {}", object["kind"].text(), object.name()), field]
-            .iter()
-            .for_each(|part| assert_has(&ours, part));
+        [
+            "refused.json",
+            &format!("{} {}", object["kind"].text(), object.name()),
+            field,
+        ]
+        .iter()
+        .for_each(|part| assert_has(&ours, part));
     }
 }

@@ -15,7 +15,10 @@ fn a_failed_budget_heals_after_the_install_and_paces_evictions() {
     let scene = bare(5);
     scene.daemonset("agent", 5, json!({}));
     scene.budget("agent", json!({"maxUnavailable": 1}));
-    assert_has(&scene.await_failure("agent"), "daemonsets.apps does not implement the scale subresource");
+    assert_has(
+        &scene.await_failure("agent"),
+        "daemonsets.apps does not implement the scale subresource",
+    );
     let (pods, uids) = (scene.pods("agent"), scene.uids("agent"));
     assert_eq!(scene.evict(&pods[0]), 429);
     let stock = || {
@@ -28,8 +31,14 @@ fn a_failed_budget_heals_after_the_install_and_paces_evictions() {
         .map(|arguments| scene.kubectl(&format!("{arguments} -n {}", scene.namespace)))
         .map(|outcome| (outcome.code, outcome.stdout, outcome.stderr))
     };
-    let described =
-        || scene.kubectl(&format!("describe daemonset agent --show-events=false -n {}", scene.namespace)).success();
+    let described = || {
+        scene
+            .kubectl(&format!(
+                "describe daemonset agent --show-events=false -n {}",
+                scene.namespace
+            ))
+            .success()
+    };
     let without_us = (stock(), described());
 
     // No restart of the controller manager: the budget must heal with nobody's help.
@@ -41,16 +50,28 @@ fn a_failed_budget_heals_after_the_install_and_paces_evictions() {
     assert_eq!((stock(), described()), without_us);
 
     scene.hold_new_pods();
-    assert_eq!(pods.iter().map(|pod| scene.evict(pod)).collect::<Vec<_>>(), [201, 429, 429, 429, 429]);
+    assert_eq!(
+        pods.iter().map(|pod| scene.evict(pod)).collect::<Vec<_>>(),
+        [201, 429, 429, 429, 429]
+    );
     // Until the controller manager has discovered our API, the fallback stands in.
     let callers = || {
-        let calls = scene.audit().into_iter().filter(|call| call.resource == "daemonsets/scale" && call.code == 200);
-        calls.map(|call| call.user).collect::<std::collections::BTreeSet<_>>()
+        let calls = scene
+            .audit()
+            .into_iter()
+            .filter(|call| call.resource == "daemonsets/scale" && call.code == 200);
+        calls
+            .map(|call| call.user)
+            .collect::<std::collections::BTreeSet<_>>()
     };
-    eventually("who has read the scale", vec![DISRUPTION_CONTROLLER], || {
-        crate::wake(&scene, "agent");
-        Vec::from_iter(callers())
-    });
+    eventually(
+        "who has read the scale",
+        vec![DISRUPTION_CONTROLLER],
+        || {
+            crate::wake(&scene, "agent");
+            Vec::from_iter(callers())
+        },
+    );
     eventually("the replacement", true, || {
         !scene.uids("agent").contains(pods[0].uid()) && scene.uids("agent").len() == 5
     });
@@ -64,7 +85,9 @@ fn a_failed_budget_heals_after_the_install_and_paces_evictions() {
 fn the_scale_has_the_counts_and_the_identity_of_the_daemonset() {
     let scene = shared(3);
     scene.daemonset("agent", 3, json!({}));
-    eventually("ready pods", 3, || scene.get("daemonsets/agent")["status"]["numberReady"].int());
+    eventually("ready pods", 3, || {
+        scene.get("daemonsets/agent")["status"]["numberReady"].int()
+    });
     let wanted = || {
         let meta = scene.get("daemonsets/agent")["metadata"].take();
         json!({
@@ -99,7 +122,10 @@ fn a_daemonset_on_no_nodes_has_a_scale_of_zero() {
     let scene = shared(0);
     scene.daemonset("agent", 0, json!({}));
     scene.budget("agent", json!({"maxUnavailable": 1}));
-    assert_eq!(scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"], 0);
+    assert_eq!(
+        scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"],
+        0
+    );
     scene.await_numbers("agent", [0, 0, 0, 0]);
     scene.add_node(json!({}));
     scene.await_agent(1);
@@ -119,12 +145,28 @@ fn the_budget_follows_the_count_and_then_we_rest() {
     scene.set_floor("agent", 0);
     scene.await_agent(3);
     let budget = scene.get("poddisruptionbudgets/agent");
-    assert_eq!(budget["metadata"]["generation"], 1, "the spec is never written");
+    assert_eq!(
+        budget["metadata"]["generation"], 1,
+        "the spec is never written"
+    );
 
-    eventually("budgets out of sync", 0.0, || scene.leader().metric("budgets_out_of_sync"));
+    eventually("budgets out of sync", 0.0, || {
+        scene.leader().metric("budgets_out_of_sync")
+    });
     let activity = || {
-        let writes = scene.audit().iter().filter(|call| call.is_our_write() && call.resource != "leases").count();
-        (writes, scene.replicas().iter().map(|replica| scene.log(replica.name())).collect::<Vec<_>>())
+        let writes = scene
+            .audit()
+            .iter()
+            .filter(|call| call.is_our_write() && call.resource != "leases")
+            .count();
+        (
+            writes,
+            scene
+                .replicas()
+                .iter()
+                .map(|replica| scene.log(replica.name()))
+                .collect::<Vec<_>>(),
+        )
     };
     // Longer than a turn of a watch.
     holds_for(12, "our writes and our logs", activity(), activity);
@@ -145,7 +187,10 @@ fn nudges_leave_a_slow_controller_time_to_write() {
         "rules": [{"apiGroups": ["policy"], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["poddisruptionbudgets/status"]}],
     });
     let configurations = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
-    scene.admin.create(configurations, &json!({"metadata": {"name": "slow"}, "webhooks": [webhook]}));
+    scene.admin.create(
+        configurations,
+        &json!({"metadata": {"name": "slow"}, "webhooks": [webhook]}),
+    );
     eventually("a call to the webhook", true, || {
         scene.merge("poddisruptionbudgets/agent/status?dryRun=All", json!({}));
         silent.accept().is_ok()
@@ -157,7 +202,10 @@ fn nudges_leave_a_slow_controller_time_to_write() {
     scene.await_numbers("agent", [4, 3, 3, 0]);
     let nudges = (scene.our_writes("poddisruptionbudgets") - before) as u64;
     let took = started.elapsed();
-    assert!((1..=took.as_secs() + 3).contains(&nudges), "{nudges} nudges in {took:?}");
+    assert!(
+        (1..=took.as_secs() + 3).contains(&nudges),
+        "{nudges} nudges in {took:?}"
+    );
     scene.admin.delete(&format!("{configurations}/slow"));
 }
 
@@ -165,7 +213,10 @@ fn nudges_leave_a_slow_controller_time_to_write() {
 fn a_budget_over_a_deployment_too_follows_the_count() {
     let scene = shared(3);
     scene.daemonset("agent", 3, json!({}));
-    scene.create("deployments", &testbed::objects::merged(workload("web"), json!({"spec": {"replicas": 4}})));
+    scene.create(
+        "deployments",
+        &testbed::objects::merged(workload("web"), json!({"spec": {"replicas": 4}})),
+    );
     scene.budget("all", json!({"maxUnavailable": 1, "selector": {}}));
     scene.await_numbers("all", [7, 7, 6, 1]);
     scene.set_floor("agent", 4);
@@ -179,16 +230,28 @@ fn rollouts_pass_with_no_failed_moment() {
     let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
     for surge in [0, 2] {
         let before = scene.uids("agent");
-        let strategy = json!({"rollingUpdate": {"maxSurge": surge, "maxUnavailable": i32::from(surge == 0)}});
+        let strategy =
+            json!({"rollingUpdate": {"maxSurge": surge, "maxUnavailable": i32::from(surge == 0)}});
         let template = json!({"metadata": {"annotations": {"kubectl.kubernetes.io/restartedAt": surge.to_string()}}});
-        scene.merge("daemonsets/agent", json!({"spec": {"updateStrategy": strategy, "template": template}}));
-        let status =
-            scene.kubectl(&format!("rollout status daemonset/agent --timeout=120s -n {}", scene.namespace)).success();
+        scene.merge(
+            "daemonsets/agent",
+            json!({"spec": {"updateStrategy": strategy, "template": template}}),
+        );
+        let status = scene
+            .kubectl(&format!(
+                "rollout status daemonset/agent --timeout=120s -n {}",
+                scene.namespace
+            ))
+            .success();
         assert_has(&rows(&status).pop().unwrap(), "successfully rolled out");
         scene.await_agent(5);
         assert!(scene.uids("agent").is_disjoint(&before));
     }
     crate::assert_never_failed(&states);
     let states = states.states();
-    assert!(states.iter().all(|state| state["status"]["expectedPods"] == 5 && numbers(state)[3] <= 1));
+    assert!(
+        states
+            .iter()
+            .all(|state| state["status"]["expectedPods"] == 5 && numbers(state)[3] <= 1)
+    );
 }

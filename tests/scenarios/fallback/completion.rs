@@ -12,8 +12,8 @@ use testbed::{
 
 use super::conformance;
 use crate::{
-    HANDS_OFF, assert_has, assert_never_failed, bare, check, helm_install, may, options, own, owners, shared,
-    shared_with, wake, webhooks,
+    HANDS_OFF, assert_has, assert_never_failed, bare, check, helm_install, may, options, own,
+    owners, shared, shared_with, wake, webhooks,
 };
 
 const CALLS: &str = r#"requests_total{route="fallback""#;
@@ -36,29 +36,46 @@ fn unlinked_agent(scene: &Scene, pods: i64) {
 #[track_caller]
 fn assert_rests(scene: &Scene, budget: &str, app: &str) {
     let path = format!("poddisruptionbudgets/{budget}");
-    let (first, states) = (scene.get(&path), scene.admin.record(&scene.path("poddisruptionbudgets")));
+    let (first, states) = (
+        scene.get(&path),
+        scene.admin.record(&scene.path("poddisruptionbudgets")),
+    );
     // The times in managed fields are whole seconds, so a sync within the same second would prove nothing.
     let start = Timestamp::now().as_second();
-    eventually("the next second", true, || Timestamp::now().as_second() > start);
+    eventually("the next second", true, || {
+        Timestamp::now().as_second() > start
+    });
     for _ in 0..3 {
         let earlier = calls(scene);
         let touch = json!({"metadata": {"annotations": {"wake": fastrand::u64(..).to_string()}}});
         scene.merge(&format!("pods/{}", scene.pods(app)[0].name()), touch);
         eventually("a sync", true, || calls(scene) > earlier);
     }
-    let last = scene.merge(&path, json!({"metadata": {"labels": {"end": start.to_string()}}}));
+    let last = scene.merge(
+        &path,
+        json!({"metadata": {"labels": {"end": start.to_string()}}}),
+    );
     eventually("the recording", true, || states.states().contains(&last));
 
     // Managed fields take a sync to settle, which is a change. Their times alone are none.
     let content = |state: &Value| {
-        let mut state = merged(state.clone(), json!({"metadata": {"resourceVersion": null}}));
-        for entry in state["metadata"]["managedFields"].as_array_mut().unwrap().iter_mut() {
+        let mut state = merged(
+            state.clone(),
+            json!({"metadata": {"resourceVersion": null}}),
+        );
+        for entry in state["metadata"]["managedFields"]
+            .as_array_mut()
+            .unwrap()
+            .iter_mut()
+        {
             entry["time"] = Value::Null;
         }
         state
     };
     let states = [vec![first], states.states()].concat();
-    let needless = states.windows(2).find(|pair| content(&pair[0]) == content(&pair[1]));
+    let needless = states
+        .windows(2)
+        .find(|pair| content(&pair[0]) == content(&pair[1]));
     assert_eq!(needless, None, "a sync stored a new version of {budget}");
 }
 
@@ -73,7 +90,13 @@ fn with_every_pod_linked_the_controller_does_the_sums() {
             scene.await_numbers("agent", numbers);
         }
     };
-    let reads = || scene.audit().iter().filter(|call| call.resource == "daemonsets/scale" && call.code == 200).count();
+    let reads = || {
+        scene
+            .audit()
+            .iter()
+            .filter(|call| call.resource == "daemonsets/scale" && call.code == 200)
+            .count()
+    };
     // After this the controller knows our API, and its own cache shows every link.
     let earlier = reads();
     eventually("a read of the scale", true, || {
@@ -96,7 +119,10 @@ fn it_covers_a_scale_that_the_controller_cannot_reach() {
     eventually("a write completed for that reason", true, || {
         wake(&scene, "agent");
         scene.metric(r#"fallback_completed_total{reason="scale_unreachable""#) > 0.0
-            && scene.audit().iter().any(|call| call.resource == "daemonsets/scale" && call.code == 500)
+            && scene
+                .audit()
+                .iter()
+                .any(|call| call.resource == "daemonsets/scale" && call.code == 500)
     });
     scene.set_floor("agent", 4);
     scene.await_numbers("agent", [4, 3, 3, 0]);
@@ -106,8 +132,18 @@ fn it_covers_a_scale_that_the_controller_cannot_reach() {
 #[test]
 fn hands_off_changes_no_pod_rests_and_fails_closed() {
     let api_server_flags = "enable-admission-plugins=OwnerReferencesPermissionEnforcement";
-    let scene = Scene::new(Lease::bare(Options { api_server_flags, ..options() }), 4);
-    scene.daemonset("agent", 4, json!({"metadata": {"annotations": {"daemonset-scale.io/link": "false"}}}));
+    let scene = Scene::new(
+        Lease::bare(Options {
+            api_server_flags,
+            ..options()
+        }),
+        4,
+    );
+    scene.daemonset(
+        "agent",
+        4,
+        json!({"metadata": {"annotations": {"daemonset-scale.io/link": "false"}}}),
+    );
     scene.budget("agent", json!({"maxUnavailable": 1}));
     let failure = scene.await_failure("agent");
     let pods = scene.pods("agent");
@@ -116,15 +152,30 @@ fn hands_off_changes_no_pod_rests_and_fails_closed() {
     scene.await_install();
     assert_eq!(
         (webhooks(&scene), scene.pods("agent")),
-        (["fallback", "eviction", "guard"].map(String::from).to_vec(), pods.clone())
+        (
+            ["fallback", "eviction", "guard"].map(String::from).to_vec(),
+            pods.clone()
+        )
     );
-    for permission in ["patch pods", "update pods", "delete pods", "create pods", "patch nodes"] {
+    for permission in [
+        "patch pods",
+        "update pods",
+        "delete pods",
+        "create pods",
+        "patch nodes",
+    ] {
         assert!(!may(&scene, permission), "{permission}");
     }
-    assert_has(&check(&scene, "").success(), "CalculateExpectedPodCountFailed Events are harmless");
+    assert_has(
+        &check(&scene, "").success(),
+        "CalculateExpectedPodCountFailed Events are harmless",
+    );
 
     scene.hold_new_pods();
-    assert_eq!(pods.iter().map(|pod| scene.evict(pod)).collect::<Vec<_>>(), [201, 429, 429, 429]);
+    assert_eq!(
+        pods.iter().map(|pod| scene.evict(pod)).collect::<Vec<_>>(),
+        [201, 429, 429, 429]
+    );
     eventually("the pods", true, || {
         scene.release_pods();
         !scene.uids("agent").contains(pods[0].uid()) && scene.numbers("agent") == Some([4, 4, 3, 1])
@@ -132,16 +183,29 @@ fn hands_off_changes_no_pod_rests_and_fails_closed() {
     scene.set_floor("agent", 5);
     scene.await_numbers("agent", [5, 4, 4, 0]);
     let budget = || scene.get("poddisruptionbudgets/agent");
-    assert!(!budget().to_string().contains(pods[0].name()), "an evicted pod leaves no trace: {:#}", budget());
+    assert!(
+        !budget().to_string().contains(pods[0].name()),
+        "an evicted pod leaves no trace: {:#}",
+        budget()
+    );
 
-    let activity = || (budget(), scene.metric(CALLS), scene.our_writes("poddisruptionbudgets"));
+    let activity = || {
+        (
+            budget(),
+            scene.metric(CALLS),
+            scene.our_writes("poddisruptionbudgets"),
+        )
+    };
     crate::await_idle_controller(&scene);
     holds_for(8, "the PDB, the calls and our writes", activity(), activity);
     assert_eq!(scene.our_writes("pods"), 0);
 
     scene.begin_outage();
     wake(&scene, "agent");
-    assert_eq!((scene.await_failure("agent"), scene.evict(&pods[1])), (failure, 429));
+    assert_eq!(
+        (scene.await_failure("agent"), scene.evict(&pods[1])),
+        (failure, 429)
+    );
     scene.end_outage();
     scene.await_numbers("agent", [5, 4, 4, 0]);
 }
@@ -156,18 +220,29 @@ fn it_sums_other_owners_and_fails_on_a_job_as_upstream_does() {
         scene.await_pods(kind, 5);
     }
     scene.daemonset("second", 5, json!({}));
-    scene.create("pods", &merged(template("bare"), json!({"metadata": {"name": "bare"}})));
+    scene.create(
+        "pods",
+        &merged(template("bare"), json!({"metadata": {"name": "bare"}})),
+    );
     scene.await_pods("bare", 1);
     scene.budget("all", json!({"maxUnavailable": "10%", "selector": {}}));
     scene.await_numbers("all", [25, 26, 22, 4]);
 
     // A scale that cannot be read is never guessed, and a proxy's 404 does not pass for a deleted owner.
-    for fault in [Fault::HoldReads, Fault::BareNotFound("/scale"), Fault::BareNotFound("/apis")] {
+    for fault in [
+        Fault::HoldReads,
+        Fault::BareNotFound("/scale"),
+        Fault::BareNotFound("/apis"),
+    ] {
         let without_scale = declined(&scene, "owner_without_scale");
         scene.inject(fault);
         wake(&scene, "all");
         scene.await_failure("all");
-        assert_eq!(declined(&scene, "owner_without_scale"), without_scale, "{fault:?}");
+        assert_eq!(
+            declined(&scene, "owner_without_scale"),
+            without_scale,
+            "{fault:?}"
+        );
         scene.inject(Fault::None);
         scene.await_numbers("all", [25, 26, 22, 4]);
     }
@@ -186,9 +261,18 @@ fn it_sums_other_owners_and_fails_on_a_job_as_upstream_does() {
 
     let before = declined(&scene, "owner_without_scale");
     let job = merged(template("job"), json!({"spec": {"restartPolicy": "Never"}}));
-    scene.create("jobs", &json!({"metadata": {"name": "job"}, "spec": {"template": job}}));
-    eventually("the failure", "jobs.batch does not implement the scale subresource", || scene.await_failure("all"));
-    eventually("the reason", true, || declined(&scene, "owner_without_scale") > before);
+    scene.create(
+        "jobs",
+        &json!({"metadata": {"name": "job"}, "spec": {"template": job}}),
+    );
+    eventually(
+        "the failure",
+        "jobs.batch does not implement the scale subresource",
+        || scene.await_failure("all"),
+    );
+    eventually("the reason", true, || {
+        declined(&scene, "owner_without_scale") > before
+    });
     assert_rests(&scene, "all", "second");
 }
 
@@ -197,18 +281,21 @@ fn a_replica_set_whose_deployment_is_gone_counts_by_its_own_scale() {
     let scene = shared_with(HANDS_OFF, 2);
     scene.daemonset("agent", 2, json!({}));
     // The second owner keeps the garbage collector from deleting it, and the policy from removing the first.
-    let deployment =
-        json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "gone", "uid": "gone", "controller": true});
+    let deployment = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "gone", "uid": "gone", "controller": true});
     let _policy = scene.refuse_updates(&["replicasets"], "true", "the owners stay");
     let keeper = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "agent", "uid": scene.get("daemonsets/agent").uid()});
-    let replica_set = json!({"metadata": {"ownerReferences": [deployment, keeper]}, "spec": {"replicas": 3}});
+    let replica_set =
+        json!({"metadata": {"ownerReferences": [deployment, keeper]}, "spec": {"replicas": 3}});
     scene.create("replicasets", &merged(workload("web"), replica_set));
     scene.await_pods("web", 3);
     scene.budget("web", json!({"maxUnavailable": 1}));
     scene.await_numbers("web", [3, 3, 2, 1]);
     scene.budget("all", json!({"maxUnavailable": 1, "selector": {}}));
     scene.await_numbers("all", [5, 5, 4, 1]);
-    assert_eq!(scene.get("replicasets/web")["metadata"]["ownerReferences"][0]["uid"], "gone");
+    assert_eq!(
+        scene.get("replicasets/web")["metadata"]["ownerReferences"][0]["uid"],
+        "gone"
+    );
 }
 
 #[test]
@@ -243,16 +330,28 @@ fn it_waits_for_a_new_daemonset_that_its_watch_shows_late() {
     let scene = shared_with(HANDS_OFF, 1);
     // This PDB's pods are known by the time that the second DaemonSet comes.
     unlinked_agent(&scene, 1);
-    scene.merge("poddisruptionbudgets/agent", json!({"spec": {"selector": {"matchLabels": null}}}));
+    scene.merge(
+        "poddisruptionbudgets/agent",
+        json!({"spec": {"selector": {"matchLabels": null}}}),
+    );
     scene.await_numbers("agent", [1, 1, 0, 1]);
     let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
     scene.inject(Fault::LagWatchesUntilRead("/daemonsets"));
     scene.create("daemonsets", &workload("new"));
-    eventually("the recording", true, || states.states().iter().any(|state| numbers(state) == [2, 2, 1, 1]));
+    eventually("the recording", true, || {
+        states
+            .states()
+            .iter()
+            .any(|state| numbers(state) == [2, 2, 1, 1])
+    });
     assert_never_failed(&states);
-    let is_live_read =
-        |call: &testbed::Audited| call.verb == "get" && call.name == "new" && call.namespace == scene.namespace;
-    assert!(scene.audit().iter().any(is_live_read), "the lag was never met");
+    let is_live_read = |call: &testbed::Audited| {
+        call.verb == "get" && call.name == "new" && call.namespace == scene.namespace
+    };
+    assert!(
+        scene.audit().iter().any(is_live_read),
+        "the lag was never met"
+    );
 }
 
 #[test]
@@ -260,7 +359,10 @@ fn a_deleted_daemonset_is_not_taken_for_a_lagging_watch() {
     let scene = shared_with(HANDS_OFF, 3);
     unlinked_agent(&scene, 3);
     let pod = format!("pods/{}", scene.pods("agent")[0].name());
-    scene.merge(&pod, json!({"metadata": {"finalizers": ["example.com/hold"]}}));
+    scene.merge(
+        &pod,
+        json!({"metadata": {"finalizers": ["example.com/hold"]}}),
+    );
     let before = declined(&scene, "owner_without_scale");
     scene.delete("daemonsets/agent");
     eventually("a write declined for want of an owner", true, || {
@@ -277,14 +379,28 @@ fn an_eviction_whose_delete_never_happens_frees_its_slot_after_two_minutes() {
     unlinked_agent(&scene, 3);
     let pods = scene.pods("agent");
     // The budget is taken first, and then the delete fails its precondition.
-    assert_eq!(scene.evict(&merged(pods[0].clone(), json!({"metadata": {"uid": "another"}}))), 409);
+    assert_eq!(
+        scene.evict(&merged(
+            pods[0].clone(),
+            json!({"metadata": {"uid": "another"}})
+        )),
+        409
+    );
     scene.await_numbers("agent", [3, 2, 2, 0]);
-    let listed = || scene.get("poddisruptionbudgets/agent")["status"]["disruptedPods"][pods[0].name()].is_string();
+    let listed = || {
+        scene.get("poddisruptionbudgets/agent")["status"]["disruptedPods"][pods[0].name()]
+            .is_string()
+    };
     assert_has(
         &check(&scene, "").stdout,
-        &format!("Listed in disruptedPods, as evicted but not yet deleted: 1 pod ({}", pods[0].name()),
+        &format!(
+            "Listed in disruptedPods, as evicted but not yet deleted: 1 pod ({}",
+            pods[0].name()
+        ),
     );
-    holds_for(100, "the entry and the answer", (true, 429), || (listed(), scene.eviction(&pods[1], "dryRun=All").code));
+    holds_for(100, "the entry and the answer", (true, 429), || {
+        (listed(), scene.eviction(&pods[1], "dryRun=All").code)
+    });
     scene.await_numbers("agent", [3, 3, 2, 1]);
     assert_eq!((listed(), scene.evict(&pods[1])), (false, 201));
 }
@@ -294,8 +410,14 @@ fn race(scene: &Scene) -> usize {
     let pods: Vec<Value> = scene.pods("agent").into_iter().filter(is_healthy).collect();
     let evict = |pods: &[Value]| pods.iter().filter(|pod| scene.evict(pod) == 201).count();
     thread::scope(|scope| {
-        let clients: Vec<_> = pods.chunks(2).map(|share| scope.spawn(|| evict(share))).collect();
-        clients.into_iter().map(|client| client.join().unwrap()).sum()
+        let clients: Vec<_> = pods
+            .chunks(2)
+            .map(|share| scope.spawn(|| evict(share)))
+            .collect();
+        clients
+            .into_iter()
+            .map(|client| client.join().unwrap())
+            .sum()
     })
 }
 
@@ -323,13 +445,20 @@ fn assert_no_eviction_too_many(scene: &Scene) {
             granted += race(scene);
         }
         assert!(answered() > before);
-        assert_eq!(granted, 1, "{:?}", states.states().iter().map(numbers).collect::<Vec<_>>());
+        assert_eq!(
+            granted,
+            1,
+            "{:?}",
+            states.states().iter().map(numbers).collect::<Vec<_>>()
+        );
         lagging.tap().inject(Fault::None);
         scene.release_pods();
         scene.await_numbers("agent", [6, 6, 5, 1]);
         let confirmed = || lagging.metric(r#"cache_confirmed_timestamp_seconds{resource="pods""#);
         let before = confirmed();
-        eventually("the lagging watch's recovery", true, || confirmed() > before);
+        eventually("the lagging watch's recovery", true, || {
+            confirmed() > before
+        });
     }
 }
 
@@ -357,7 +486,10 @@ fn helm_switches_to_hands_off_and_back() {
     scene.await_agent(3);
     let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
     helm_install(&scene, NAMESPACE, "--set link=off");
-    assert_eq!((owners(&scene, "agent"), may(&scene, "patch pods")), (original, false));
+    assert_eq!(
+        (owners(&scene, "agent"), may(&scene, "patch pods")),
+        (original, false)
+    );
     scene.await_numbers("agent", [3, 3, 2, 1]);
     helm_install(&scene, NAMESPACE, "--set link=all");
     scene.await_agent(3);

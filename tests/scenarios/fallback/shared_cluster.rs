@@ -14,7 +14,10 @@ use testbed::{
     tap::Fault,
 };
 
-use crate::{HANDS_OFF, assert_has, assert_never_failed, check, codes, options, shared, shared_with, snippet, wake};
+use crate::{
+    HANDS_OFF, assert_has, assert_never_failed, check, codes, options, shared, shared_with,
+    snippet, wake,
+};
 
 fn calls(scene: &Scene) -> f64 {
     scene.metric("fallback_completed_total") + scene.metric("fallback_declined_total")
@@ -26,9 +29,14 @@ fn widget(scene: &Scene, name: &str, app: &str, spec: Value) {
         "widgets",
         &json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": name}, "spec": spec}),
     );
-    let owner =
-        json!({"apiVersion": "example.com/v1", "kind": "Widget", "name": name, "uid": made.uid(), "controller": true});
-    scene.create("pods", &merged(template(app), json!({"metadata": {"name": name, "ownerReferences": [owner]}})));
+    let owner = json!({"apiVersion": "example.com/v1", "kind": "Widget", "name": name, "uid": made.uid(), "controller": true});
+    scene.create(
+        "pods",
+        &merged(
+            template(app),
+            json!({"metadata": {"name": name, "ownerReferences": [owner]}}),
+        ),
+    );
 }
 
 fn with_widgets(nodes: usize) -> Scene {
@@ -77,20 +85,28 @@ fn a_tenants_pdbs_that_cannot_be_completed_get_a_bounded_share_of_the_worker() {
 
     // Without a bound, each read that hangs would hold the worker for its full second.
     let unreadable = || replica.metric(r#"fallback_declined_total{reason="unreadable_scale""#);
-    let within =
-        |bound| replica.try_metric(&format!(r#"request_duration_seconds_bucket{{le="{bound}",route="fallback""#));
+    let within = |bound| {
+        replica.try_metric(&format!(
+            r#"request_duration_seconds_bucket{{le="{bound}",route="fallback""#
+        ))
+    };
     let timed_out = || within("+Inf").unwrap_or(0.0) - within("1.0").unwrap_or(0.0);
     let (before, long_before) = (unreadable(), timed_out());
     (0..60).for_each(|at| {
-        drop(
-            scene.create(
-                "poddisruptionbudgets",
-                &budget(&format!("b{at}"), json!({"maxUnavailable": 1, "selector": {}})),
+        drop(scene.create(
+            "poddisruptionbudgets",
+            &budget(
+                &format!("b{at}"),
+                json!({"maxUnavailable": 1, "selector": {}}),
             ),
-        )
+        ))
     });
     eventually("a call for each", true, || unreadable() >= before + 60.0);
-    assert!((1.0..20.0).contains(&(timed_out() - long_before)), "{} calls waited in full", timed_out() - long_before);
+    assert!(
+        (1.0..20.0).contains(&(timed_out() - long_before)),
+        "{} calls waited in full",
+        timed_out() - long_before
+    );
 
     replica.tap().inject(Fault::None);
     for at in 0..60 {
@@ -111,7 +127,11 @@ fn assert_follows_under_a_policy(scene: &Scene) {
         scene.set_floor("agent", floor);
     };
 
-    let _first = scene.refuse_updates(&["poddisruptionbudgets"], "true", "a PDB needs a team label");
+    let _first = scene.refuse_updates(
+        &["poddisruptionbudgets"],
+        "true",
+        "a PDB needs a team label",
+    );
     set_floor("5");
     scene.await_numbers("agent", [5, 4, 4, 0]);
     assert_eq!(check(scene, "").code, 0);
@@ -123,7 +143,9 @@ fn assert_follows_under_a_policy(scene: &Scene) {
         "no",
     );
     set_floor("6");
-    let event = testbed::wait_for("an Event", || scene.events("NudgeRefused").pop().ok_or("none"));
+    let event = testbed::wait_for("an Event", || {
+        scene.events("NudgeRefused").pop().ok_or("none")
+    });
     assert_has(event["message"].text(), "a PDB needs a team label");
     assert!(scene.metric("nudges_refused_total") > refused);
     assert_has(&check(scene, "").stdout, "a PDB needs a team label");
@@ -150,7 +172,12 @@ fn a_pdb_with_a_hundred_deployments_settles_and_one_past_the_limit_names_it() {
         scene.create("deployments", &workload(&format!("web-{at}")));
     }
     eventually("healthy pods", 102, || {
-        scene.admin.list(&scene.path("pods")).iter().filter(|pod| testbed::objects::is_healthy(pod)).count()
+        scene
+            .admin
+            .list(&scene.path("pods"))
+            .iter()
+            .filter(|pod| testbed::objects::is_healthy(pod))
+            .count()
     });
     scene.budget("all", json!({"maxUnavailable": 1, "selector": {}}));
     scene.await_numbers("all", [102, 102, 101, 1]);
@@ -164,34 +191,47 @@ fn a_pdb_with_a_hundred_deployments_settles_and_one_past_the_limit_names_it() {
         let before = calls(&scene);
         wake(&scene, "all");
         eventually("a sync", true, || calls(&scene) > before);
-        holds_for(2, "the PDB", Some([104, 102, 103, 0]), || scene.numbers("all"));
+        holds_for(2, "the PDB", Some([104, 102, 103, 0]), || {
+            scene.numbers("all")
+        });
     }
     assert_never_failed(&states);
 
     for at in 0..33 {
         widget(&scene, &format!("w{at}"), "widget", json!({"replicas": 1}));
     }
-    eventually("the failure", true, || scene.await_failure("all").contains("of which 32 may be custom resources"));
+    eventually("the failure", true, || {
+        scene
+            .await_failure("all")
+            .contains("of which 32 may be custom resources")
+    });
     assert!(codes(&check(&scene, "-o json").json(), "/all").contains(&"TooManyOwners"));
 }
 
 #[test]
 fn a_full_priority_level_makes_our_caches_stale_unless_the_documented_flow_schema_is_applied() {
-    let api_server_flags =
-        "enable-priority-and-fairness=true max-requests-inflight=20 max-mutating-requests-inflight=10";
-    let scene = Scene::new(Lease::bare(Options { api_server_flags, ..options() }), 0);
+    let api_server_flags = "enable-priority-and-fairness=true max-requests-inflight=20 max-mutating-requests-inflight=10";
+    let scene = Scene::new(
+        Lease::bare(Options {
+            api_server_flags,
+            ..options()
+        }),
+        0,
+    );
     scene.install(HANDS_OFF);
 
     // A webhook that never answers makes each of a tenant's writes keep its seat.
     let silent = TcpListener::bind((scene.ip(127), 0)).unwrap();
-    let rule =
-        json!({"apiGroups": [""], "apiVersions": ["v1"], "resources": ["podtemplates"], "operations": ["CREATE"]});
+    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "resources": ["podtemplates"], "operations": ["CREATE"]});
     let webhook = json!({
         "name": "silent.example.com", "admissionReviewVersions": ["v1"], "sideEffects": "None", "timeoutSeconds": 30,
         "rules": [rule], "clientConfig": {"url": format!("https://{}/", silent.local_addr().unwrap())},
     });
     let configurations = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
-    scene.admin.create(configurations, &json!({"metadata": {"name": "silent"}, "webhooks": [webhook]}));
+    scene.admin.create(
+        configurations,
+        &json!({"metadata": {"name": "silent"}, "webhooks": [webhook]}),
+    );
     scene
         .kubectl(&format!(
             "create rolebinding t --clusterrole=cluster-admin --serviceaccount={0}:default -n {0}",
@@ -201,8 +241,10 @@ fn a_full_priority_level_makes_our_caches_stale_unless_the_documented_flow_schem
     let tenant = scene.client_as(&scene.namespace, "default");
 
     let replica = scene.replicas().remove(0);
-    let age =
-        || Timestamp::now().as_second() as f64 - replica.metric(r#"cache_confirmed_timestamp_seconds{resource="pods""#);
+    let age = || {
+        Timestamp::now().as_second() as f64
+            - replica.metric(r#"cache_confirmed_timestamp_seconds{resource="pods""#)
+    };
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         let _stop = testbed::Finally(|| is_over.store(true, Relaxed));
@@ -219,8 +261,13 @@ fn a_full_priority_level_makes_our_caches_stale_unless_the_documented_flow_schem
             });
         }
         eventually("a stale cache", true, || age() > 15.0);
-        let file = scene.sandbox.write("flow-schema.yaml", snippet("docs/operations.md", "flow-schema"));
-        scene.kubectl(&format!("apply --validate=false -f {file}")).success();
+        let file = scene.sandbox.write(
+            "flow-schema.yaml",
+            snippet("docs/operations.md", "flow-schema"),
+        );
+        scene
+            .kubectl(&format!("apply --validate=false -f {file}"))
+            .success();
         eventually("a fresh cache", true, || age() < 5.0);
         holds_for(20, "a fresh cache", true, || age() <= 15.0);
         drop(silent);

@@ -29,14 +29,24 @@ fn two_replicas_that_decide_at_once_admit_one_drain() {
         let ask = |at: usize| {
             let request = json!({"uid": "u", "namespace": "daemonset-scale", "name": format!("daemonset-scale-guard-{}", FOUR[at])});
             let client = scene.direct(&replicas[at], None);
-            scope.spawn(move || client.create("/guard", &json!({"request": request}))["response"]["allowed"] == true)
+            scope.spawn(move || {
+                client.create("/guard", &json!({"request": request}))["response"]["allowed"] == true
+            })
         };
         let calls = [0, 1].map(ask);
-        eventually("the writes that wait", 2, || replicas.iter().map(|replica| replica.tap().held()).sum::<usize>());
+        eventually("the writes that wait", 2, || {
+            replicas
+                .iter()
+                .map(|replica| replica.tap().held())
+                .sum::<usize>()
+        });
         scene.inject(Fault::None);
         calls.map(|call| call.join().unwrap())
     });
-    assert_eq!((answers[0] != answers[1], scene.reserved().len()), (true, 1));
+    assert_eq!(
+        (answers[0] != answers[1], scene.reserved().len()),
+        (true, 1)
+    );
 }
 
 #[test]
@@ -50,21 +60,33 @@ fn a_lagging_cache_neither_ends_a_reservation_nor_lets_a_node_go_for_free() {
     leader.tap().inject(Fault::LagWatches("/nodes"));
     scene.await_admission("worker-0");
     holds_for(4, "the reservation and the guard pod", (1, false), || {
-        (scene.reserved().len(), scene.guard_pod("worker-0").is_some())
+        (
+            scene.reserved().len(),
+            scene.guard_pod("worker-0").is_some(),
+        )
     });
     leader.tap().inject(Fault::None);
 
     // The follower still takes a pod for unready that is Ready again.
     let pod = scene.pods_on("worker-1").remove(0);
     scene.set_ready(&pod, false);
-    eventually("a free drain", 201, || scene.evict_guard_pod("worker-1", "dryRun=All").code);
+    eventually("a free drain", 201, || {
+        scene.evict_guard_pod("worker-1", "dryRun=All").code
+    });
     follower.tap().inject(Fault::LagWatches("/pods"));
     scene.set_ready(&pod, true);
     eventually("kube-apiserver's cache", true, || {
-        scene.admin.list(&scene.path("pods?resourceVersion=0")).iter().all(testbed::objects::is_healthy)
+        scene
+            .admin
+            .list(&scene.path("pods?resourceVersion=0"))
+            .iter()
+            .all(testbed::objects::is_healthy)
     });
     scene.set_cordoned("worker-1", true);
-    assert_has(scene.evict_guard_pod("worker-1", "").message(), "cannot decide this drain now");
+    assert_has(
+        scene.evict_guard_pod("worker-1", "").message(),
+        "cannot decide this drain now",
+    );
 }
 
 #[test]
@@ -73,21 +95,35 @@ fn reservations_survive_restarts_and_no_guarded_node_drains_meanwhile() {
     scene.guarded_agent(4, json!({"maxUnavailable": 1}));
     scene.create(
         "pods",
-        &merged(template("other"), json!({"metadata": {"name": "other"}, "spec": {"nodeName": "worker-3"}})),
+        &merged(
+            template("other"),
+            json!({"metadata": {"name": "other"}, "spec": {"nodeName": "worker-3"}}),
+        ),
     );
     scene.await_pods("other", 1);
 
     scene.inject(Fault::CutWatches);
     eventually("the refusal", true, || {
-        scene.evict_guard_pod("worker-0", "dryRun=All").message().contains("its cache is stale")
+        scene
+            .evict_guard_pod("worker-0", "dryRun=All")
+            .message()
+            .contains("its cache is stale")
     });
-    assert_has(&scene.drain("worker-0 --force", 2).failure(), "its cache is stale");
+    assert_has(
+        &scene.drain("worker-0 --force", 2).failure(),
+        "its cache is stale",
+    );
     scene.inject(Fault::None);
     scene.await_admission("worker-0");
 
     let assert_remembered = || {
-        assert_has(scene.ask_to_drain("worker-1").message(), "Being drained: worker-0");
-        eventually("the leader's gauge", 1.0, || scene.leader().metric("reserved_nodes"));
+        assert_has(
+            scene.ask_to_drain("worker-1").message(),
+            "Being drained: worker-0",
+        );
+        eventually("the leader's gauge", 1.0, || {
+            scene.leader().metric("reserved_nodes")
+        });
     };
     scene.leader().signal("KILL");
     assert_remembered();
@@ -96,37 +132,72 @@ fn reservations_survive_restarts_and_no_guarded_node_drains_meanwhile() {
 
     scene.begin_outage();
     assert_has(
-        &scene.drain("worker-2 --force --pod-selector=!pod-template-generation", 20).failure(),
+        &scene
+            .drain(
+                "worker-2 --force --pod-selector=!pod-template-generation",
+                20,
+            )
+            .failure(),
         "guard.daemonset-scale.io",
     );
-    assert_eq!(scene.evict(&scene.pods("other")[0]), 201, "no other eviction needs us");
+    assert_eq!(
+        scene.evict(&scene.pods("other")[0]),
+        201,
+        "no other eviction needs us"
+    );
     assert_has(
-        &scene.shell(&format!("NODE=worker-2\n{}", snippet("docs/operations.md", "way-out"))).success(),
+        &scene
+            .shell(&format!(
+                "NODE=worker-2\n{}",
+                snippet("docs/operations.md", "way-out")
+            ))
+            .success(),
         "drained",
     );
     scene.end_outage();
     assert_remembered();
-    eventually("the gauge", 1.0, || scene.leader().metric("unguarded_nodes"));
+    eventually("the gauge", 1.0, || {
+        scene.leader().metric("unguarded_nodes")
+    });
     assert!(scene.guard_pod("worker-2").is_none());
 
     // A later release's format is neither guessed at nor overwritten.
     let later = json!({"data": {"reservations": r#"{"version":2}"#}});
-    scene.admin.merge(&format!("{CONFIG_MAPS}/daemonset-scale-guard"), &later);
-    eventually("the refusal", true, || scene.evict_guard_pod("worker-1", "").message().contains("is not in format 1"));
+    scene
+        .admin
+        .merge(&format!("{CONFIG_MAPS}/daemonset-scale-guard"), &later);
+    eventually("the refusal", true, || {
+        scene
+            .evict_guard_pod("worker-1", "")
+            .message()
+            .contains("is not in format 1")
+    });
 }
 
 #[test]
 fn its_own_replicas_are_drained_and_start_again_on_two_guarded_nodes() {
     let scene = own(0);
     let nodes = ["system-0", "system-1"];
-    scene.daemonset("agent", 2, json!({"spec": {"template": {"spec": {"nodeSelector": {"pool": "system"}}}}}));
+    scene.daemonset(
+        "agent",
+        2,
+        json!({"spec": {"template": {"spec": {"nodeSelector": {"pool": "system"}}}}}),
+    );
     scene.create(
         "poddisruptionbudgets",
-        &merged(testbed::objects::budget("agent", json!({"maxUnavailable": 1})), testbed::guard::annotated()),
+        &merged(
+            testbed::objects::budget("agent", json!({"maxUnavailable": 1})),
+            testbed::guard::annotated(),
+        ),
     );
     scene.await_guard_pods(2);
     let (uids, stored) = (scene.uids("agent"), scene.admin.record(CONFIG_MAPS));
-    let before = Vec::from_iter(scene.replicas().iter().map(|replica| replica.name().to_owned()));
+    let before = Vec::from_iter(
+        scene
+            .replicas()
+            .iter()
+            .map(|replica| replica.name().to_owned()),
+    );
 
     // With both cordoned, the first replica to go has nowhere to start until its node is back.
     scene.kubectl("cordon -l pool=system").success();
@@ -141,9 +212,21 @@ fn its_own_replicas_are_drained_and_start_again_on_two_guarded_nodes() {
     });
     scene.await_install();
     scene.await_guard_pods(2);
-    assert!(scene.replicas().iter().all(|replica| !before.iter().any(|name| name == replica.name())));
+    assert!(
+        scene
+            .replicas()
+            .iter()
+            .all(|replica| !before.iter().any(|name| name == replica.name()))
+    );
     assert_eq!(
-        (stored.states().iter().map(|state| testbed::guard::reserved_in(state).len()).max(), scene.uids("agent")),
+        (
+            stored
+                .states()
+                .iter()
+                .map(|state| testbed::guard::reserved_in(state).len())
+                .max(),
+            scene.uids("agent")
+        ),
         (Some(1), uids)
     );
 }

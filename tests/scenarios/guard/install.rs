@@ -7,28 +7,46 @@ use testbed::{Json, NAMESPACE, Scene, eventually, guard::PODS, objects::merged, 
 
 use super::drains::drain_all;
 use crate::{
-    assert_has, bare, check, codes, helm_install, install::uninstall::assert_nothing_left, may, options, own, owners,
-    snippet, webhooks, with_guard,
+    assert_has, bare, check, codes, helm_install, install::uninstall::assert_nothing_left, may,
+    options, own, owners, snippet, webhooks, with_guard,
 };
 
 fn leftovers(scene: &Scene) -> Vec<String> {
     let kinds = "pods,configmaps,daemonsets.apps,validatingwebhookconfigurations,validatingadmissionpolicies,clusterroles,roles";
     let all = scene.kubectl(&format!("get {kinds} -A -o name")).success();
-    all.lines().filter(|name| name.contains("scale-guard") || name.contains("scale:guard")).map(String::from).collect()
+    all.lines()
+        .filter(|name| name.contains("scale-guard") || name.contains("scale:guard"))
+        .map(String::from)
+        .collect()
 }
 
 #[test]
 fn without_it_there_is_no_right_and_no_webhook_and_check_suggests_it() {
     let scene = bare(1);
     helm_install(&scene, NAMESPACE, "--set guardDrains=false");
-    assert_eq!((leftovers(&scene).len(), may(&scene, "create pods -n daemonset-scale")), (0, false));
+    assert_eq!(
+        (
+            leftovers(&scene).len(),
+            may(&scene, "create pods -n daemonset-scale")
+        ),
+        (0, false)
+    );
     scene.daemonset("agent", 1, testbed::guard::tolerant());
     scene.budget("agent", json!({"maxUnavailable": 1}));
     scene.await_agent(1);
-    assert_eq!(codes(&check(&scene, "-o json").json(), "/agent"), ["PacesNothing"]);
+    assert_eq!(
+        codes(&check(&scene, "-o json").json(), "/agent"),
+        ["PacesNothing"]
+    );
     scene.merge("poddisruptionbudgets/agent", testbed::guard::annotated());
-    assert_eq!(codes(&check(&scene, "-o json").json(), "/agent"), ["GuardOff"]);
-    assert_has(&check(&scene, "--guard-drains=true").success(), "It guards 1 PDB");
+    assert_eq!(
+        codes(&check(&scene, "-o json").json(), "/agent"),
+        ["GuardOff"]
+    );
+    assert_has(
+        &check(&scene, "--guard-drains=true").success(),
+        "It guards 1 PDB",
+    );
 }
 
 #[test]
@@ -45,13 +63,16 @@ fn the_policy_admits_the_guard_pod_and_no_other() {
     // Pod Security would refuse some of these first, and a namespace that Helm makes does not enforce it.
     let enforce = |level: Value| {
         let labels = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": level}}});
-        scene.admin.merge("/api/v1/namespaces/daemonset-scale", &labels)
+        scene
+            .admin
+            .merge("/api/v1/namespaces/daemonset-scale", &labels)
     };
     enforce(Value::Null);
     let on_host = merged(pod.clone(), json!({"spec": {"hostNetwork": true}}));
-    eventually("Pod Security", false, || create(&on_host).message().contains("PodSecurity"));
-    let container =
-        |change: Value| json!({"spec": {"containers": [merged(stored["spec"]["containers"][0].clone(), change)]}});
+    eventually("Pod Security", false, || {
+        create(&on_host).message().contains("PodSecurity")
+    });
+    let container = |change: Value| json!({"spec": {"containers": [merged(stored["spec"]["containers"][0].clone(), change)]}});
     for change in [
         json!({"metadata": {"name": "other"}}),
         json!({"metadata": {"labels": {"app.kubernetes.io/name": "daemonset-scale"}}}),
@@ -76,22 +97,34 @@ fn the_policy_admits_the_guard_pod_and_no_other() {
         container(json!({"securityContext": {"capabilities": {"add": ["SYS_ADMIN"]}}})),
     ] {
         let answer = create(&merged(pod.clone(), change.clone()));
-        assert!(answer.message().contains("may only create a guard pod"), "{change}: {answer:?}");
+        assert!(
+            answer.message().contains("may only create a guard pod"),
+            "{change}: {answer:?}"
+        );
     }
     enforce(json!("restricted"));
     assert!(!may(&scene, &format!("create pods -n {}", scene.namespace)));
     let replica = format!("{PODS}/{}?dryRun=All", scene.leader().name());
-    assert_has(us.call("DELETE", &replica, &Value::Null).message(), "may not delete a pod");
+    assert_has(
+        us.call("DELETE", &replica, &Value::Null).message(),
+        "may not delete a pod",
+    );
 }
 
 #[test]
 fn a_guard_pods_process_ends_on_sigterm() {
     let log = tempfile::NamedTempFile::new().unwrap();
-    let mut process = Process::spawn(Command::new(options().binary).arg("pause").env_clear(), log.path());
+    let mut process = Process::spawn(
+        Command::new(options().binary).arg("pause").env_clear(),
+        log.path(),
+    );
     // As a container's first process, it would ignore a signal that it does not catch.
     eventually("a handler for SIGTERM", true, || {
         let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
-        let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+        let caught = status
+            .lines()
+            .find_map(|line| line.strip_prefix("SigCgt:"))
+            .unwrap();
         u64::from_str_radix(caught.trim(), 16).unwrap() & 1 << 14 != 0
     });
     process.signal("TERM");
@@ -111,7 +144,11 @@ fn kubectl_removes_all_of_it_by_annotation_and_by_uninstall() {
     let stored = || {
         (
             scene.guard_pods().len(),
-            scene.admin.get(&format!("{}/daemonset-scale-guard", testbed::guard::CONFIG_MAPS))["data"].take(),
+            scene.admin.get(&format!(
+                "{}/daemonset-scale-guard",
+                testbed::guard::CONFIG_MAPS
+            ))["data"]
+                .take(),
         )
     };
     let reserve = || {
@@ -129,7 +166,9 @@ fn kubectl_removes_all_of_it_by_annotation_and_by_uninstall() {
         scene.get("poddisruptionbudgets/agent")["metadata"]["annotations"]["daemonset-scale.io/guarded-by"].take()
     });
     reserve();
-    scene.shell(&snippet("docs/operations.md", "uninstall")).success();
+    scene
+        .shell(&snippet("docs/operations.md", "uninstall"))
+        .success();
     assert_nothing_left(&scene, &owners(&scene, "agent"));
 }
 
@@ -137,13 +176,22 @@ fn kubectl_removes_all_of_it_by_annotation_and_by_uninstall() {
 fn helm_installs_it_under_restricted_pod_security_and_removes_it() {
     let scene = bare(4);
     let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
-    scene.admin.create("/api/v1/namespaces", &json!({"metadata": {"name": NAMESPACE, "labels": labels}}));
+    scene.admin.create(
+        "/api/v1/namespaces",
+        &json!({"metadata": {"name": NAMESPACE, "labels": labels}}),
+    );
     let values = "--set link=off,imagePullSecrets[0].name=pull,image.repository=registry.invalid/daemonset-scale";
     helm_install(&scene, NAMESPACE, values);
     assert_eq!(webhooks(&scene), ["fallback", "eviction", "guard"]);
     scene.guarded_agent(4, json!({"maxUnavailable": 1}));
-    let (guard, server) = (scene.guard_pods().remove(0)["spec"].take(), scene.leader().pod["spec"].clone());
-    assert_eq!(guard["containers"][0]["image"].text(), server["containers"][0]["image"]);
+    let (guard, server) = (
+        scene.guard_pods().remove(0)["spec"].take(),
+        scene.leader().pod["spec"].clone(),
+    );
+    assert_eq!(
+        guard["containers"][0]["image"].text(),
+        server["containers"][0]["image"]
+    );
     assert_eq!(guard["imagePullSecrets"], server["imagePullSecrets"]);
     drain_all(&scene, 1);
 

@@ -4,8 +4,8 @@ use std::process::Command;
 
 use serde_json::json;
 use testbed::{
-    Json, Lease, NAMESPACE, Options, Scene, VALIDATING_WEBHOOK, WEBHOOK, client::JSON_PATCH, eventually, process::run,
-    root, tools::Tool,
+    Json, Lease, NAMESPACE, Options, Scene, VALIDATING_WEBHOOK, WEBHOOK, client::JSON_PATCH,
+    eventually, process::run, root, tools::Tool,
 };
 
 use super::{
@@ -32,7 +32,11 @@ plugins:
 fn where_the_priority_class_needs_a_quota_both_installs_start_and_helm_uninstalls() {
     let api_server_flags = "admission-control-config-file=admission.yaml";
     let scene = Scene::new(
-        Lease::bare(Options { api_server_flags, files: &[("admission.yaml", LIMITED_PRIORITY)], ..options() }),
+        Lease::bare(Options {
+            api_server_flags,
+            files: &[("admission.yaml", LIMITED_PRIORITY)],
+            ..options()
+        }),
         3,
     );
     let critical = format!(
@@ -52,13 +56,37 @@ fn where_the_priority_class_needs_a_quota_both_installs_start_and_helm_uninstall
 #[test]
 fn the_chart_has_no_lease_and_its_only_delete_hook_is_a_job() {
     for values in ["link=all", "link=off", "apiService.enabled=false"] {
-        let arguments = ["template", "daemonset-scale", "manifests/chart", "--set", values];
-        let all = chart::objects(&run(Command::new(Tool::helm().path()).args(arguments).current_dir(root())).success());
-        assert!(all.contains_key("Deployment/daemonset-scale") && !all.contains_key("Lease/daemonset-scale"));
-        let hooks =
-            all.iter().map(|(name, object)| (name.as_str(), object["metadata"]["annotations"]["helm.sh/hook"].text()));
+        let arguments = [
+            "template",
+            "daemonset-scale",
+            "manifests/chart",
+            "--set",
+            values,
+        ];
+        let all = chart::objects(
+            &run(Command::new(Tool::helm().path())
+                .args(arguments)
+                .current_dir(root()))
+            .success(),
+        );
+        assert!(
+            all.contains_key("Deployment/daemonset-scale")
+                && !all.contains_key("Lease/daemonset-scale")
+        );
+        let hooks = all.iter().map(|(name, object)| {
+            (
+                name.as_str(),
+                object["metadata"]["annotations"]["helm.sh/hook"].text(),
+            )
+        });
         let expected = [("Job/daemonset-scale-uninstall", "pre-delete")];
-        assert_eq!(hooks.filter(|(_, when)| when.contains("delete")).collect::<Vec<_>>(), expected, "{values}");
+        assert_eq!(
+            hooks
+                .filter(|(_, when)| when.contains("delete"))
+                .collect::<Vec<_>>(),
+            expected,
+            "{values}"
+        );
     }
 }
 
@@ -66,28 +94,52 @@ fn the_chart_has_no_lease_and_its_only_delete_hook_is_a_job() {
 fn a_providers_namespace_selector_causes_no_conflict_and_no_refusal() {
     let scene = bare(2);
     helm_install(&scene, NAMESPACE, "--set namespaces.exclude={kube-system}");
-    let selector = json!({"matchExpressions": [{"key": "control-plane", "operator": "DoesNotExist"}]});
-    let policy =
-        |name| format!("/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/daemonset-scale{name}");
+    let selector =
+        json!({"matchExpressions": [{"key": "control-plane", "operator": "DoesNotExist"}]});
+    let policy = |name| {
+        format!(
+            "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/daemonset-scale{name}"
+        )
+    };
     let mut places = vec![(WEBHOOK.to_owned(), "/webhooks/0/namespaceSelector")];
     places.extend(
-        ["/webhooks/0/namespaceSelector", "/webhooks/1/namespaceSelector"]
-            .map(|field| (VALIDATING_WEBHOOK.into(), field)),
+        [
+            "/webhooks/0/namespaceSelector",
+            "/webhooks/1/namespaceSelector",
+        ]
+        .map(|field| (VALIDATING_WEBHOOK.into(), field)),
     );
-    places.extend(["", "-guard", "-fallback"].map(|name| (policy(name), "/spec/matchConstraints/namespaceSelector")));
+    places.extend(
+        ["", "-guard", "-fallback"]
+            .map(|name| (policy(name), "/spec/matchConstraints/namespaceSelector")),
+    );
     let set = |field: &str| json!([{"op": "add", "path": field, "value": selector}]);
 
     // A provider's mutating admission makes its change part of our own write.
     let us = scene.client_as(NAMESPACE, "daemonset-scale");
     for (path, field) in &places[..3] {
-        us.patch(&format!("{path}?dryRun=All"), JSON_PATCH, &set(field)).ok();
+        us.patch(&format!("{path}?dryRun=All"), JSON_PATCH, &set(field))
+            .ok();
     }
     for (path, field) in &places {
-        scene.admin.patch(&format!("{path}?fieldManager=admissionsenforcer"), JSON_PATCH, &set(field)).ok();
+        scene
+            .admin
+            .patch(
+                &format!("{path}?fieldManager=admissionsenforcer"),
+                JSON_PATCH,
+                &set(field),
+            )
+            .ok();
     }
-    helm_install(&scene, NAMESPACE, "--set namespaces.exclude={kube-system,other}");
+    helm_install(
+        &scene,
+        NAMESPACE,
+        "--set namespaces.exclude={kube-system,other}",
+    );
     let bundle = scene.ca_bundle();
-    scene.admin.delete("/api/v1/namespaces/daemonset-scale/secrets/daemonset-scale-tls");
+    scene
+        .admin
+        .delete("/api/v1/namespaces/daemonset-scale/secrets/daemonset-scale-tls");
     eventually("a new bundle everywhere", true, || {
         let wanted = scene.admin.get(testbed::API_SERVICE)["spec"]["caBundle"].take();
         let has_it = |path| {
@@ -99,7 +151,11 @@ fn a_providers_namespace_selector_causes_no_conflict_and_no_refusal() {
         scene.ca_bundle() != bundle && has_it(WEBHOOK) && has_it(VALIDATING_WEBHOOK)
     });
     for (path, field) in places.iter() {
-        assert_eq!(scene.admin.get(path).pointer(field), Some(&selector), "{path}");
+        assert_eq!(
+            scene.admin.get(path).pointer(field),
+            Some(&selector),
+            "{path}"
+        );
     }
     scene.budgeted_agent(2);
 }
@@ -107,13 +163,22 @@ fn a_providers_namespace_selector_causes_no_conflict_and_no_refusal() {
 #[test]
 fn the_autopilot_values_need_no_webhook_on_nodes_or_in_kube_system() {
     let scene = bare(2);
-    helm_install(&scene, NAMESPACE, "-f manifests/chart/values-gke-autopilot.yaml");
+    helm_install(
+        &scene,
+        NAMESPACE,
+        "-f manifests/chart/values-gke-autopilot.yaml",
+    );
     assert_eq!(webhooks(&scene), ["fallback", "eviction", "guard"]);
-    assert_has(&scene.admin.get(WEBHOOK)["webhooks"][0]["matchConditions"].to_string(), "kube-system");
+    assert_has(
+        &scene.admin.get(WEBHOOK)["webhooks"][0]["matchConditions"].to_string(),
+        "kube-system",
+    );
     scene.daemonset("agent", 2, json!({}));
     scene.budget("agent", json!({"maxUnavailable": 1}));
     scene.await_numbers("agent", [2, 2, 1, 1]);
-    scene.helm(&format!("uninstall daemonset-scale -n {NAMESPACE}")).success();
+    scene
+        .helm(&format!("uninstall daemonset-scale -n {NAMESPACE}"))
+        .success();
     crate::wake(&scene, "agent");
     scene.await_failure("agent");
     assert!(!crate::has_mark(&scene, "agent"));

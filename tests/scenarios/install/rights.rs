@@ -24,13 +24,17 @@ fn granted(scene: &Scene) -> BTreeSet<String> {
     let roles = [ours("clusterroles"), ours("roles")].concat();
     let mut rights = BTreeSet::new();
     // That one is for our users.
-    for rule in roles.iter().filter(|role| role.name() != "daemonset-scale:view").flat_map(|role| role["rules"].items())
+    for rule in roles
+        .iter()
+        .filter(|role| role.name() != "daemonset-scale:view")
+        .flat_map(|role| role["rules"].items())
     {
-        for (verb, resource) in rule["verbs"]
-            .items()
-            .iter()
-            .flat_map(|verb| rule["resources"].items().iter().map(move |resource| (verb, resource)))
-        {
+        for (verb, resource) in rule["verbs"].items().iter().flat_map(|verb| {
+            rule["resources"]
+                .items()
+                .iter()
+                .map(move |resource| (verb, resource))
+        }) {
             rights.insert(format!("{} {}", verb.text(), resource.text()));
         }
     }
@@ -40,20 +44,32 @@ fn granted(scene: &Scene) -> BTreeSet<String> {
 
 fn unused(scene: &Scene) -> Vec<String> {
     let mut rights = granted(scene);
-    for call in scene.audit().iter().filter(|call| call.user == OUR_ACCOUNT && call.code != 403) {
+    for call in scene
+        .audit()
+        .iter()
+        .filter(|call| call.user == OUR_ACCOUNT && call.code != 403)
+    {
         rights.remove(&format!(
             "{} {}",
             call.verb,
-            if call.resource.ends_with("/scale") { "*/scale" } else { &call.resource }
+            if call.resource.ends_with("/scale") {
+                "*/scale"
+            } else {
+                &call.resource
+            }
         ));
     }
-    rights.into_iter().filter(|right| !ASKED_FOR_INDIRECTLY.contains(&right.as_str())).collect()
+    rights
+        .into_iter()
+        .filter(|right| !ASKED_FOR_INDIRECTLY.contains(&right.as_str()))
+        .collect()
 }
 
 /// One of everything that makes the server call kube-apiserver, in a namespace of its own.
 fn exercise(scene: &Scene) {
-    let annotate =
-        |what: &str, key: &str, value: &str| scene.merge(what, json!({"metadata": {"annotations": {key: value}}}));
+    let annotate = |what: &str, key: &str, value: &str| {
+        scene.merge(what, json!({"metadata": {"annotations": {key: value}}}))
+    };
     let refusal = scene.refuse_updates(&["pods"], "object.spec.nodeName == 'worker-1'", "not here");
     scene.daemonset("agent", 2, testbed::guard::annotated());
     scene.create("deployments", &workload("web"));
@@ -65,26 +81,43 @@ fn exercise(scene: &Scene) {
     }
     scene.await_numbers("all", [12, 12, 11, 1]);
 
-    annotate("daemonsets/agent", "daemonset-scale.io/min-replicas", "many");
-    let policy = scene.refuse_updates(&["poddisruptionbudgets"], "request.userInfo.username != 'admin'", "no");
+    annotate(
+        "daemonsets/agent",
+        "daemonset-scale.io/min-replicas",
+        "many",
+    );
+    let policy = scene.refuse_updates(
+        &["poddisruptionbudgets"],
+        "request.userInfo.username != 'admin'",
+        "no",
+    );
     eventually("the Event", 1, || scene.events("InvalidMinReplicas").len());
     let mut floor = 2;
     eventually("a nudge through the status", true, || {
         floor += 1;
-        annotate("daemonsets/agent", "daemonset-scale.io/min-replicas", &floor.to_string());
+        annotate(
+            "daemonsets/agent",
+            "daemonset-scale.io/min-replicas",
+            &floor.to_string(),
+        );
         scene.our_writes("poddisruptionbudgets/status") > 0
     });
     annotate("daemonsets/agent", "daemonset-scale.io/min-replicas", "0");
     drop(policy);
 
-    scene.merge("poddisruptionbudgets/all", json!({"spec": {"maxUnavailable": 12}}));
+    scene.merge(
+        "poddisruptionbudgets/all",
+        json!({"spec": {"maxUnavailable": 12}}),
+    );
     scene.await_guard_pods(2);
     scene.await_admission("worker-0");
 
     // The pod of a deleted DaemonSet makes the fallback look that DaemonSet up.
     drop(refusal);
-    let held =
-        merged(workload("gone"), json!({"spec": {"template": {"metadata": {"finalizers": ["example.com/hold"]}}}}));
+    let held = merged(
+        workload("gone"),
+        json!({"spec": {"template": {"metadata": {"finalizers": ["example.com/hold"]}}}}),
+    );
     scene.daemonset("gone", 2, held);
     scene.delete("daemonsets/gone");
     eventually("a failure", true, || {
@@ -98,8 +131,12 @@ fn assert_all_used(kustomization: &str) {
     let scene = bare(2);
     scene.install(kustomization);
     scene.admin.fetch(&scene.view("daemonsets/any"));
-    scene.client_as(&scene.namespace, "default").fetch(&format!("{}/daemonsets", testbed::API));
-    scene.client_as("kube-system", "disruption-controller").fetch(&scene.view("daemonsets/any/scale"));
+    scene
+        .client_as(&scene.namespace, "default")
+        .fetch(&format!("{}/daemonsets", testbed::API));
+    scene
+        .client_as("kube-system", "disruption-controller")
+        .fetch(&scene.view("daemonsets/any/scale"));
     exercise(&scene);
     eventually("rights that were never used", [""; 0], || unused(&scene));
 }

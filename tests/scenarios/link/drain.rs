@@ -15,7 +15,10 @@ use crate::{assert_has, assert_never_failed, owners, shared};
 
 fn drain(scene: &Scene, version: &str, arguments: &str) -> Outcome {
     let kubectl = Tool::kubernetes("kubectl", version).unwrap().path();
-    run(scene.command(kubectl).args(["drain", "--ignore-daemonsets"]).args(arguments.split_whitespace()))
+    run(scene
+        .command(kubectl)
+        .args(["drain", "--ignore-daemonsets"])
+        .args(arguments.split_whitespace()))
 }
 
 /// The emptyDir stops a drain that does not recognise a DaemonSet pod, and the budget stops one that evicts.
@@ -46,7 +49,10 @@ fn pod_on(scene: &Scene, node: &str) -> Value {
 fn one_node_several_at_once_and_all_of_them() {
     let scene = shared(8);
     blocking_agent(&scene, 8);
-    let (uids, states) = (scene.uids("agent"), scene.admin.record(&scene.path("poddisruptionbudgets")));
+    let (uids, states) = (
+        scene.uids("agent"),
+        scene.admin.record(&scene.path("poddisruptionbudgets")),
+    );
     assert_drains(&scene, "worker-0");
     assert_eq!(scene.linked("agent"), 7);
     thread::scope(|scope| {
@@ -58,10 +64,20 @@ fn one_node_several_at_once_and_all_of_them() {
     assert_drains(&scene, "-l pool=worker");
     assert_eq!((scene.linked("agent"), scene.uids("agent")), (0, uids));
 
-    scene.merge("poddisruptionbudgets/agent", json!({"spec": {"maxUnavailable": 1}}));
+    scene.merge(
+        "poddisruptionbudgets/agent",
+        json!({"spec": {"maxUnavailable": 1}}),
+    );
     scene.await_numbers("agent", [8, 8, 7, 1]);
     scene.hold_new_pods();
-    assert_eq!(scene.pods("agent").iter().filter(|pod| scene.evict(pod) == 201).count(), 1);
+    assert_eq!(
+        scene
+            .pods("agent")
+            .iter()
+            .filter(|pod| scene.evict(pod) == 201)
+            .count(),
+        1
+    );
     scene.kubectl("uncordon -l pool=worker").success();
     eventually("linked pods", 8, || scene.linked("agent"));
     assert_never_failed(&states);
@@ -76,7 +92,9 @@ fn a_node_cordoned_long_before_a_new_pod_on_it_and_a_dead_node() {
     let node = scene.add_node(json!({"spec": {"unschedulable": true}}));
     scene.await_numbers("agent", [3, 3, 3, 0]);
     // Longer than a new pod waits for its link.
-    holds_for(3, "a link on the cordoned node's pod", false, || states.states().iter().any(is_linked));
+    holds_for(3, "a link on the cordoned node's pod", false, || {
+        states.states().iter().any(is_linked)
+    });
     assert_drains(&scene, &node);
 
     scene.kill_node("worker-1");
@@ -110,9 +128,14 @@ fn a_link_that_is_in_flight_during_the_cordon_does_not_land() {
     scene.set_cordoned("worker-0", false);
     eventually("the leader's patch", 1, || leader.tap().held());
     scene.set_cordoned("worker-0", true);
-    let (states, writes) = (scene.admin.record(&scene.path("pods")), scene.our_writes("pods"));
+    let (states, writes) = (
+        scene.admin.record(&scene.path("pods")),
+        scene.our_writes("pods"),
+    );
     leader.tap().inject(Fault::None);
-    eventually("that patch's arrival", true, || scene.our_writes("pods") > writes);
+    eventually("that patch's arrival", true, || {
+        scene.our_writes("pods") > writes
+    });
     assert_drains(&scene, "worker-0");
     assert_eq!(states.states(), [] as [Value; 0]);
 }
@@ -123,16 +146,31 @@ fn a_dry_run_changes_nothing_and_a_forged_cordon_little() {
     scene.budgeted_agent(2);
     let (before, writes) = (owners(&scene, "agent"), scene.our_writes("pods"));
     scene.kubectl("cordon worker-0 --dry-run=server").success();
-    assert_eq!((owners(&scene, "agent"), scene.our_writes("pods")), (before, writes));
+    assert_eq!(
+        (owners(&scene, "agent"), scene.our_writes("pods")),
+        (before, writes)
+    );
 
-    let node = merged(scene.admin.get("/api/v1/nodes/worker-0"), json!({"spec": {"taints": []}}));
-    let forged = review("Node", &node, &merged(node.clone(), json!({"spec": {"unschedulable": true}})));
+    let node = merged(
+        scene.admin.get("/api/v1/nodes/worker-0"),
+        json!({"spec": {"taints": []}}),
+    );
+    let forged = review(
+        "Node",
+        &node,
+        &merged(node.clone(), json!({"spec": {"unschedulable": true}})),
+    );
     let stranger = scene.direct(&scene.follower(), None);
     for _ in 0..40 {
-        assert_eq!(stranger.create("/cordon", &forged)["response"]["allowed"], true);
+        assert_eq!(
+            stranger.create("/cordon", &forged)["response"]["allowed"],
+            true
+        );
     }
     // To the leader this is a cordon that is slow to be stored.
-    holds_for(2, "the link", false, || is_linked(&pod_on(&scene, "worker-0")));
+    holds_for(2, "the link", false, || {
+        is_linked(&pod_on(&scene, "worker-0"))
+    });
     scene.await_agent(2);
     assert!((2..=6).contains(&(scene.our_writes("pods") - writes)));
 }
@@ -154,7 +192,10 @@ fn a_cordon_outlasts_failed_calls_and_says_when_it_gives_up() {
     follower.tap().inject(Fault::DelayPatches("/pods/"));
     scene.set_cordoned("worker-2", true);
     assert_eq!(follower.metric("cordons_incomplete_total"), before + 1.0);
-    assert_has(&scene.log(follower.name()), r#"a drain may evict them node="worker-2""#);
+    assert_has(
+        &scene.log(follower.name()),
+        r#"a drain may evict them node="worker-2""#,
+    );
 }
 
 #[test]
@@ -178,18 +219,46 @@ fn where_a_policy_refuses_the_unlink_1_34_evicts_a_linked_pod_and_keeps_to_the_b
     let _policy = scene.refuse_updates(&["pods"], owners_change, "a pod keeps its owners");
 
     assert_has(&drain(&scene, "1.33", "worker-0").success(), "drained");
-    assert_has(&drain(&scene, "1.34", "worker-0 --pod-selector=!pod-template-generation").success(), "drained");
-    assert_has(&drain(&scene, "1.34", "worker-0").failure(), "--delete-emptydir-data");
     assert_has(
-        &drain(&scene, "1.34", "worker-0 --delete-emptydir-data --timeout=3s").failure(),
+        &drain(
+            &scene,
+            "1.34",
+            "worker-0 --pod-selector=!pod-template-generation",
+        )
+        .success(),
+        "drained",
+    );
+    assert_has(
+        &drain(&scene, "1.34", "worker-0").failure(),
+        "--delete-emptydir-data",
+    );
+    assert_has(
+        &drain(
+            &scene,
+            "1.34",
+            "worker-0 --delete-emptydir-data --timeout=3s",
+        )
+        .failure(),
         "violate the pod's disruption budget",
     );
     assert_eq!(scene.uids("agent"), uids);
 
-    scene.merge("poddisruptionbudgets/agent", json!({"spec": {"maxUnavailable": 1}}));
+    scene.merge(
+        "poddisruptionbudgets/agent",
+        json!({"spec": {"maxUnavailable": 1}}),
+    );
     scene.await_agent(3);
-    assert_has(&drain(&scene, "1.34", "worker-0 --delete-emptydir-data").success(), "evicted");
+    assert_has(
+        &drain(&scene, "1.34", "worker-0 --delete-emptydir-data").success(),
+        "evicted",
+    );
     // It comes back on the cordoned node.
     scene.await_pods("agent", 3);
-    assert_eq!((scene.uids("agent").intersection(&uids).count(), scene.uids("free")), (2, unbudgeted));
+    assert_eq!(
+        (
+            scene.uids("agent").intersection(&uids).count(),
+            scene.uids("free")
+        ),
+        (2, unbudgeted)
+    );
 }

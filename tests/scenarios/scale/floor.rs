@@ -8,12 +8,21 @@ use crate::{HANDS_OFF, assert_has, check, codes, shared, shared_with};
 /// The PDB, the scale and `check`.
 #[track_caller]
 fn await_agreement(scene: &Scene, wanted: [i64; 4]) {
-    eventually("the PDB, the scale and check", (Some(wanted), wanted[0], true), || {
-        scene.resync("agent");
-        let foreseen = check(scene, "-o json").json()["budgets"][0].take();
-        let scale = scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"].int();
-        (scene.numbers("agent"), scale, foreseen["withScale"] == foreseen["now"])
-    });
+    eventually(
+        "the PDB, the scale and check",
+        (Some(wanted), wanted[0], true),
+        || {
+            scene.resync("agent");
+            let foreseen = check(scene, "-o json").json()["budgets"][0].take();
+            let scale =
+                scene.admin.get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"].int();
+            (
+                scene.numbers("agent"),
+                scale,
+                foreseen["withScale"] == foreseen["now"],
+            )
+        },
+    );
 }
 
 fn assert_the_floor_holds(scene: &Scene) {
@@ -21,7 +30,10 @@ fn assert_the_floor_holds(scene: &Scene) {
     scene.budget("agent", json!({"maxUnavailable": 1}));
     scene.set_floor("agent", "six");
     await_agreement(scene, [4, 4, 3, 1]);
-    assert_eq!(codes(&check(scene, "-o json").json(), "/agent"), ["InvalidMinReplicas"]);
+    assert_eq!(
+        codes(&check(scene, "-o json").json(), "/agent"),
+        ["InvalidMinReplicas"]
+    );
     eventually("the Event", 1, || scene.events("InvalidMinReplicas").len());
 
     // With no pod event, only the nudge makes the PDB follow.
@@ -44,7 +56,10 @@ fn assert_the_floor_holds(scene: &Scene) {
     scene.add_node(json!({}));
     eventually("the replacement", 4, || scene.pods("agent").len());
     await_agreement(scene, [4, 3, 3, 0]);
-    assert_eq!(states.states().iter().map(|state| numbers(state)[3]).max(), Some(0));
+    assert_eq!(
+        states.states().iter().map(|state| numbers(state)[3]).max(),
+        Some(0)
+    );
     scene.release_pods();
     await_agreement(scene, [4, 4, 3, 1]);
 }
@@ -69,7 +84,10 @@ fn pods_that_were_never_scheduled_stop_counting_when_their_nodes_leave() {
     scene.await_numbers("agent", [6, 3, 5, 0]);
 
     for node in &nodes[..2] {
-        scene.set_taints(node, json!([{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]));
+        scene.set_taints(
+            node,
+            json!([{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]),
+        );
     }
     await_agreement(&scene, [4, 3, 3, 0]);
     scene.admin.delete(&format!("/api/v1/nodes/{}", nodes[2]));

@@ -18,7 +18,9 @@ const SECRET: &str = "/api/v1/namespaces/daemonset-scale/secrets/daemonset-scale
 
 /// What a new connection gets, if kube-apiserver's bundle trusts it.
 fn served(scene: &Scene, replica: &Replica) -> Option<Vec<u8>> {
-    let stream = RUNTIME.block_on(scene.direct(replica, None).handshake("h2")).ok()?;
+    let stream = RUNTIME
+        .block_on(scene.direct(replica, None).handshake("h2"))
+        .ok()?;
     Some(stream.get_ref().1.peer_certificates()?[0].to_vec())
 }
 
@@ -30,12 +32,21 @@ fn await_agreement(scene: &Scene) -> Value {
             scene.admin.get(API_SERVICE)["spec"].take(),
             scene.admin.get(WEBHOOK)["webhooks"][0]["clientConfig"].take(),
         ];
-        let is_published =
-            bundles.iter().all(|endpoint| endpoint["caBundle"].is_string() && endpoint["caBundle"] == data["ca.crt"]);
+        let is_published = bundles.iter().all(|endpoint| {
+            endpoint["caBundle"].is_string() && endpoint["caBundle"] == data["ca.crt"]
+        });
         let ByteString(pem) = serde_json::from_value(data["tls.crt"].clone()).unwrap_or_default();
-        let leaf = certificates(&String::from_utf8_lossy(&pem)).first().map(|leaf| leaf.to_vec());
-        let is_served = leaf.is_some() && scene.replicas().iter().all(|replica| served(scene, replica) == leaf);
-        (is_published && is_served).then_some(data).ok_or((is_published, is_served))
+        let leaf = certificates(&String::from_utf8_lossy(&pem))
+            .first()
+            .map(|leaf| leaf.to_vec());
+        let is_served = leaf.is_some()
+            && scene
+                .replicas()
+                .iter()
+                .all(|replica| served(scene, replica) == leaf);
+        (is_published && is_served)
+            .then_some(data)
+            .ok_or((is_published, is_served))
     });
     eventually("the API", 200, || scene.admin.fetch(API).code);
     stored
@@ -45,16 +56,33 @@ fn await_agreement(scene: &Scene) -> Value {
 fn replicas_agree_on_one_ca_and_repair_any_damage() {
     let scene = own(0);
     let first = await_agreement(&scene);
-    assert_eq!(scene.admin.get(API_SERVICE)["spec"]["insecureSkipTLSVerify"], Value::Null);
+    assert_eq!(
+        scene.admin.get(API_SERVICE)["spec"]["insecureSkipTLSVerify"],
+        Value::Null
+    );
 
-    scene.admin.merge(API_SERVICE, &json!({"spec": {"caBundle": null}}));
     scene
         .admin
-        .patch(WEBHOOK, JSON_PATCH, &json!([{"op": "remove", "path": "/webhooks/0/clientConfig/caBundle"}]))
+        .merge(API_SERVICE, &json!({"spec": {"caBundle": null}}));
+    scene
+        .admin
+        .patch(
+            WEBHOOK,
+            JSON_PATCH,
+            &json!([{"op": "remove", "path": "/webhooks/0/clientConfig/caBundle"}]),
+        )
         .ok();
-    assert_eq!(await_agreement(&scene), first, "a wiped bundle needs no new CA");
-    scene.admin.merge(SECRET, &json!({"data": {"tls.key": "anVuaw=="}}));
-    eventually("the damaged key", false, || scene.admin.get(SECRET)["data"]["tls.key"] == "anVuaw==");
+    assert_eq!(
+        await_agreement(&scene),
+        first,
+        "a wiped bundle needs no new CA"
+    );
+    scene
+        .admin
+        .merge(SECRET, &json!({"data": {"tls.key": "anVuaw=="}}));
+    eventually("the damaged key", false, || {
+        scene.admin.get(SECRET)["data"]["tls.key"] == "anVuaw=="
+    });
     let second = await_agreement(&scene);
     scene.admin.delete(SECRET);
     assert_ne!(await_agreement(&scene)["ca.crt"], second["ca.crt"]);
@@ -70,11 +98,20 @@ fn replicas_agree_on_one_ca_and_repair_any_damage() {
         &token,
     );
     assert_has(minted.message(), "may only create an Opaque Secret");
-    let states = scene.admin.record("/api/v1/namespaces/daemonset-scale/secrets");
+    let states = scene
+        .admin
+        .record("/api/v1/namespaces/daemonset-scale/secrets");
     scene.end_outage();
     await_agreement(&scene);
     let states = states.states();
-    assert_eq!(states.iter().filter_map(|secret| secret["data"]["ca.crt"].as_str()).collect::<HashSet<_>>().len(), 1);
+    assert_eq!(
+        states
+            .iter()
+            .filter_map(|secret| secret["data"]["ca.crt"].as_str())
+            .collect::<HashSet<_>>()
+            .len(),
+        1
+    );
 }
 
 #[test]
@@ -85,11 +122,22 @@ fn the_ca_rotates_with_no_failed_request() {
     let first_ca = certificates(&scene.ca_bundle()).remove(0);
     let mut leaves = HashSet::new();
     assert_unbroken_during(&scene, || {
-        eventually("certificates served, and whether the first CA remains", (3, false), || {
-            leaves
-                .extend(scene.replicas().iter().map(|replica| served(&scene, replica).expect("a trusted certificate")));
-            (leaves.len().min(3), certificates(&scene.ca_bundle()).contains(&first_ca))
-        });
+        eventually(
+            "certificates served, and whether the first CA remains",
+            (3, false),
+            || {
+                leaves.extend(
+                    scene
+                        .replicas()
+                        .iter()
+                        .map(|replica| served(&scene, replica).expect("a trusted certificate")),
+                );
+                (
+                    leaves.len().min(3),
+                    certificates(&scene.ca_bundle()).contains(&first_ca),
+                )
+            },
+        );
     });
     assert!(scene.replicas().iter().all(|replica| replica.starts() == 1));
 }
@@ -97,31 +145,57 @@ fn the_ca_rotates_with_no_failed_request() {
 #[test]
 fn files_are_reloaded_when_they_change() {
     let scene = bare(1);
-    let (ca, secret) = (Authority::new("theirs"), "/api/v1/namespaces/default/secrets/serving");
+    let (ca, secret) = (
+        Authority::new("theirs"),
+        "/api/v1/namespaces/default/secrets/serving",
+    );
     let as_saved_on_windows = |pem: &str| format!("\u{feff}{}\r\n", pem.replace('\n', "\r\n"));
     let [first, second] = [(); 2].map(|()| ca.server(&["daemonset-scale.default.svc"]));
     let content = |certificate: &str, key: &str| json!({"metadata": {"name": "serving"}, "stringData": {"tls.crt": certificate, "tls.key": key}});
-    scene.admin.create("/api/v1/namespaces/default/secrets", &content(&first.certificate, &first.key));
-    let bundle = scene.sandbox.write("theirs.crt", as_saved_on_windows(&ca.pem()));
+    scene.admin.create(
+        "/api/v1/namespaces/default/secrets",
+        &content(&first.certificate, &first.key),
+    );
+    let bundle = scene
+        .sandbox
+        .write("theirs.crt", as_saved_on_windows(&ca.pem()));
     helm_install(
         &scene,
         "default",
-        &format!("--set tls.type=secret,tls.secret.name=serving --set-file tls.secret.caBundle={bundle}"),
+        &format!(
+            "--set tls.type=secret,tls.secret.name=serving --set-file tls.secret.caBundle={bundle}"
+        ),
     );
     scene.budgeted_agent(1);
 
     let replica = scene.leader();
     let leaf = |pem: &str| Some(certificates(pem)[0].to_vec());
     assert_unbroken_during(&scene, || {
-        scene.admin.merge(secret, &content(&second.certificate, &first.key));
-        eventually("a warning", true, || {
-            scene.log(replica.name()).contains("the key does not belong to the certificate")
-        });
-        assert_eq!(served(&scene, &replica), leaf(&first.certificate));
         scene
             .admin
-            .merge(secret, &content(&as_saved_on_windows(&second.certificate), &as_saved_on_windows(&second.key)));
-        eventually("the new certificate", true, || served(&scene, &replica) == leaf(&second.certificate));
+            .merge(secret, &content(&second.certificate, &first.key));
+        eventually("a warning", true, || {
+            scene
+                .log(replica.name())
+                .contains("the key does not belong to the certificate")
+        });
+        assert_eq!(served(&scene, &replica), leaf(&first.certificate));
+        scene.admin.merge(
+            secret,
+            &content(
+                &as_saved_on_windows(&second.certificate),
+                &as_saved_on_windows(&second.key),
+            ),
+        );
+        eventually("the new certificate", true, || {
+            served(&scene, &replica) == leaf(&second.certificate)
+        });
     });
-    assert!(scene.admin.list("/api/v1/secrets").iter().all(|secret| secret.name() != "daemonset-scale-tls"));
+    assert!(
+        scene
+            .admin
+            .list("/api/v1/secrets")
+            .iter()
+            .all(|secret| secret.name() != "daemonset-scale-tls")
+    );
 }

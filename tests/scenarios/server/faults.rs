@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use serde_json::json;
-use testbed::{API, API_SERVICE, Component, Json, Scene, eventually, holds_for, objects::is_linked, tap::Fault};
+use testbed::{
+    API, API_SERVICE, Component, Json, Scene, eventually, holds_for, objects::is_linked, tap::Fault,
+};
 
 use super::traffic::assert_unbroken_during;
 use crate::{collector_lookups, has_mark, own, owners, shared};
@@ -18,25 +20,48 @@ fn budgeted() -> (Scene, BTreeSet<String>) {
 
 fn assert_refuses_evictions(scene: &Scene) {
     scene.await_failure("agent");
-    let running = scene.pods("agent").into_iter().filter(|pod| pod["status"]["phase"] == "Running");
-    assert_eq!(running.map(|pod| scene.evict(&pod)).collect::<BTreeSet<_>>(), [429].into());
+    let running = scene
+        .pods("agent")
+        .into_iter()
+        .filter(|pod| pod["status"]["phase"] == "Running");
+    assert_eq!(
+        running
+            .map(|pod| scene.evict(&pod))
+            .collect::<BTreeSet<_>>(),
+        [429].into()
+    );
 }
 
 #[test]
 fn our_rolling_restart_fails_no_request() {
     let (scene, uids) = budgeted();
-    let nodes =
-        || scene.replicas().iter().map(|replica| replica.pod["spec"]["nodeName"].to_string()).collect::<BTreeSet<_>>();
+    let nodes = || {
+        scene
+            .replicas()
+            .iter()
+            .map(|replica| replica.pod["spec"]["nodeName"].to_string())
+            .collect::<BTreeSet<_>>()
+    };
     let old = scene.replicas();
     assert_eq!(nodes().len(), 2);
     assert_unbroken_during(&scene, || {
-        scene.kubectl("rollout restart deployment/daemonset-scale -n daemonset-scale").success();
+        scene
+            .kubectl("rollout restart deployment/daemonset-scale -n daemonset-scale")
+            .success();
         scene.await_install();
     });
-    assert!(scene.replicas().iter().all(|new| old.iter().all(|old| old.name() != new.name())));
+    assert!(
+        scene
+            .replicas()
+            .iter()
+            .all(|new| old.iter().all(|old| old.name() != new.name()))
+    );
     assert_eq!(nodes().len(), 2);
-    let our_budget = "/apis/policy/v1/namespaces/daemonset-scale/poddisruptionbudgets/daemonset-scale";
-    eventually("our own budget", 1, || scene.admin.get(our_budget)["status"]["disruptionsAllowed"].int());
+    let our_budget =
+        "/apis/policy/v1/namespaces/daemonset-scale/poddisruptionbudgets/daemonset-scale";
+    eventually("our own budget", 1, || {
+        scene.admin.get(our_budget)["status"]["disruptionsAllowed"].int()
+    });
     scene.set_floor("agent", 4);
     scene.await_numbers("agent", [4, 3, 3, 0]);
     assert_eq!(scene.uids("agent"), uids);
@@ -50,11 +75,16 @@ fn a_frozen_leader_is_replaced_and_steps_down_when_it_wakes() {
     leader.signal("STOP");
     eventually("the follower leads", 1.0, || follower.metric("leader "));
     leader.signal("CONT");
-    eventually("the old leader", true, || leader.metrics().contains("daemonset_scale_leader 0"));
+    eventually("the old leader", true, || {
+        leader.metrics().contains("daemonset_scale_leader 0")
+    });
     assert_eq!(leader.metric("linked_pods"), 0.0);
     scene.set_floor("agent", 4);
     scene.await_numbers("agent", [4, 3, 3, 0]);
-    assert_eq!((scene.uids("agent"), follower.metric("leader ")), (uids, 1.0));
+    assert_eq!(
+        (scene.uids("agent"), follower.metric("leader ")),
+        (uids, 1.0)
+    );
 }
 
 #[test]
@@ -97,13 +127,21 @@ fn kube_apiserver_and_the_controller_manager_restart() {
     let starts_before = starts();
     let before = collector_lookups(&scene).len();
     scene.launch(Component::ControllerManager);
-    eventually("the garbage collector has asked us", true, || collector_lookups(&scene).len() > before);
+    eventually("the garbage collector has asked us", true, || {
+        collector_lookups(&scene).len() > before
+    });
 
     scene.launch(Component::ApiServer);
     scene.add_node(json!({}));
     scene.await_agent(4);
     assert!(scene.uids("agent").is_superset(&uids));
-    assert_eq!(references.iter().filter(|pod| owners(&scene, "agent").contains(pod)).count(), 3);
+    assert_eq!(
+        references
+            .iter()
+            .filter(|pod| owners(&scene, "agent").contains(pod))
+            .count(),
+        3
+    );
     assert_eq!(starts(), starts_before);
 }
 
@@ -119,9 +157,13 @@ fn in_an_outage_pods_stay_and_evictions_are_refused() {
     scene.delete("daemonsets/doomed");
     scene.add_node(json!({}));
     scene.await_pods("agent", 4);
-    scene.kubectl("delete pods --all -n daemonset-scale").success();
+    scene
+        .kubectl("delete pods --all -n daemonset-scale")
+        .success();
     eventually("our own new pods", 2, || scene.replicas().len());
-    holds_for(3, "the first pods", true, || scene.uids("agent").is_superset(&uids));
+    holds_for(3, "the first pods", true, || {
+        scene.uids("agent").is_superset(&uids)
+    });
 
     scene.end_outage();
     scene.await_agent(4);
@@ -149,12 +191,16 @@ fn the_apiservice_is_deleted_in_an_outage_and_installed_again() {
 fn without_the_apiservice_we_unlink() {
     let (scene, uids) = budgeted();
     scene.admin.delete(API_SERVICE);
-    eventually("linked pods, and the mark", (0, false), || (scene.linked("agent"), has_mark(&scene, "agent")));
+    eventually("linked pods, and the mark", (0, false), || {
+        (scene.linked("agent"), has_mark(&scene, "agent"))
+    });
     let states = scene.admin.record(&scene.path("pods"));
     scene.add_node(json!({}));
     scene.await_pods("agent", 4);
     eventually("the new pod's states", false, || states.states().is_empty());
-    holds_for(2, "a link on the new pod", false, || states.states().iter().any(is_linked));
+    holds_for(2, "a link on the new pod", false, || {
+        states.states().iter().any(is_linked)
+    });
     assert_refuses_evictions(&scene);
     scene.kubectl("apply -k manifests").success();
     scene.await_agent(4);
@@ -164,14 +210,25 @@ fn without_the_apiservice_we_unlink() {
 #[test]
 fn our_rights_are_revoked_and_restored() {
     let (scene, uids) = budgeted();
-    scene.kubectl("delete clusterrolebindings,rolebindings -A -l app.kubernetes.io/name=daemonset-scale").success();
+    scene
+        .kubectl(
+            "delete clusterrolebindings,rolebindings -A -l app.kubernetes.io/name=daemonset-scale",
+        )
+        .success();
     // An open watch outlives the right to it, so each replica goes blind in its own time.
     for replica in scene.replicas() {
         eventually("a read with no watch and no live read", 503, || {
-            scene.proxied_admin(&replica).fetch(&scene.view("daemonsets/agent/scale")).code
+            scene
+                .proxied_admin(&replica)
+                .fetch(&scene.view("daemonsets/agent/scale"))
+                .code
         });
     }
-    assert_eq!(scene.admin.fetch(&scene.view("daemonsets/absent")).code, 503, "absence is never a guess");
+    assert_eq!(
+        scene.admin.fetch(&scene.view("daemonsets/absent")).code,
+        503,
+        "absence is never a guess"
+    );
     scene.add_node(json!({}));
     scene.await_pods("agent", 4);
     assert_refuses_evictions(&scene);

@@ -19,11 +19,15 @@ fn a_scale_read_fails_without_inviting_a_retry_while_kube_apiserver_hangs() {
     let replica = scene.follower();
     replica.tap().inject(Fault::HoldRequests);
     // The first waits for an authorization, and the second for a live read.
-    for (client, name) in
-        [(scene.proxied(&replica, &scene.namespace), "agent"), (scene.proxied_admin(&replica), "absent")]
-    {
+    for (client, name) in [
+        (scene.proxied(&replica, &scene.namespace), "agent"),
+        (scene.proxied_admin(&replica), "absent"),
+    ] {
         let answer = client.fetch(&scene.view(&format!("daemonsets/{name}/scale")));
-        assert_eq!((answer.code, answer.headers.get("retry-after")), (504, None));
+        assert_eq!(
+            (answer.code, answer.headers.get("retry-after")),
+            (504, None)
+        );
     }
 }
 
@@ -31,7 +35,10 @@ fn a_scale_read_fails_without_inviting_a_retry_while_kube_apiserver_hangs() {
 fn the_liveness_probe_kills_a_frozen_replica_and_other_pdbs_go_on() {
     let scene = shared(2);
     scene.budgeted_agent(2);
-    scene.create("deployments", &merged(workload("web"), json!({"spec": {"replicas": 5}})));
+    scene.create(
+        "deployments",
+        &merged(workload("web"), json!({"spec": {"replicas": 5}})),
+    );
     scene.budget("web", json!({"maxUnavailable": 1}));
     scene.await_numbers("web", [5, 5, 4, 1]);
     let (frozen, other) = (scene.follower(), scene.leader());
@@ -59,10 +66,26 @@ fn the_liveness_probe_kills_a_frozen_replica_and_other_pdbs_go_on() {
 fn idle_clients_crowd_out_neither_probes_nor_webhook_calls() {
     let scene = shared(0);
     let replica = scene.follower();
-    let idle = |address, count| (0..count).map(|_| TcpStream::connect(address).unwrap()).collect::<Vec<_>>();
-    let _floods = (idle(replica.health_address(), 100), idle(replica.address(), 300));
+    let idle = |address, count| {
+        (0..count)
+            .map(|_| TcpStream::connect(address).unwrap())
+            .collect::<Vec<_>>()
+    };
+    let _floods = (
+        idle(replica.health_address(), 100),
+        idle(replica.address(), 300),
+    );
     for _ in 0..5 {
-        assert_eq!(plain_get(replica.health_address(), "/livez").map(|(code, _)| code), Some(200));
-        assert_eq!(scene.direct(&replica, None).call("POST", "/fallback", &json!({"request": {"uid": "u"}})).code, 200);
+        assert_eq!(
+            plain_get(replica.health_address(), "/livez").map(|(code, _)| code),
+            Some(200)
+        );
+        assert_eq!(
+            scene
+                .direct(&replica, None)
+                .call("POST", "/fallback", &json!({"request": {"uid": "u"}}))
+                .code,
+            200
+        );
     }
 }

@@ -27,8 +27,11 @@ pub fn assert_unbroken_during(scene: &Scene, work: impl FnOnce()) {
             while !is_over.load(Ordering::Relaxed) {
                 scene.admin.get(&scene.view("daemonsets/agent/scale"));
                 let failed = failed_sync(scene.get("poddisruptionbudgets/agent"));
-                let answer =
-                    scene.admin.call("PUT", &scene.path("poddisruptionbudgets/agent/status?dryRun=All"), &failed);
+                let answer = scene.admin.call(
+                    "PUT",
+                    &scene.path("poddisruptionbudgets/agent/status?dryRun=All"),
+                    &failed,
+                );
                 if answer.code != 409 {
                     assert!(!is_failed(&answer.ok()), "the webhook was not reached");
                     rounds += 1;

@@ -1,12 +1,18 @@
 //! Watches that break, stall or lag.
 
 use serde_json::json;
-use testbed::{Audited, Component, Json, Lease, Replica, Scene, eventually, holds_for, objects::workload, tap::Fault};
+use testbed::{
+    Audited, Component, Json, Lease, Replica, Scene, eventually, holds_for, objects::workload,
+    tap::Fault,
+};
 
 use crate::{collector_lookups, options, own, owners, shared};
 
 fn replicas_of(scene: &Scene, replica: &Replica) -> i64 {
-    scene.proxied_admin(replica).get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"].int()
+    scene
+        .proxied_admin(replica)
+        .get(&scene.view("daemonsets/agent/scale"))["spec"]["replicas"]
+        .int()
 }
 
 #[test]
@@ -30,8 +36,12 @@ fn a_broken_watch_gives_way_to_live_reads() {
         scene.inject(fault);
         scene.set_floor("agent", wanted);
         for replica in scene.replicas() {
-            eventually(&format!("the scale under {fault:?}"), wanted, || replicas_of(&scene, &replica));
-            eventually("the log", true, || scene.log(replica.name()).contains(logged));
+            eventually(&format!("the scale under {fault:?}"), wanted, || {
+                replicas_of(&scene, &replica)
+            });
+            eventually("the log", true, || {
+                scene.log(replica.name()).contains(logged)
+            });
         }
         scene.inject(Fault::None);
         scene.await_numbers("agent", [wanted, 4, wanted - 1, 0]);
@@ -57,9 +67,15 @@ fn a_stale_cache_never_decides_what_exists() {
     scene.inject(Fault::BareNotFound("/daemonsets"));
     let states = scene.admin.record(&scene.path("pods"));
     scene.launch(Component::ControllerManager);
-    eventually("the garbage collector's lookup", true, || collector_lookups(&scene).iter().any(|code| *code != 200));
+    eventually("the garbage collector's lookup", true, || {
+        collector_lookups(&scene).iter().any(|code| *code != 200)
+    });
     holds_for(2, "writes to the pods", 0, || {
-        states.states().iter().filter(|pod| pod.name().starts_with("agent-")).count()
+        states
+            .states()
+            .iter()
+            .filter(|pod| pod.name().starts_with("agent-"))
+            .count()
     });
     assert!(!collector_lookups(&scene).contains(&404));
     scene.inject(Fault::None);
@@ -91,7 +107,10 @@ fn a_watch_that_pauses_and_ends_with_events_undelivered_confirms_nothing() {
     leader.tap().inject(Fault::TruncateWatches("/pods"));
     let pod = format!("pods/{}", scene.pods("agent")[0].name());
     eventually("the leader's gauge", 0.0, || {
-        scene.merge(&pod, json!({"metadata": {"annotations": {"touch": fastrand::u64(..).to_string()}}}));
+        scene.merge(
+            &pod,
+            json!({"metadata": {"annotations": {"touch": fastrand::u64(..).to_string()}}}),
+        );
         leader.metric("linked_pods")
     });
     leader.tap().inject(Fault::None);
@@ -104,7 +123,9 @@ fn a_replica_at_rest_opens_at_most_fifty_watches_a_minute() {
     scene.install("manifests");
     let replica = scene.follower();
     let before = replica.tap().watches();
-    holds_for(59, "at most 50 watches", true, || replica.tap().watches() - before <= 50);
+    holds_for(59, "at most 50 watches", true, || {
+        replica.tap().watches() - before <= 50
+    });
     assert!(replica.tap().watches() > before);
 }
 
@@ -113,13 +134,19 @@ fn a_proxy_that_keeps_cutting_watches_causes_no_list_and_stops_no_work() {
     let scene = own(3);
     scene.budgeted_agent(3);
     // A list for one name only asks for the current version.
-    let is_list = |call: &&Audited| call.user == testbed::OUR_ACCOUNT && call.verb == "list" && call.name.is_empty();
+    let is_list = |call: &&Audited| {
+        call.user == testbed::OUR_ACCOUNT && call.verb == "list" && call.name.is_empty()
+    };
     let lists = || scene.audit().iter().filter(is_list).count();
     let before = (lists(), scene.metric("watch_lists_total"));
     scene.inject(Fault::CutWatchesAfter(3));
     let leader = scene.leader();
     eventually("two cuts of the pod watch", true, || {
-        scene.log(leader.name()).lines().filter(|line| line.contains("watch broke") && line.contains("pods")).count()
+        scene
+            .log(leader.name())
+            .lines()
+            .filter(|line| line.contains("watch broke") && line.contains("pods"))
+            .count()
             >= 2
     });
     scene.add_node(json!({}));

@@ -24,11 +24,18 @@ struct Model(BTreeMap<String, Node>);
 
 impl Model {
     fn down(&self) -> usize {
-        self.0.values().filter(|node| node.is_drained || node.is_unready).count()
+        self.0
+            .values()
+            .filter(|node| node.is_drained || node.is_unready)
+            .count()
     }
 
     fn waiting(&self) -> Vec<String> {
-        self.0.iter().filter(|(_, node)| node.is_draining && !node.is_drained).map(|(name, _)| name.clone()).collect()
+        self.0
+            .iter()
+            .filter(|(_, node)| node.is_draining && !node.is_drained)
+            .map(|(name, _)| name.clone())
+            .collect()
     }
 
     fn may_go(&self, node: &str) -> bool {
@@ -51,7 +58,11 @@ fn let_drains_run(scene: &Scene, model: &mut Model) {
         let admitted = thread::scope(|scope| {
             // 404 follows an admission whose answer was lost.
             let ask = |node: String| {
-                scope.spawn(move || [201, 404].contains(&scene.evict_guard_pod(&node, "").code).then_some(node))
+                scope.spawn(move || {
+                    [201, 404]
+                        .contains(&scene.evict_guard_pod(&node, "").code)
+                        .then_some(node)
+                })
             };
             Vec::from_iter(model.waiting().into_iter().map(ask))
                 .into_iter()
@@ -66,9 +77,15 @@ fn let_drains_run(scene: &Scene, model: &mut Model) {
 /// A replica may act on a cache that is up to 15 s old, so a change counts once both have it.
 fn await_caches(scene: &Scene) {
     let now = k8s_openapi::jiff::Timestamp::now().as_second() as f64;
-    for (replica, resource) in scene.replicas().iter().flat_map(|replica| [(replica, "pods"), (replica, "nodes")]) {
+    for (replica, resource) in scene
+        .replicas()
+        .iter()
+        .flat_map(|replica| [(replica, "pods"), (replica, "nodes")])
+    {
         let series = format!("cache_confirmed_timestamp_seconds{{resource={resource:?}");
-        eventually("a replica's cache", true, || replica.try_metric(&series).is_some_and(|at| at > now));
+        eventually("a replica's cache", true, || {
+            replica.try_metric(&series).is_some_and(|at| at > now)
+        });
     }
 }
 
@@ -90,17 +107,29 @@ fn no_drain_goes_over_the_limit_and_all_end() {
     let install = std::env::var("SOAK_INSTALL").map_or("manifests", |folder| folder.leak());
     let scene = Scene::new(Lease::pooled(options(), install).for_good(), 7);
     scene.guarded_agent(7, json!({"maxUnavailable": MAX_UNAVAILABLE}));
-    let mut model = Model((0..7).map(|at| (format!("worker-{at}"), Node::default())).collect());
+    let mut model = Model(
+        (0..7)
+            .map(|at| (format!("worker-{at}"), Node::default()))
+            .collect(),
+    );
 
     let mut deck = Vec::new();
     for _ in 0..rounds {
         if deck.is_empty() {
-            deck = vec!["drain", "drain", "uncordon", "uncordon", "delete", "unready", "kill"];
+            deck = vec![
+                "drain", "drain", "uncordon", "uncordon", "delete", "unready", "kill",
+            ];
             rng.shuffle(&mut deck);
         }
         let step = deck.pop().unwrap();
         let is_down = |node: &Node| node.is_drained || node.is_unready;
-        let down = Vec::from_iter(model.0.iter().filter(|(_, node)| is_down(node)).map(|(name, _)| name.clone()));
+        let down = Vec::from_iter(
+            model
+                .0
+                .iter()
+                .filter(|(_, node)| is_down(node))
+                .map(|(name, _)| name.clone()),
+        );
         let any = rng.choice(model.0.keys()).unwrap().clone();
         match (step, rng.choice(down)) {
             ("uncordon", node) => bring_back(&scene, &mut model, &node.unwrap_or(any)),
@@ -127,11 +156,19 @@ fn no_drain_goes_over_the_limit_and_all_end() {
             }
         }
         let_drains_run(&scene, &mut model);
-        println!("{step}: {} down, {} waiting", model.down(), model.waiting().len());
+        println!(
+            "{step}: {} down, {} waiting",
+            model.down(),
+            model.waiting().len()
+        );
     }
 
     while !model.waiting().is_empty() {
-        let down = model.0.iter().find(|(_, node)| node.is_drained || node.is_unready).map(|(name, _)| name.clone());
+        let down = model
+            .0
+            .iter()
+            .find(|(_, node)| node.is_drained || node.is_unready)
+            .map(|(name, _)| name.clone());
         bring_back(&scene, &mut model, &down.unwrap());
         let_drains_run(&scene, &mut model);
     }

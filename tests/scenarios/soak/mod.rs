@@ -56,8 +56,7 @@ struct Soak {
 
 fn wanting(pools: &[String]) -> Value {
     let term = json!({"matchExpressions": [{"key": "pool", "operator": "In", "values": pools}]});
-    let affinity =
-        json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}});
+    let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}});
     json!({"spec": {"updateStrategy": {"type": "OnDelete"}, "template": {"spec": {"nodeSelector": null, "affinity": affinity}}}})
 }
 
@@ -70,21 +69,30 @@ impl Soak {
             Strike::FreezeLeader => self.scene.leader().signal("STOP"),
             Strike::Watches(fault) => self.scene.inject(fault),
             Strike::Restart(component) => self.scene.launch(component),
-            Strike::RevokePermissions => {
-                drop(self.scene.kubectl("delete clusterrolebindings daemonset-scale daemonset-scale:link").success())
-            }
+            Strike::RevokePermissions => drop(
+                self.scene
+                    .kubectl("delete clusterrolebindings daemonset-scale daemonset-scale:link")
+                    .success(),
+            ),
         }
     }
 
     fn relent(&mut self, strike: Strike, change: Change) {
-        let Self { scene, model, vanished, .. } = self;
+        let Self {
+            scene,
+            model,
+            vanished,
+            ..
+        } = self;
         scene.end_outage();
         scene.inject(Fault::None);
         for replica in scene.replicas().iter() {
             replica.signal("CONT");
         }
         if let Strike::RevokePermissions = strike {
-            scene.kubectl(&format!("apply -k {}", model.kustomization())).success();
+            scene
+                .kubectl(&format!("apply -k {}", model.kustomization()))
+                .success();
         }
         if change == Change::SwitchInstall {
             scene.await_install();
@@ -96,15 +104,29 @@ impl Soak {
     }
 
     fn join(&mut self, pool: &str) {
-        let node = self.scene.add_node(json!({"metadata": {"labels": {"pool": pool}}}));
+        let node = self
+            .scene
+            .add_node(json!({"metadata": {"labels": {"pool": pool}}}));
         self.model.nodes.insert(node, Node::default());
     }
 
     fn make(&mut self, change: Change) {
-        let Self { scene, rng, model, protected, pools, vanished } = self;
+        let Self {
+            scene,
+            rng,
+            model,
+            protected,
+            pools,
+            vanished,
+        } = self;
         let (name, node) = rng.choice(model.nodes.clone()).unwrap();
         let is_spare = node.is_tainted || model.desired() > 3;
-        let pod_on = |node: &str| scene.pods("agent").into_iter().find(|pod| pod["spec"]["nodeName"] == node);
+        let pod_on = |node: &str| {
+            scene
+                .pods("agent")
+                .into_iter()
+                .find(|pod| pod["spec"]["nodeName"] == node)
+        };
         match (change, pod_on(&name)) {
             (Change::NodeLeaves, pod) if is_spare => {
                 pod.inspect(|pod| assert!(protected.remove(pod.uid())));
@@ -113,21 +135,42 @@ impl Soak {
             }
             (Change::Taint, _) if is_spare => {
                 scene.set_tainted(&name, !node.is_tainted, "agent");
-                model.nodes.insert(name, Node { is_tainted: !node.is_tainted, is_bare: false, ..node });
+                model.nodes.insert(
+                    name,
+                    Node {
+                        is_tainted: !node.is_tainted,
+                        is_bare: false,
+                        ..node
+                    },
+                );
                 self.await_count();
             }
             (Change::Cordon, _) => {
                 scene.set_cordoned(&name, !node.is_cordoned);
-                model.nodes.insert(name, Node { is_cordoned: !node.is_cordoned, ..node });
+                model.nodes.insert(
+                    name,
+                    Node {
+                        is_cordoned: !node.is_cordoned,
+                        ..node
+                    },
+                );
             }
             (Change::Unready, Some(pod)) => scene.set_ready(&pod, false),
             (Change::Limit, _) => {
                 let (pods, percent) = (rng.i64(0..4), rng.i64(0..=100));
                 let (limit, most, least) = match rng.u8(..4) {
                     0 => (Limit::MaxUnavailable(pods), json!(pods), Value::Null),
-                    1 => (Limit::MaxUnavailablePercent(percent), json!(format!("{percent}%")), Value::Null),
+                    1 => (
+                        Limit::MaxUnavailablePercent(percent),
+                        json!(format!("{percent}%")),
+                        Value::Null,
+                    ),
                     2 => (Limit::MinAvailable(pods + 1), Value::Null, json!(pods + 1)),
-                    _ => (Limit::MinAvailablePercent(percent), Value::Null, json!(format!("{percent}%"))),
+                    _ => (
+                        Limit::MinAvailablePercent(percent),
+                        Value::Null,
+                        json!(format!("{percent}%")),
+                    ),
                 };
                 scene.merge(
                     "poddisruptionbudgets/agent",
@@ -137,7 +180,9 @@ impl Soak {
             }
             (Change::SwitchInstall, _) => {
                 model.is_hands_off ^= true;
-                scene.kubectl(&format!("apply -k {}", model.kustomization())).success();
+                scene
+                    .kubectl(&format!("apply -k {}", model.kustomization()))
+                    .success();
             }
             (Change::NodesVanish, _) => {
                 while vanished.len() < 3 && model.desired() > 3 {
@@ -168,12 +213,21 @@ impl Soak {
         pods.retain(is_healthy);
         pods.sort_by_key(|pod| pod["spec"]["nodeName"].to_string());
         self.rng.shuffle(&mut pods);
-        let evict =
-            |pods: &[Value]| pods.iter().filter(|pod| self.scene.evict(pod) == 201).cloned().collect::<Vec<_>>();
+        let evict = |pods: &[Value]| {
+            pods.iter()
+                .filter(|pod| self.scene.evict(pod) == 201)
+                .cloned()
+                .collect::<Vec<_>>()
+        };
         let granted: Vec<Value> = thread::scope(|scope| {
-            let clients: Vec<_> =
-                pods.chunks(pods.len().div_ceil(3).max(1)).map(|share| scope.spawn(|| evict(share))).collect();
-            clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
+            let clients: Vec<_> = pods
+                .chunks(pods.len().div_ceil(3).max(1))
+                .map(|share| scope.spawn(|| evict(share)))
+                .collect();
+            clients
+                .into_iter()
+                .flat_map(|client| client.join().unwrap())
+                .collect()
         });
         // A counted pod that will not come back takes its replica with it, as when a Deployment scales down.
         let shrinks = self.model.needs_scale();
@@ -207,18 +261,35 @@ impl Soak {
     /// Waits until the cluster is as the model says, with no help for the server.
     fn settle(&mut self) {
         self.await_count();
-        let Self { scene, model, protected, .. } = self;
-        eventually("the health of the pods", vec![true; model.pods().try_into().unwrap()], || {
-            scene.release_pods();
-            scene.pods("agent").iter().map(is_healthy).collect::<Vec<_>>()
-        });
+        let Self {
+            scene,
+            model,
+            protected,
+            ..
+        } = self;
+        eventually(
+            "the health of the pods",
+            vec![true; model.pods().try_into().unwrap()],
+            || {
+                scene.release_pods();
+                scene
+                    .pods("agent")
+                    .iter()
+                    .map(is_healthy)
+                    .collect::<Vec<_>>()
+            },
+        );
         for replica in scene.replicas() {
             let client = scene.proxied_admin(&replica);
             eventually("a replica's scale", model.desired(), || {
                 client.fetch(&scene.view("daemonsets/agent/scale")).body["spec"]["replicas"].int()
             });
         }
-        eventually("linked pods", usize::try_from(model.linked()).unwrap(), || scene.linked("agent"));
+        eventually(
+            "linked pods",
+            usize::try_from(model.linked()).unwrap(),
+            || scene.linked("agent"),
+        );
         scene.await_numbers("agent", model.numbers());
         let alive = scene.uids("agent");
         assert!(alive.is_superset(protected), "a pod was lost");
@@ -231,7 +302,10 @@ impl Soak {
         let before = self.model.clone();
         self.strike(strike);
         // A restart of kube-apiserver would have ended a recording that began earlier.
-        let states = self.scene.admin.record(&self.scene.path("poddisruptionbudgets"));
+        let states = self
+            .scene
+            .admin
+            .record(&self.scene.path("poddisruptionbudgets"));
         self.make(change);
         // Nothing new turns Ready in a race, and the controller may act on the state before the change or after it.
         let most = match change {
@@ -239,18 +313,31 @@ impl Soak {
             _ => (before.pods() - before.must_stay().min(self.model.must_stay())).max(0),
         };
         // A replica that does not know yet that it lags serves the old count, while the controller sees the new pods.
-        let lags = matches!(strike, Strike::Watches(Fault::StallWatches) | Strike::FreezeLeader);
-        let on_old_count = if lags { self.model.pods() - before.must_stay() } else { 0 };
+        let lags = matches!(
+            strike,
+            Strike::Watches(Fault::StallWatches) | Strike::FreezeLeader
+        );
+        let on_old_count = if lags {
+            self.model.pods() - before.must_stay()
+        } else {
+            0
+        };
         let widest = before.allowed().max(self.model.allowed()).max(on_old_count);
-        let granted =
-            if races && change != Change::WidenSelector || change == Change::NodesVanish { self.race() } else { 0 };
+        let granted = if races && change != Change::WidenSelector || change == Change::NodesVanish {
+            self.race()
+        } else {
+            0
+        };
         println!("{strike:?}, {change:?}: {granted} of at most {most} evictions granted");
         assert!(granted <= most, "{before:?}");
         self.relent(strike, change);
         self.settle();
         if [Change::SwitchInstall, Change::Cordon, Change::WidenSelector].contains(&change) {
             let stored: Vec<_> = states.states().iter().map(numbers).collect();
-            assert!(stored.iter().all(|numbers| numbers[3] <= widest), "{stored:?} after {before:?}");
+            assert!(
+                stored.iter().all(|numbers| numbers[3] <= widest),
+                "{stored:?} after {before:?}"
+            );
         }
 
         // A replica that is only now coming back may still fail a read, and then fewer are granted.
@@ -266,21 +353,46 @@ fn setting(name: &str, default: u64) -> u64 {
 
 /// Every change occurs once before any occurs again. Each `stream` draws other numbers from the seed.
 fn run(stream: u64, changes: &[Change]) {
-    let (seed, rounds) = (setting("SOAK_SEED", 2), setting("SOAK_ROUNDS", changes.len() as u64));
+    let (seed, rounds) = (
+        setting("SOAK_SEED", 2),
+        setting("SOAK_ROUNDS", changes.len() as u64),
+    );
     println!("seed {seed}, {rounds} rounds");
-    let nodes = (0..6).map(|at| (format!("worker-{at}"), Node::default())).collect();
-    let model = Model { nodes, limit: Limit::MaxUnavailable(1), is_hands_off: false };
-    let scene = Scene::new(Lease::pooled(options(), model.kustomization()).for_good(), 6);
+    let nodes = (0..6)
+        .map(|at| (format!("worker-{at}"), Node::default()))
+        .collect();
+    let model = Model {
+        nodes,
+        limit: Limit::MaxUnavailable(1),
+        is_hands_off: false,
+    };
+    let scene = Scene::new(
+        Lease::pooled(options(), model.kustomization()).for_good(),
+        6,
+    );
     let pools = vec!["worker".into()];
     scene.daemonset("bystander", 6, json!({}));
     scene.daemonset("agent", 6, wanting(&pools));
     scene.budget("agent", json!({"maxUnavailable": 1}));
     let rng = Rng::with_seed(seed + stream);
-    let mut soak = Soak { scene, rng, model, protected: BTreeSet::new(), pools, vanished: Vec::new() };
-    let watches = [Fault::CutWatches, Fault::StallWatches, Fault::ExpireWatches].map(Strike::Watches);
+    let mut soak = Soak {
+        scene,
+        rng,
+        model,
+        protected: BTreeSet::new(),
+        pools,
+        vanished: Vec::new(),
+    };
+    let watches =
+        [Fault::CutWatches, Fault::StallWatches, Fault::ExpireWatches].map(Strike::Watches);
     let restarts = [Component::ApiServer, Component::ControllerManager].map(Strike::Restart);
-    let others =
-        [Strike::Nothing, Strike::KillLeader, Strike::KillAll, Strike::FreezeLeader, Strike::RevokePermissions];
+    let others = [
+        Strike::Nothing,
+        Strike::KillLeader,
+        Strike::KillAll,
+        Strike::FreezeLeader,
+        Strike::RevokePermissions,
+    ];
     let strikes = [&watches[..], &restarts, &others].concat();
     soak.settle();
     let mut deck = Vec::new();
@@ -298,11 +410,36 @@ fn run(stream: u64, changes: &[Change]) {
 #[test]
 fn nothing_breaks_the_invariants() {
     use Change::*;
-    run(0, &[NodeJoins, NodeLeaves, Taint, Taint, Cordon, Unready, Limit, SwitchInstall, SwitchInstall]);
+    run(
+        0,
+        &[
+            NodeJoins,
+            NodeLeaves,
+            Taint,
+            Taint,
+            Cordon,
+            Unready,
+            Limit,
+            SwitchInstall,
+            SwitchInstall,
+        ],
+    );
 }
 
 #[test]
 fn nothing_widens_a_budget() {
     use Change::*;
-    run(1, &[NodeLeaves, Taint, Cordon, Limit, NodesVanish, WidenSelector, SwitchInstall, SwitchInstall]);
+    run(
+        1,
+        &[
+            NodeLeaves,
+            Taint,
+            Cordon,
+            Limit,
+            NodesVanish,
+            WidenSelector,
+            SwitchInstall,
+            SwitchInstall,
+        ],
+    );
 }

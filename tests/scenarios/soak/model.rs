@@ -27,7 +27,10 @@ pub struct Model {
 
 impl Model {
     fn count(&self, chosen: impl Fn(&Node) -> bool) -> i64 {
-        self.nodes.values().map(|node| i64::from(chosen(node))).sum()
+        self.nodes
+            .values()
+            .map(|node| i64::from(chosen(node)))
+            .sum()
     }
 
     pub fn desired(&self) -> i64 {
@@ -43,11 +46,17 @@ impl Model {
     }
 
     pub fn linked(&self) -> i64 {
-        self.count(|node| self.needs_scale() && !self.is_hands_off && !node.is_bare && !node.is_cordoned)
+        self.count(|node| {
+            self.needs_scale() && !self.is_hands_off && !node.is_bare && !node.is_cordoned
+        })
     }
 
     pub fn must_stay(&self) -> i64 {
-        let share = |percent| (0..).find(|pods| pods * 100 >= percent * self.pods()).unwrap();
+        let share = |percent| {
+            (0..)
+                .find(|pods| pods * 100 >= percent * self.pods())
+                .unwrap()
+        };
         match self.limit {
             Limit::MaxUnavailable(pods) => (self.pods() - pods).max(0),
             Limit::MaxUnavailablePercent(percent) => self.pods() - share(percent),
@@ -66,6 +75,10 @@ impl Model {
     }
 
     pub fn kustomization(&self) -> &'static str {
-        if self.is_hands_off { crate::HANDS_OFF } else { "manifests" }
+        if self.is_hands_off {
+            crate::HANDS_OFF
+        } else {
+            "manifests"
+        }
     }
 }

@@ -27,11 +27,17 @@ pub fn files_at(path: &Path, is_recursive: bool) -> Result<Vec<PathBuf>> {
     for entry in entries {
         // A link to a folder is no folder here, so links cannot make a loop.
         if entry.file_type()?.is_dir() {
-            files.extend(if is_recursive { files_at(&entry.path(), true)? } else { Vec::new() });
-        } else if [".json", ".yaml", ".yml"]
-            .iter()
-            .any(|end| entry.file_name().as_encoded_bytes().ends_with(end.as_bytes()))
-        {
+            files.extend(if is_recursive {
+                files_at(&entry.path(), true)?
+            } else {
+                Vec::new()
+            });
+        } else if [".json", ".yaml", ".yml"].iter().any(|end| {
+            entry
+                .file_name()
+                .as_encoded_bytes()
+                .ends_with(end.as_bytes())
+        }) {
             files.push(entry.path());
         }
     }
@@ -39,14 +45,27 @@ pub fn files_at(path: &Path, is_recursive: bool) -> Result<Vec<PathBuf>> {
 }
 
 pub fn read(path: &Path) -> Result<Vec<Value>> {
-    let source: Box<dyn Read> = if path == "-" { Box::new(stdin()) } else { Box::new(File::open(path)?) };
+    let source: Box<dyn Read> = if path == "-" {
+        Box::new(stdin())
+    } else {
+        Box::new(File::open(path)?)
+    };
     let mut bytes = Vec::new();
-    source.take(MOST_BYTES + 1).read_to_end(&mut bytes).context("it cannot be read")?;
-    ensure!(bytes.len() as u64 <= MOST_BYTES, "it is larger than {} MiB", MOST_BYTES >> 20);
+    source
+        .take(MOST_BYTES + 1)
+        .read_to_end(&mut bytes)
+        .context("it cannot be read")?;
+    ensure!(
+        bytes.len() as u64 <= MOST_BYTES,
+        "it is larger than {} MiB",
+        MOST_BYTES >> 20
+    );
 
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     // kubectl also takes JSON objects one after another, which is no YAML.
-    let json = serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<Value>, _>>();
+    let json = serde_json::Deserializer::from_str(&text)
+        .into_iter()
+        .collect::<Result<Vec<Value>, _>>();
     let mut documents = json.or_else(|_| yaml(&text))?;
     documents.retain(|document| !document.is_null());
     documents.iter_mut().for_each(normalize);
@@ -80,8 +99,11 @@ fn normalize(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             for key in ["labels", "matchLabels", "annotations", "nodeSelector"] {
-                let entries =
-                    fields.get_mut(key).and_then(Value::as_object_mut).into_iter().flat_map(|map| map.values_mut());
+                let entries = fields
+                    .get_mut(key)
+                    .and_then(Value::as_object_mut)
+                    .into_iter()
+                    .flat_map(|map| map.values_mut());
                 for value in entries.filter(|value| value.is_null()) {
                     *value = "".into();
                 }
@@ -92,7 +114,9 @@ fn normalize(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(normalize),
         // kubectl sends 1.0 as 1.
         Value::Number(number) => {
-            let whole = number.as_f64().filter(|float| number.is_f64() && float.fract() == 0.0 && float.abs() < 1e15);
+            let whole = number
+                .as_f64()
+                .filter(|float| number.is_f64() && float.fract() == 0.0 && float.abs() < 1e15);
             if let Some(float) = whole {
                 *number = (float as i64).into();
             }

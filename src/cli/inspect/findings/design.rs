@@ -40,27 +40,51 @@ pub fn selects_nothing(pdb: &Pdb, inventory: &Inventory, is_named: bool) -> Opti
     let near = neighbours().find(is_near);
     let mut message = match selector {
         Some(selector) => {
-            format!("It protects nothing, because its selector {selector} matches no pod in namespace {namespace}.")
+            format!(
+                "It protects nothing, because its selector {selector} matches no pod in namespace {namespace}."
+            )
         }
         None => "It protects nothing, because it has no selector.".into(),
     };
     if let Some(near) = near {
-        let labels = Vec::from_iter(near.pod_labels().iter().map(|(key, value)| format!("{key}={value}")));
-        message += &format!(" The pods of DaemonSet {} have {}.", near.metadata.name, labels.join(","));
+        let labels = Vec::from_iter(
+            near.pod_labels()
+                .iter()
+                .map(|(key, value)| format!("{key}={value}")),
+        );
+        message += &format!(
+            " The pods of DaemonSet {} have {}.",
+            near.metadata.name,
+            labels.join(",")
+        );
     }
-    let finding = Warning.finding("ProtectsNothing", message, "Correct its selector or its namespace, or delete it.");
+    let finding = Warning.finding(
+        "ProtectsNothing",
+        message,
+        "Correct its selector or its namespace, or delete it.",
+    );
     let subject = format!("{namespace}/{}", pdb.metadata.name);
-    (near.is_some() || is_named || inventory.source.is_files()).then_some(Finding { subject, ..finding })
+    (near.is_some() || is_named || inventory.source.is_files())
+        .then_some(Finding { subject, ..finding })
 }
 
 pub fn allows_everything(analysis: &PdbAnalysis) -> Option<Finding> {
     let limit = analysis.pdb.limit()?;
     let allows_all = match &limit {
-        Limit::MaxUnavailable(most) => matches!(most, IntOrString::String(_)) && scaled(most, 100) >= 100,
+        Limit::MaxUnavailable(most) => {
+            matches!(most, IntOrString::String(_)) && scaled(most, 100) >= 100
+        }
         Limit::MinAvailable(least) => scaled(least, 100) == 0,
     };
-    let message = format!("It protects nothing, because {limit} lets every pod be evicted at once.");
-    allows_all.then(|| Warning.finding("ProtectsNothing", message, "Use a limit such as maxUnavailable: 1."))
+    let message =
+        format!("It protects nothing, because {limit} lets every pod be evicted at once.");
+    allows_all.then(|| {
+        Warning.finding(
+            "ProtectsNothing",
+            message,
+            "Use a limit such as maxUnavailable: 1.",
+        )
+    })
 }
 
 pub fn wide_rollout(analysis: &PdbAnalysis) -> Option<Finding> {

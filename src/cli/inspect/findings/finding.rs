@@ -75,7 +75,12 @@ pub enum Severity {
 }
 
 impl Severity {
-    pub(super) fn finding(self, code: &'static str, message: impl Into<String>, remedy: impl Into<String>) -> Finding {
+    pub(super) fn finding(
+        self,
+        code: &'static str,
+        message: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Finding {
         debug_assert!(CODES.contains(&code), "{code} is not listed");
         Finding {
             severity: self,
@@ -96,7 +101,11 @@ pub fn write(findings: &[Finding], page: &mut Page) {
             Severity::Warning => (Colour::Yellow, "warning"),
         };
         page.gap();
-        page.labelled(colour, label, &format!(": {}: {}", finding.subject, finding.message));
+        page.labelled(
+            colour,
+            label,
+            &format!(": {}: {}", finding.subject, finding.message),
+        );
         page.line(&format!("  {}", finding.remedy));
         for (what, names) in [("Pods", &finding.pods), ("Nodes", &finding.nodes)] {
             if page.is_wide && !names.is_empty() {
@@ -108,6 +117,15 @@ pub fn write(findings: &[Finding], page: &mut Page) {
 
 #[test]
 fn the_manual_lists_every_code() {
-    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/command-line.md")).unwrap();
-    assert_eq!(Vec::from_iter(CODES.iter().filter(|code| !manual.contains(&format!("`{code}`")))), [&""; 0]);
+    let manual =
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/command-line.md"))
+            .unwrap();
+    assert_eq!(
+        Vec::from_iter(
+            CODES
+                .iter()
+                .filter(|code| !manual.contains(&format!("`{code}`")))
+        ),
+        [&""; 0]
+    );
 }

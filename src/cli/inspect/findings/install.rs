@@ -24,7 +24,11 @@ pub fn of_install(inventory: &Inventory, left_linked: &[String]) -> Vec<Finding>
         cordon_webhook(inventory),
         certificate(inventory),
     ];
-    checks.into_iter().chain([pods_left_linked(inventory, left_linked)]).flatten().collect()
+    checks
+        .into_iter()
+        .chain([pods_left_linked(inventory, left_linked)])
+        .flatten()
+        .collect()
 }
 
 fn read_logs(inventory: &Inventory) -> String {
@@ -33,7 +37,10 @@ fn read_logs(inventory: &Inventory) -> String {
 }
 
 fn api_service(inventory: &Inventory) -> Option<Finding> {
-    let message = format!("The APIService {API_SERVICE} is not available: {}.", inventory.observed().cause.as_ref()?);
+    let message = format!(
+        "The APIService {API_SERVICE} is not available: {}.",
+        inventory.observed().cause.as_ref()?
+    );
     let remedy = if message.contains("x509") {
         format!(
             "Its caBundle must have the CA of the served certificate, which must be valid for {APP}.NAMESPACE.svc. {}",
@@ -54,7 +61,11 @@ fn webhook(inventory: &Inventory) -> Option<Finding> {
         "so a PDB fails while any of its pods is unlinked"
     };
     match observed.fallback_webhook {
-        Health::Absent => Some(Error.finding("WebhookBroken", format!("The webhook is missing, {effect}."), REAPPLY)),
+        Health::Absent => Some(Error.finding(
+            "WebhookBroken",
+            format!("The webhook is missing, {effect}."),
+            REAPPLY,
+        )),
         Health::Broken => Some(Error.finding(
             "WebhookBroken",
             match &observed.webhook_cause {
@@ -71,11 +82,19 @@ fn eviction_check(inventory: &Inventory) -> Option<Finding> {
     inventory.source.installed()?;
     let observed = inventory.observed();
     let (message, remedy) = match observed.eviction_webhook {
-        Health::Absent => ("The eviction check is missing, so an eviction can go over a limit.".into(), REAPPLY.into()),
+        Health::Absent => (
+            "The eviction check is missing, so an eviction can go over a limit.".into(),
+            REAPPLY.into(),
+        ),
         Health::Broken => {
-            let cause = observed.eviction_cause.as_deref().unwrap_or("it has no caBundle");
+            let cause = observed
+                .eviction_cause
+                .as_deref()
+                .unwrap_or("it has no caBundle");
             (
-                format!("The eviction check does not work, so it lets no DaemonSet's PDB evict: {cause}."),
+                format!(
+                    "The eviction check does not work, so it lets no DaemonSet's PDB evict: {cause}."
+                ),
                 read_logs(inventory),
             )
         }
@@ -85,17 +104,27 @@ fn eviction_check(inventory: &Inventory) -> Option<Finding> {
 }
 
 fn cordon_webhook(inventory: &Inventory) -> Option<Finding> {
-    inventory.source.installed().filter(|install| install.links())?;
+    inventory
+        .source
+        .installed()
+        .filter(|install| install.links())?;
     let message = "The cordon webhook is missing or has no caBundle, so a drain can evict a pod before it is unlinked.";
-    matches!(inventory.observed().cordon_webhook, Health::Absent | Health::Broken)
-        .then(|| Warning.finding("CordonWebhookBroken", message, REAPPLY))
+    matches!(
+        inventory.observed().cordon_webhook,
+        Health::Absent | Health::Broken
+    )
+    .then(|| Warning.finding("CordonWebhookBroken", message, REAPPLY))
 }
 
 fn certificate(inventory: &Inventory) -> Option<Finding> {
     let expiry = inventory.observed().expiry?;
     let left = expiry.duration_since(inventory.now);
     if left.is_negative() {
-        Some(Error.finding("CertificateExpired", format!("The certificate expired at {expiry}."), read_logs(inventory)))
+        Some(Error.finding(
+            "CertificateExpired",
+            format!("The certificate expired at {expiry}."),
+            read_logs(inventory),
+        ))
     } else if left < EXPIRY_NOTICE {
         Some(Warning.finding(
             "CertificateExpiring",
@@ -111,21 +140,36 @@ fn pods_left_linked(inventory: &Inventory, left_linked: &[String]) -> Option<Fin
     if left_linked.is_empty() {
         return None;
     }
-    let pods = format!("{} ({})", counted(left_linked.len(), "pod"), some_of(left_linked));
+    let pods = format!(
+        "{} ({})",
+        counted(left_linked.len(), "pod"),
+        some_of(left_linked)
+    );
     let finding = if inventory.observed().api_service == Health::Absent {
-        let message =
-            format!("The APIService is gone, but the link is still on {pods}. They could outlive their DaemonSet.");
+        let message = format!(
+            "The APIService is gone, but the link is still on {pods}. They could outlive their DaemonSet."
+        );
         Error.finding("PodsLeftLinked", message, format!("Run {APP} unlink."))
-    } else if inventory.source.installed().is_some_and(|install| install.link == Mode::Off) {
+    } else if inventory
+        .source
+        .installed()
+        .is_some_and(|install| install.link == Mode::Off)
+    {
         Warning.finding(
             "PodsLeftLinked",
             format!("Linking is off, but the link is still on {pods}."),
             format!("Run {APP} unlink."),
         )
     } else {
-        let remedy =
-            "The server unlinks within seconds. If this stays, look for a LinkFailed Event on their DaemonSet.";
-        Warning.finding("PodsLeftLinked", format!("The link should no longer be on {pods}."), remedy)
+        let remedy = "The server unlinks within seconds. If this stays, look for a LinkFailed Event on their DaemonSet.";
+        Warning.finding(
+            "PodsLeftLinked",
+            format!("The link should no longer be on {pods}."),
+            remedy,
+        )
     };
-    Some(Finding { pods: left_linked.to_vec(), ..finding })
+    Some(Finding {
+        pods: left_linked.to_vec(),
+        ..finding
+    })
 }

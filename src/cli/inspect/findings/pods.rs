@@ -13,26 +13,49 @@ use crate::{
 
 /// `-o wide` and JSON have them all.
 const NAMES_SHOWN: usize = 10;
-const COLLECTED: &str =
-    "This ends by itself: the pod garbage collector removes a deleted node's pods after 40 to 60 seconds.";
+const COLLECTED: &str = "This ends by itself: the pod garbage collector removes a deleted node's pods after 40 to 60 seconds.";
 
 pub fn of_entry(entry: &Entry, analysis: &PdbAnalysis) -> Finding {
-    let Entry { cause, effect, owner, detail, pods, nodes } = entry;
+    let Entry {
+        cause,
+        effect,
+        owner,
+        detail,
+        pods,
+        nodes,
+    } = entry;
     let owner = owner.as_deref().unwrap_or("a DaemonSet");
-    let number = if nodes.is_empty() { effect.unsigned_abs() } else { nodes.len() as u64 };
+    let number = if nodes.is_empty() {
+        effect.unsigned_abs()
+    } else {
+        nodes.len() as u64
+    };
     let names: Vec<String> = if pods.is_empty() {
         nodes.clone()
     } else {
-        pods.iter().zip(nodes).map(|(pod, node)| format!("{pod} on {node}")).collect()
+        pods.iter()
+            .zip(nodes)
+            .map(|(pod, node)| format!("{pod} on {node}"))
+            .collect()
     };
-    let named = if names.is_empty() { String::new() } else { format!(" ({})", first_of(NAMES_SHOWN, &names)) };
+    let named = if names.is_empty() {
+        String::new()
+    } else {
+        format!(" ({})", first_of(NAMES_SHOWN, &names))
+    };
     let these = format!("{}{named}", counted(number, "pod"));
     let namespace = &analysis.pdb.metadata.namespace;
-    let first = analysis.pods.iter().find(|pod| pods.first().is_some_and(|name| name == pod.name()));
+    let first = analysis
+        .pods
+        .iter()
+        .find(|pod| pods.first().is_some_and(|name| name == pod.name()));
     let pod = first.map_or("NAME", |pod| pod.name());
     let describe = format!("kubectl -n {namespace} describe pod {pod}");
     let workload = format!("kubectl -n {namespace} describe {}", owner.to_lowercase());
-    let has_deleted_nodes = analysis.pods.iter().any(|pod| analysis.inventory.is_on_deleted_node(pod));
+    let has_deleted_nodes = analysis
+        .pods
+        .iter()
+        .any(|pod| analysis.inventory.is_on_deleted_node(pod));
 
     let (code, what, remedy): (_, String, String) = match (cause, detail) {
         (Cause::Missing, Some(refusal)) => (
@@ -132,10 +155,17 @@ pub fn of_entry(entry: &Entry, analysis: &PdbAnalysis) -> Finding {
         1 => format!("{what}. That adds {evictions} to its limit."),
         _ => format!("{what}."),
     };
-    Finding { pods: pods.clone(), nodes: nodes.clone(), ..Warning.finding(code, message, remedy) }
+    Finding {
+        pods: pods.clone(),
+        nodes: nodes.clone(),
+        ..Warning.finding(code, message, remedy)
+    }
 }
 
 fn always_allow_would_help(entry: &Entry, analysis: &PdbAnalysis) -> bool {
-    let mut unready = analysis.pods.iter().filter(|pod| entry.pods.iter().any(|name| name == pod.name()));
+    let mut unready = analysis
+        .pods
+        .iter()
+        .filter(|pod| entry.pods.iter().any(|name| name == pod.name()));
     unready.any(|pod| !decision::answer(pod, &[analysis.pdb], None).allowed)
 }

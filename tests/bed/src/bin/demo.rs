@@ -29,14 +29,27 @@ struct Arguments {
 fn main() {
     let arguments = Arguments::parse();
     std::panic::set_hook(Box::new(|failure| {
-        eprintln!("\nerror: {}", failure.payload_as_str().unwrap_or("the demo failed"))
+        eprintln!(
+            "\nerror: {}",
+            failure.payload_as_str().unwrap_or("the demo failed")
+        )
     }));
-    let scene = if arguments.drains { show_drains() } else { show_evictions(&arguments) };
+    let scene = if arguments.drains {
+        show_drains()
+    } else {
+        show_evictions(&arguments)
+    };
 
     if arguments.stay {
         heading("The cluster stays up until Ctrl-C. In another terminal:");
         println!("export KUBECONFIG={}", scene.kubeconfig);
-        println!("export PATH={}:$PATH", scene.shell(r#"dirname "$(command -v kubectl)""#).success().trim());
+        println!(
+            "export PATH={}:$PATH",
+            scene
+                .shell(r#"dirname "$(command -v kubectl)""#)
+                .success()
+                .trim()
+        );
         loop {
             thread::park();
         }
@@ -45,14 +58,16 @@ fn main() {
 
 fn show_drains() -> Scene {
     heading("A stock cluster with 4 worker nodes, a DaemonSet, and a PDB with maxUnavailable: 1");
-    let scene =
-        waiting("starting the control plane", || Scene::named(Lease::bare(Options::beside_this_program()), "demo", 4));
+    let scene = waiting("starting the control plane", || {
+        Scene::named(Lease::bare(Options::beside_this_program()), "demo", 4)
+    });
     scene.daemonset("agent", 4, testbed::guard::tolerant());
     scene.budget("agent", json!({"maxUnavailable": 1}));
     let drain = |refusals: &dyn Fn() -> f64| {
         let nodes = ["worker-0", "worker-1", "worker-2", "worker-3"];
-        let (waves, printed) =
-            waiting("running kubectl drain on all four at once", || scene.drain_together(&nodes, refusals));
+        let (waves, printed) = waiting("running kubectl drain on all four at once", || {
+            scene.drain_together(&nodes, refusals)
+        });
         printed
             .lines()
             .filter(|line| line.contains("must wait"))
@@ -63,21 +78,33 @@ fn show_drains() -> Scene {
         }
         waves.len()
     };
-    assert!(drain(&|| 0.0) == 1, "without the guard, no drain should have waited");
+    assert!(
+        drain(&|| 0.0) == 1,
+        "without the guard, no drain should have waited"
+    );
 
     heading("Installing daemonset-scale, and asking for the drain guard");
     println!("$ kubectl apply -k manifests");
     waiting("starting its pods", || scene.install("manifests"));
-    kubectl(&scene, "annotate pdb agent -n demo daemonset-scale.io/guard-drains=true");
+    kubectl(
+        &scene,
+        "annotate pdb agent -n demo daemonset-scale.io/guard-drains=true",
+    );
     waiting("waiting for the guard pods", || scene.await_guard_pods(4));
-    assert!(drain(&|| scene.guard_refusals()) == 4, "with the guard, one node should have gone at a time");
+    assert!(
+        drain(&|| scene.guard_refusals()) == 4,
+        "with the guard, one node should have gone at a time"
+    );
     scene
 }
 
 fn show_evictions(arguments: &Arguments) -> Scene {
-    heading("A stock cluster with 5 worker nodes, a DaemonSet, and a budget with maxUnavailable: 1");
-    let scene =
-        waiting("starting the control plane", || Scene::named(Lease::bare(Options::beside_this_program()), "demo", 5));
+    heading(
+        "A stock cluster with 5 worker nodes, a DaemonSet, and a budget with maxUnavailable: 1",
+    );
+    let scene = waiting("starting the control plane", || {
+        Scene::named(Lease::bare(Options::beside_this_program()), "demo", 5)
+    });
     let failure = waiting("creating the DaemonSet and its budget", || {
         scene.daemonset("agent", 5, json!({}));
         scene.budget("agent", json!({"maxUnavailable": 1}));
@@ -89,17 +116,31 @@ fn show_evictions(arguments: &Arguments) -> Scene {
     evict(&scene, &pods[0], 429);
 
     heading("Installing daemonset-scale");
-    let apply = format!("apply -k manifests{}", if arguments.hands_off { "/overlays/hands-off" } else { "" });
+    let apply = format!(
+        "apply -k manifests{}",
+        if arguments.hands_off {
+            "/overlays/hands-off"
+        } else {
+            ""
+        }
+    );
     println!("$ kubectl {apply}");
     let await_budget = || {
-        testbed::eventually("linked pods", if arguments.hands_off { 0 } else { 5 }, || scene.linked("agent"));
+        testbed::eventually(
+            "linked pods",
+            if arguments.hands_off { 0 } else { 5 },
+            || scene.linked("agent"),
+        );
         scene.await_numbers("agent", [5, 5, 4, 1]);
     };
     waiting("starting its pods", || {
         scene.kubectl(&apply).success();
         scene.await_install();
     });
-    kubectl(&scene, &format!("get --raw {}", scene.view("daemonsets/agent/scale")));
+    kubectl(
+        &scene,
+        &format!("get --raw {}", scene.view("daemonsets/agent/scale")),
+    );
     waiting("waiting for the budget", await_budget);
     kubectl(&scene, "get poddisruptionbudgets -n demo");
     kubectl(&scene, "get dsscale -n demo");
@@ -136,14 +177,24 @@ fn heading(text: &str) {
 }
 
 fn kubectl(scene: &Scene, arguments: &str) {
-    println!("$ kubectl {arguments}\n{}\n", scene.kubectl(arguments).success().trim_end());
+    println!(
+        "$ kubectl {arguments}\n{}\n",
+        scene.kubectl(arguments).success().trim_end()
+    );
 }
 
 fn evict(scene: &Scene, pod: &Value, expected: u16) {
     let answer = scene.eviction(pod, "");
-    let verdict = if answer.code == 201 { "allowed".into() } else { format!("refused: {}", answer.message()) };
+    let verdict = if answer.code == 201 {
+        "allowed".into()
+    } else {
+        format!("refused: {}", answer.message())
+    };
     println!("Evicting {} gives {}, {verdict}", pod.name(), answer.code);
-    assert!(answer.code == expected, "the eviction should have given {expected}");
+    assert!(
+        answer.code == expected,
+        "the eviction should have given {expected}"
+    );
 }
 
 /// Prints a dot each second.

@@ -27,64 +27,144 @@ pub struct Release {
 }
 
 fn architecture() -> &'static str {
-    if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" }
+    if cfg!(target_arch = "aarch64") {
+        "arm64"
+    } else {
+        "amd64"
+    }
 }
 
 impl Tool {
     /// `version` is a minor version from the list above, or any full version.
     pub fn kubernetes(name: &'static str, version: &str) -> Result<Self> {
         let version = version.trim_start_matches('v');
-        let known =
-            KUBERNETES.into_iter().find(|known| known.strip_prefix(version).is_some_and(|rest| rest.starts_with('.')));
-        let full = match version.split('.').map(str::parse).collect::<Result<Vec<u32>, _>>().as_deref() {
+        let known = KUBERNETES.into_iter().find(|known| {
+            known
+                .strip_prefix(version)
+                .is_some_and(|rest| rest.starts_with('.'))
+        });
+        let full = match version
+            .split('.')
+            .map(str::parse)
+            .collect::<Result<Vec<u32>, _>>()
+            .as_deref()
+        {
             Ok([_, _, _]) => version,
             Ok([_, _]) if let Some(known) = known => known,
             _ => {
-                bail!("unknown Kubernetes version {version:?}; give a full one, or the minor of one of {KUBERNETES:?}")
+                bail!(
+                    "unknown Kubernetes version {version:?}; give a full one, or the minor of one of {KUBERNETES:?}"
+                )
             }
         };
-        let url = format!("https://dl.k8s.io/release/v{full}/bin/linux/{}/{name}", architecture());
-        let package = if name == "kubectl" { "kubernetes-client" } else { "kubernetes-server" };
+        let url = format!(
+            "https://dl.k8s.io/release/v{full}/bin/linux/{}/{name}",
+            architecture()
+        );
+        let package = if name == "kubectl" {
+            "kubernetes-client"
+        } else {
+            "kubernetes-server"
+        };
         Ok(Self {
             minor: Some(format!("v{version}")),
             conda: Some(format!("{package}={full}")),
-            ..Self::new(name, full, Release { checksums: format!("{url}.sha256"), url, member: None })
+            ..Self::new(
+                name,
+                full,
+                Release {
+                    checksums: format!("{url}.sha256"),
+                    url,
+                    member: None,
+                },
+            )
         })
     }
 
     pub fn etcd() -> Self {
         let folder = format!("etcd-v3.5.21-linux-{}", architecture());
-        let release = github("etcd-io/etcd", "v3.5.21", &format!("{folder}.tar.gz"), "SHA256SUMS");
-        let release = Release { member: Some(format!("{folder}/etcd")), ..release };
-        Self { conda: Some("etcd".into()), ..Self::new("etcd", "3", release) }
+        let release = github(
+            "etcd-io/etcd",
+            "v3.5.21",
+            &format!("{folder}.tar.gz"),
+            "SHA256SUMS",
+        );
+        let release = Release {
+            member: Some(format!("{folder}/etcd")),
+            ..release
+        };
+        Self {
+            conda: Some("etcd".into()),
+            ..Self::new("etcd", "3", release)
+        }
     }
 
     pub fn helm() -> Self {
-        let url = format!("https://get.helm.sh/helm-v4.2.0-linux-{}.tar.gz", architecture());
+        let url = format!(
+            "https://get.helm.sh/helm-v4.2.0-linux-{}.tar.gz",
+            architecture()
+        );
         let member = Some(format!("linux-{}/helm", architecture()));
-        let release = Release { checksums: format!("{url}.sha256sum"), url, member };
-        Self { conda: Some("kubernetes-helm=4".into()), ..Self::new("helm", "4", release) }
+        let release = Release {
+            checksums: format!("{url}.sha256sum"),
+            url,
+            member,
+        };
+        Self {
+            conda: Some("kubernetes-helm=4".into()),
+            ..Self::new("helm", "4", release)
+        }
     }
 
     pub fn jq() -> Self {
-        let release = github("jqlang/jq", "jq-1.7.1", &format!("jq-linux-{}", architecture()), "sha256sum.txt");
-        Self { conda: Some("jq".into()), ..Self::new("jq", "1", release) }
+        let release = github(
+            "jqlang/jq",
+            "jq-1.7.1",
+            &format!("jq-linux-{}", architecture()),
+            "sha256sum.txt",
+        );
+        Self {
+            conda: Some("jq".into()),
+            ..Self::new("jq", "1", release)
+        }
     }
 
     /// conda-forge's Prometheus comes without it.
     pub fn promtool() -> Self {
         let folder = format!("prometheus-2.53.0.linux-{}", architecture());
-        let release = github("prometheus/prometheus", "v2.53.0", &format!("{folder}.tar.gz"), "sha256sums.txt");
-        let release = Release { member: Some(format!("{folder}/promtool")), ..release };
-        Self { debian: Some("prometheus"), ..Self::new("promtool", "2", release) }
+        let release = github(
+            "prometheus/prometheus",
+            "v2.53.0",
+            &format!("{folder}.tar.gz"),
+            "sha256sums.txt",
+        );
+        let release = Release {
+            member: Some(format!("{folder}/promtool")),
+            ..release
+        };
+        Self {
+            debian: Some("prometheus"),
+            ..Self::new("promtool", "2", release)
+        }
     }
 
     pub fn new(name: &'static str, version: &str, release: Release) -> Self {
-        Self { name, version: version.into(), minor: None, conda: None, debian: None, release }
+        Self {
+            name,
+            version: version.into(),
+            minor: None,
+            conda: None,
+            debian: None,
+            release,
+        }
     }
 }
 
 fn github(repository: &str, tag: &str, file: &str, checksums: &str) -> Release {
     let base = format!("https://github.com/{repository}/releases/download/{tag}");
-    Release { url: format!("{base}/{file}"), checksums: format!("{base}/{checksums}"), member: None }
+    Release {
+        url: format!("{base}/{file}"),
+        checksums: format!("{base}/{checksums}"),
+        member: None,
+    }
 }

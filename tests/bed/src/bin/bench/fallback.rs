@@ -28,24 +28,39 @@ pub fn measure(scene: &Scene) {
     let checks_before = scene.metric("eviction_decisions_total");
     let writers = ["agent", "web"].map(|app| place_taker(scene, app));
     let turns = Vec::from_iter((0..EVICTIONS).map(|_| writers.each_ref().map(|write| write())));
-    assert_eq!(scene.metric("eviction_decisions_total") - checks_before, EVICTIONS as f64);
+    assert_eq!(
+        scene.metric("eviction_decisions_total") - checks_before,
+        EVICTIONS as f64
+    );
     let [checked, unchecked] = [0, 1].map(|at| Vec::from_iter(turns.iter().map(|turn| turn[at])));
-    let [at_median, at_p99] = [0.5, 0.99].map(|share| quantile(&checked, share) - quantile(&unchecked, share));
+    let [at_median, at_p99] =
+        [0.5, 0.99].map(|share| quantile(&checked, share) - quantile(&unchecked, share));
 
     print_table(&[
         row("Webhooks", ["Median / p99, ms".into()]),
         row("The fallback, directly", [median_and_p99(&fallback, 2)]),
-        row("An eviction's status write, DaemonSet", [median_and_p99(&checked, 2)]),
+        row(
+            "An eviction's status write, DaemonSet",
+            [median_and_p99(&checked, 2)],
+        ),
         row("The same, Deployment", [median_and_p99(&unchecked, 2)]),
-        row("What the eviction check adds", [format!("{at_median:.2} / {at_p99:.2}")]),
+        row(
+            "What the eviction check adds",
+            [format!("{at_median:.2} / {at_p99:.2}")],
+        ),
     ]);
 }
 
 /// Times a dry run of the write by which the Eviction API takes a place. That is all of an eviction that we are part of.
 fn place_taker(scene: &Scene, app: &str) -> impl Fn() -> f64 {
-    let client = scene.admin.with_header("impersonate-user", "system:apiserver");
+    let client = scene
+        .admin
+        .with_header("impersonate-user", "system:apiserver");
     let client = client.with_header("impersonate-group", "system:masters");
-    let pod = scene.admin.list(&scene.path(&format!("pods?limit=1&labelSelector=app={app}"))).remove(0);
+    let pod = scene
+        .admin
+        .list(&scene.path(&format!("pods?limit=1&labelSelector=app={app}")))
+        .remove(0);
     let taken = json!({"status": {"disruptionsAllowed": 0, "disruptedPods": {pod.name(): Time(Timestamp::now())}}});
     let budget = merged(scene.get(&format!("poddisruptionbudgets/{app}")), taken);
     let path = scene.path(&format!("poddisruptionbudgets/{app}/status?dryRun=All"));

@@ -47,7 +47,11 @@ fn main() -> std::io::Result<()> {
         return ceiling::serve(address);
     }
     let is_wanted = |part| arguments.only.as_deref().is_none_or(|only| only == part);
-    let rates = if is_wanted("speed") { speed::measure(&scene(), arguments.rounds) } else { Vec::new() };
+    let rates = if is_wanted("speed") {
+        speed::measure(&scene(), arguments.rounds)
+    } else {
+        Vec::new()
+    };
     if is_wanted("pdbs") {
         pdbs::measure(&scene());
     }
@@ -60,8 +64,11 @@ fn main() -> std::io::Result<()> {
         fallback::measure(&scene);
         guard::measure(&scene, arguments.nodes.into());
     }
-    let memory =
-        if is_wanted("size") { size::measure(&scene(), arguments.nodes.into(), arguments.churn) } else { Vec::new() };
+    let memory = if is_wanted("size") {
+        size::measure(&scene(), arguments.nodes.into(), arguments.churn)
+    } else {
+        Vec::new()
+    };
     fs::create_dir_all(arguments.plot.parent().unwrap_or(&arguments.plot))?;
     fs::write(&arguments.plot, plot::draw(&rates, &memory))?;
     println!("\nThe plot is in {}", arguments.plot.display());
@@ -71,7 +78,14 @@ fn main() -> std::io::Result<()> {
 /// One replica, which kube-apiserver reaches with nothing in between.
 fn scene() -> Scene {
     progress("starting a cluster");
-    let scene = Scene::named(Lease::bare(Options { is_observed: false, ..Options::beside_this_program() }), "bench", 5);
+    let scene = Scene::named(
+        Lease::bare(Options {
+            is_observed: false,
+            ..Options::beside_this_program()
+        }),
+        "bench",
+        5,
+    );
     install(&scene, "");
     scene.refresh_discovery();
     scene.daemonset("agent", 5, workloads::real_size());
@@ -82,14 +96,21 @@ fn scene() -> Scene {
 
 /// The old replica goes first, because a new one listens on the same address.
 fn install(scene: &Scene, arguments: &str) {
-    scene.kubectl("delete deployment daemonset-scale -n daemonset-scale --ignore-not-found").success();
+    scene
+        .kubectl("delete deployment daemonset-scale -n daemonset-scale --ignore-not-found")
+        .success();
     testbed::eventually("replicas", 0, || scene.replicas().len());
     let chart = "daemonset-scale manifests/chart -n daemonset-scale --create-namespace --reset-values --no-hooks";
-    scene.helm(&format!("upgrade --install {chart} --set replicas=1 {arguments}")).success();
+    scene
+        .helm(&format!(
+            "upgrade --install {chart} --set replicas=1 {arguments}"
+        ))
+        .success();
     scene.await_install();
 }
 
 fn progress(step: &str) {
-    static START: std::sync::LazyLock<std::time::Instant> = std::sync::LazyLock::new(std::time::Instant::now);
+    static START: std::sync::LazyLock<std::time::Instant> =
+        std::sync::LazyLock::new(std::time::Instant::now);
     eprintln!("[{:4} s] {step}", START.elapsed().as_secs());
 }

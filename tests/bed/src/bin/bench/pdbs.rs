@@ -21,16 +21,32 @@ const CHANGES: u32 = 100;
 
 pub fn measure(scene: &Scene) {
     let replica = scene.leader();
-    let path = |namespace: &str, what: &str| scene.path(what).replace("/bench/", &format!("/{namespace}/"));
+    let path = |namespace: &str, what: &str| {
+        scene
+            .path(what)
+            .replace("/bench/", &format!("/{namespace}/"))
+    };
     let mut linked = 5;
     let columns = [100, 1000].map(|size| {
         progress(&format!("pdbs: {size} DaemonSets, pods and PDBs"));
         let namespace = format!("many-{size}");
-        scene.admin.create("/api/v1/namespaces", &json!({"metadata": {"name": namespace}}));
-        eventually("its ServiceAccount", 200, || scene.admin.fetch(&path(&namespace, "serviceaccounts/default")).code);
+        scene.admin.create(
+            "/api/v1/namespaces",
+            &json!({"metadata": {"name": namespace}}),
+        );
+        eventually("its ServiceAccount", 200, || {
+            scene
+                .admin
+                .fetch(&path(&namespace, "serviceaccounts/default"))
+                .code
+        });
         let names = || (0..size).map(|at| format!("d{at}"));
         let on_one_node = json!({"kubernetes.io/hostname": "worker-1"});
-        create_all(scene, &path(&namespace, "daemonsets"), names().map(|name| daemonset(&name, on_one_node.clone())));
+        create_all(
+            scene,
+            &path(&namespace, "daemonsets"),
+            names().map(|name| daemonset(&name, on_one_node.clone())),
+        );
         await_count("ready pods", size, || {
             sleep(Duration::from_secs(1));
             Some(
@@ -52,14 +68,21 @@ pub fn measure(scene: &Scene) {
         linked += size;
         await_linked(&replica, linked);
         let linking = started.elapsed();
-        eventually("budgets out of sync", 0.0, || replica.metric("budgets_out_of_sync"));
+        eventually("budgets out of sync", 0.0, || {
+            replica.metric("budgets_out_of_sync")
+        });
         let (cpu, fetched) = (cpu_time(&replica) - cpu, pods_fetched(scene) - fetched);
 
-        scene.admin.create(&path(&namespace, "daemonsets"), &idle_daemonset("unrelated"));
+        scene.admin.create(
+            &path(&namespace, "daemonsets"),
+            &idle_daemonset("unrelated"),
+        );
         // Each PDB may get one more nudge 15 s after its count was first seen, and each nudge causes a scale read.
         sleep(Duration::from_secs(15));
         eventually("the end of the nudges", true, || {
-            let work = || replica.metric("nudges_total") + replica.metric("requests_total{route=\"scale\"");
+            let work = || {
+                replica.metric("nudges_total") + replica.metric("requests_total{route=\"scale\"")
+            };
             let before = work();
             sleep(Duration::from_secs(2));
             work() == before
@@ -88,7 +111,10 @@ pub fn measure(scene: &Scene) {
     ];
     let mut rows = vec![row("PDBs in one namespace", ["100".into(), "1000".into()])];
     rows.extend(
-        labels.iter().enumerate().map(|(at, label)| row(label, columns.iter().map(|column| column[at].clone()))),
+        labels
+            .iter()
+            .enumerate()
+            .map(|(at, label)| row(label, columns.iter().map(|column| column[at].clone()))),
     );
     print_table(&rows);
 
@@ -97,7 +123,9 @@ pub fn measure(scene: &Scene) {
     create_all(scene, &path("many-1000", "poddisruptionbudgets"), strays);
     let (nudges, started) = (replica.metric("nudges_total"), Instant::now());
     scene.set_floor("agent", 6);
-    eventually("the nudge", true, || replica.metric("nudges_total") > nudges);
+    eventually("the nudge", true, || {
+        replica.metric("nudges_total") > nudges
+    });
     println!(
         "\nFrom a new floor to its nudge, right after 500 PDBs in another namespace: {:.0} ms",
         millis(started.elapsed())
@@ -118,14 +146,18 @@ pub fn measure(scene: &Scene) {
         }
     });
     peak = peak.max(mebibytes(&replica, "VmHWM"));
-    println!("Peak memory with all that, 100 DaemonSets of 500 kB, a restart and four lists at once: {peak:.1} MiB");
+    println!(
+        "Peak memory with all that, 100 DaemonSets of 500 kB, a restart and four lists at once: {peak:.1} MiB"
+    );
 }
 
 /// By kube-apiserver's own count, from etcd and from its cache.
 fn pods_fetched(scene: &Scene) -> f64 {
     let metrics = scene.admin.get("/metrics");
-    let series =
-        metrics.text().lines().filter(|line| line.contains("_list_fetched_objects_total{") && line.contains("pods\""));
+    let series = metrics
+        .text()
+        .lines()
+        .filter(|line| line.contains("_list_fetched_objects_total{") && line.contains("pods\""));
     series
         .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
         .reduce(|sum, value| sum + value)

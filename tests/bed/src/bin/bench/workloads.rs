@@ -18,8 +18,9 @@ use crate::figures::process_cpu_time;
 
 /// A patch for a workload. With managed fields and status, its pods come to about 7 kB of JSON.
 pub fn real_size() -> Value {
-    let variables: Vec<_> =
-        (0..25).map(|at| json!({"name": format!("SETTING_{at}"), "value": "x".repeat(40)})).collect();
+    let variables: Vec<_> = (0..25)
+        .map(|at| json!({"name": format!("SETTING_{at}"), "value": "x".repeat(40)}))
+        .collect();
     json!({"spec": {"template": {"spec": {"containers": [{"name": "main", "image": "agent.invalid/agent", "env": variables}]}}}})
 }
 
@@ -37,19 +38,46 @@ pub fn idle_daemonset(name: &str) -> Value {
 
 /// It has a label of its own, and is never scheduled.
 pub fn unrelated_pod(name: &str) -> Value {
-    let template = merged(objects::template("unrelated"), real_size()["spec"]["template"].take());
-    merged(template, json!({"metadata": {"name": name, "labels": {"name": name}}, "spec": {"schedulerName": "none"}}))
+    let template = merged(
+        objects::template("unrelated"),
+        real_size()["spec"]["template"].take(),
+    );
+    merged(
+        template,
+        json!({"metadata": {"name": name, "labels": {"name": name}}, "spec": {"schedulerName": "none"}}),
+    )
 }
 
 /// With as many labels as a cloud provider's node has.
 pub fn node(name: &str) -> Value {
-    let labels: Value = (0..22).map(|at| (format!("provider.example.com/label-{at}"), "some-value-of-it")).collect();
-    merged(objects::node(name, "worker"), json!({"metadata": {"labels": labels}}))
+    let labels: Value = (0..22)
+        .map(|at| {
+            (
+                format!("provider.example.com/label-{at}"),
+                "some-value-of-it",
+            )
+        })
+        .collect();
+    merged(
+        objects::node(name, "worker"),
+        json!({"metadata": {"labels": labels}}),
+    )
 }
 
 pub fn create_all(scene: &Scene, path: &str, objects: impl Iterator<Item = Value>) {
-    let create = |object| async move { scene.admin.exchange("POST", path, "application/json", &object).await.ok() };
-    RUNTIME.block_on(stream::iter(objects).map(create).buffer_unordered(8).count());
+    let create = |object| async move {
+        scene
+            .admin
+            .exchange("POST", path, "application/json", &object)
+            .await
+            .ok()
+    };
+    RUNTIME.block_on(
+        stream::iter(objects)
+            .map(create)
+            .buffer_unordered(8)
+            .count(),
+    );
 }
 
 /// In steps, because one wait has less patience than a large cluster needs.
@@ -62,7 +90,11 @@ pub fn await_count(what: &str, wanted: usize, mut count: impl FnMut() -> Option<
 }
 
 pub fn await_linked(replica: &Replica, pods: usize) {
-    await_count("linked pods", pods, || replica.try_metric("linked_pods").map(|count| count as usize));
+    await_count("linked pods", pods, || {
+        replica
+            .try_metric("linked_pods")
+            .map(|count| count as usize)
+    });
 }
 
 /// The controller manager works on a burst of new objects for minutes, and would slow whatever is timed next.
@@ -73,7 +105,10 @@ pub fn await_idle_controller_manager(scene: &Scene) {
         sleep(Duration::from_secs(2));
         process_cpu_time(id) - before < Duration::from_millis(100)
     };
-    assert!((0..600).any(|_| is_idle()), "the controller manager is still busy after 20 minutes");
+    assert!(
+        (0..600).any(|_| is_idle()),
+        "the controller manager is still busy after 20 minutes"
+    );
 }
 
 /// Returns the time from the start of the process until it is ready.
