@@ -89,15 +89,15 @@ fn the_documented_recovery_mends_a_careless_removal() {
     let scene = own(3);
     let original = link_and_mark(&scene);
     scene.budget("doomed", json!({"maxUnavailable": 1}));
-    scene.daemonset("doomed", 2, json!({}));
-    eventually("linked pods", 2, || scene.linked("doomed"));
+    scene.daemonset("doomed", 3, json!({}));
+    eventually("linked pods", 3, || scene.linked("doomed"));
     scene.begin_outage();
     scene
         .kubectl("delete namespace daemonset-scale --wait=false")
         .success();
     scene.delete("daemonsets/doomed");
     eventually("our pods", 0, || scene.replicas().len());
-    assert_eq!((scene.linked("agent"), scene.pods("doomed").len()), (3, 2));
+    assert_eq!((scene.linked("agent"), scene.pods("doomed").len()), (3, 3));
 
     scene
         .shell(&snippet("docs/operations.md", "recovery"))

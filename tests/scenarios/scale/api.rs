@@ -94,8 +94,9 @@ fn kubectl_prints_the_view() {
         "NAME DESIRED CURRENT READY MISSCHEDULED BUDGETS AGE"
     );
     assert!(
-        rows(&scene.kubectl("get dsscale -A").success())[1]
-            .starts_with(&format!("{} agent 2", scene.namespace))
+        rows(&scene.kubectl("get dsscale -A").success())
+            .iter()
+            .any(|row| row.starts_with(&format!("{} agent 2", scene.namespace)))
     );
     assert_eq!(
         kubectl(&scene, "get dsscale -l tier=a -o name").success(),

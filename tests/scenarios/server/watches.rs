@@ -94,6 +94,11 @@ fn a_lagging_follower_cannot_leave_a_budget_wrong() {
     let (answered, nudged) = (scales(&follower), leader.metric("nudges_total"));
     follower.tap().inject(Fault::StallWatches);
     scene.set_floor("agent", 4);
+    crate::assert_has(
+        &scene.await_failure("agent"),
+        "cannot count this PDB's nodes now",
+    );
+    scene.route_to(Some(&leader));
     scene.await_numbers("agent", [4, 3, 3, 0]);
     assert!(scales(&follower) > answered && leader.metric("nudges_total") > nudged);
 }
