@@ -15,27 +15,23 @@ env:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 40
+    timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
       - uses: Swatinem/rust-cache@v2
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
       - run: .ci/run
-      - run: xargs scripts/test 1.34 <.ci/slow-scenarios
 
   artifacts:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
       - run: scripts/check-packages
-      - name: Run the main job with the image's binary
-        run: |
-          docker build --tag daemonset-scale .
-          docker cp "$(docker create daemonset-scale):/daemonset-scale" "$RUNNER_TEMP/daemonset-scale"
-          sudo --preserve-env env "PATH=$PATH" scripts/check-image "$RUNNER_TEMP/daemonset-scale"
+      - run: sudo apt-get update -qq
+      - run: sudo --preserve-env env "PATH=$PATH" scripts/check-image

@@ -26,20 +26,24 @@ jobs:
       ARCHITECTURE: ${{ matrix.architecture }}
       RUSTUP_TOOLCHAIN: "1.95"
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
       - name: Check that the tag is the crate's version
         run: grep --fixed-strings --line-regexp "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
       - run: scripts/check-packages
-      - name: Build the image, and run the main job with its binary
+      - name: Build the image, and run it on real nodes
         run: |
           docker build --tag daemonset-scale .
           docker cp "$(docker create daemonset-scale):/daemonset-scale" .
-          sudo --preserve-env env "PATH=$PATH" scripts/check-image "$PWD/daemonset-scale"
-      - uses: docker/login-action@v3
+          name=registry.example.com/daemonset-scale:0.1.0
+          docker tag daemonset-scale "$name"
+          docker save --output "$RUNNER_TEMP/image.tar" "$name"
+          sudo apt-get update -qq
+          sudo --preserve-env env "PATH=$PATH" "TESTBED_IMAGE=$RUNNER_TEMP/image.tar" scripts/test-nodes image::
+      - uses: docker/login-action@v4
         with:
           registry: ghcr.io
           username: ${{ github.actor }}
@@ -50,7 +54,7 @@ jobs:
           docker tag daemonset-scale "$image"
           docker push "$image"
           tar -czf "daemonset-scale-linux-$ARCHITECTURE.tar.gz" daemonset-scale LICENSE
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: ${{ matrix.architecture }}
           path: "*.tar.gz"
@@ -65,17 +69,17 @@ jobs:
       id-token: write
       packages: write
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/download-artifact@v4
+      - uses: actions/checkout@v7
+      - uses: actions/download-artifact@v8
         with:
           path: dist
           merge-multiple: true
-      - uses: docker/login-action@v3
+      - uses: docker/login-action@v4
         with:
           registry: ghcr.io
           username: ${{ github.actor }}
           password: ${{ github.token }}
-      - uses: sigstore/cosign-installer@v3
+      - uses: sigstore/cosign-installer@v4.1.2
       # The image is one static binary, so the lock file is what says what it holds.
       - uses: anchore/sbom-action@v0
         with:
@@ -114,17 +118,17 @@ jobs:
           cosign sign --yes --recursive "$IMAGE"
           cosign sign --yes "$CHART"
           cosign attest --yes --type spdxjson --predicate dist/sbom.spdx.json "$IMAGE"
-      - uses: actions/attest-build-provenance@v2
+      - uses: actions/attest-build-provenance@v4
         with:
           subject-name: ${{ steps.push.outputs.image }}
           subject-digest: ${{ steps.push.outputs.image-digest }}
           push-to-registry: true
-      - uses: actions/attest-build-provenance@v2
+      - uses: actions/attest-build-provenance@v4
         with:
           subject-name: ${{ steps.push.outputs.chart }}
           subject-digest: ${{ steps.push.outputs.chart-digest }}
           push-to-registry: true
-      - uses: actions/attest-build-provenance@v2
+      - uses: actions/attest-build-provenance@v4
         with:
           subject-path: dist/*
       - name: Publish the release

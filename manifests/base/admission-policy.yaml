@@ -14,7 +14,7 @@ spec:
     namespaceSelector: {}
     objectSelector: {}
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE, DELETE], scope: "*"}
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status], operations: [UPDATE, DELETE], scope: "*"}
       - {apiGroups: [""], apiVersions: [v1], resources: [secrets], operations: [CREATE], scope: "*"}
       - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets, poddisruptionbudgets/status], operations: [UPDATE], scope: "*"}
       - {apiGroups: [apiregistration.k8s.io], apiVersions: [v1], resources: [apiservices], operations: [UPDATE], scope: "*"}
@@ -29,7 +29,8 @@ spec:
   variables:
     - {name: new, expression: dyn(object)}
     - {name: old, expression: dyn(oldObject)}
-    - {name: updated, expression: "request.operation == 'UPDATE' ? request.kind.kind : ''"}
+    - name: updated
+      expression: "request.operation == 'UPDATE' ? request.kind.kind + (request.?subResource.orValue('') == 'status' ? '/status' : '') : ''"
     - {name: newOwners, expression: "variables.new.metadata.?ownerReferences.orValue([])"}
     - {name: oldOwners, expression: "variables.old.metadata.?ownerReferences.orValue([])"}
     - name: daemonSets
@@ -45,7 +46,10 @@ spec:
         variables.updated == 'Pod' ? [
           [variables.old, variables.new, dyn(['metadata'])],
           [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'ownerReferences'])]
-        ] : request.?subResource.orValue('') == 'status' ? [
+        ] : variables.updated == 'Pod/status' ? [
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields'])],
+          [variables.old.status, variables.new.status, dyn(['conditions'])]
+        ] : variables.updated == 'PodDisruptionBudget/status' ? [
           [variables.old, variables.new, dyn(['metadata', 'status'])],
           [variables.old.status, variables.new.status,
             dyn(variables.new.status.?observedGeneration.orValue(0) == 0 ? ['observedGeneration'] : [])],
@@ -65,6 +69,13 @@ spec:
       expression: >-
         request.operation != 'DELETE' ||
         request.namespace == 'daemonset-scale' && variables.old.metadata.name.startsWith('daemonset-scale-guard-')
+    - message: daemonset-scale may only mark one of its own replicas as not Ready
+      reason: Forbidden
+      expression: |-
+        variables.updated != 'Pod/status' ||
+        variables.old.metadata.?labels[?'app.kubernetes.io/name'].orValue('') == 'daemonset-scale' &&
+        variables.new.status.conditions.all(condition,
+          condition.type == 'Ready' ? condition.status == 'False' : condition in variables.old.status.conditions)
     - message: daemonset-scale may only create an Opaque Secret
       reason: Forbidden
       expression: request.operation != 'CREATE' || variables.new.type == 'Opaque'

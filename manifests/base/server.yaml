@@ -66,6 +66,12 @@ spec:
       nodeSelector:
         kubernetes.io/os: linux
       priorityClassName: system-cluster-critical
+      tolerations:
+        # A small cluster may have no second node but this.
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+        # By default a pod stays on a dead node for five minutes.
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 15}
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 15}
       securityContext:
         runAsGroup: 65532
         runAsNonRoot: true
@@ -73,7 +79,15 @@ spec:
         seccompProfile:
           type: RuntimeDefault
       topologySpreadConstraints:
+        # A cordoned node counts too, so a drained replica waits for a node of its own. One node alone gets both.
         - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: daemonset-scale
+        - topologyKey: topology.kubernetes.io/zone
           maxSkew: 1
           whenUnsatisfiable: ScheduleAnyway
           matchLabelKeys: [pod-template-hash]

@@ -75,7 +75,7 @@ nodeSelector:
   kubernetes.io/os: linux
 tolerations: []
 affinity: {}
-# Empty spreads the replicas over nodes.
+# Empty gives each replica a node of its own unless there is only one, and prefers different zones.
 topologySpreadConstraints: []
 commonLabels: {}
 commonAnnotations: {}

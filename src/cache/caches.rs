@@ -8,6 +8,7 @@ use super::{
     evictions::Evictions,
     guard_pods::GuardPods,
     pods::PodIndex,
+    replicas::Replicas,
     store::Store,
 };
 use crate::{
@@ -26,6 +27,7 @@ pub struct Caches {
     pub(super) nodes: Store<Node>,
     pub(super) pods: PodIndex,
     pub(super) guard_pods: GuardPods,
+    pub(super) replicas: Replicas,
     pub(super) reservations: Store<ConfigMap>,
     /// What that ConfigMap holds, if it can be read.
     pub(super) reserved: Reservations,

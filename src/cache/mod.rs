@@ -9,6 +9,7 @@ pub mod fixture;
 pub mod guard_pods;
 mod namespace;
 mod pods;
+pub mod replicas;
 pub mod scales;
 mod snapshot;
 mod store;

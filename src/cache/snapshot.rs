@@ -9,6 +9,7 @@ use super::{
     cordons::Cordons,
     guard_pods::GuardPods,
     pods::{PodIndex, Unknown},
+    replicas::Replicas,
     store::Store,
 };
 use crate::{
@@ -84,6 +85,10 @@ impl<'a> Snapshot<'a> {
 
     pub fn daemonsets(self) -> &'a Store<DaemonSet> {
         &self.0.daemonsets
+    }
+
+    pub fn replicas(self) -> &'a Replicas {
+        &self.0.replicas
     }
 
     pub fn guard_pods(self) -> &'a GuardPods {

@@ -178,6 +178,7 @@ impl Caches {
 
     pub(super) fn apply_pod(&mut self, event: Event<Pod>) {
         self.pods.freshness.observe(&event);
+        self.replicas.apply(&event, &self.install.namespace);
         if self.install.guard_drains && self.guard_pods.apply(&event, &self.install.namespace) {
             self.changes.guard();
         }

@@ -25,7 +25,7 @@ fn annotations(mark: Option<&Mark>) -> Value {
 pub async fn demand_status(client: &Client, pdb: &ObjectRef, mark: &Mark) -> Result<(), ApiError> {
     let patch = json!({"metadata": {"annotations": annotations(Some(mark))}, "status": {"observedGeneration": null}});
     match client
-        .patch_status::<Partial<Pdb>>(&pdb.namespace, &pdb.name, &patch)
+        .patch_status::<Partial<Pdb>>(&pdb.namespace, &pdb.name, &Patch::Merge(patch.clone()))
         .await
     {
         Ok(_) => Ok(()),
@@ -52,7 +52,7 @@ pub async fn annotate(
         .await
     {
         Err(error) if error.is_from_admission() => client
-            .patch_status::<Partial<Pdb>>(&pdb.namespace, &pdb.name, &patch)
+            .patch_status::<Partial<Pdb>>(&pdb.namespace, &pdb.name, &Patch::Merge(patch.clone()))
             .await
             .map(drop)
             .or(Err(error)),

@@ -47,11 +47,14 @@ pub struct Candidate<'a> {
     adopted: Option<String>,
 }
 
+pub fn own_pod_name() -> Option<String> {
+    std::env::var("POD_NAME").ok()
+}
+
 impl<'a> Candidate<'a> {
     pub fn new(client: &'a Client, namespace: &'a str) -> Self {
         // Under its pod's name, a restarted container takes its own Lease back at once.
-        let identity =
-            std::env::var("POD_NAME").unwrap_or_else(|_| format!("{:016x}", fastrand::u64(..)));
+        let identity = own_pod_name().unwrap_or_else(|| format!("{:016x}", fastrand::u64(..)));
         Self {
             client,
             namespace,

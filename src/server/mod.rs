@@ -4,6 +4,7 @@ pub mod flags;
 mod health;
 mod leader;
 mod logging;
+mod peers;
 mod permissions;
 mod router;
 
@@ -147,6 +148,10 @@ async fn start(
     ensure_supported(&version)?;
     permissions::verify(&client, install, tls.is_self_managed()).await?;
     let state = State::start(&client, install, tasks);
+    tasks.spawn(
+        "watch over the other replicas",
+        peers::watch_over(client.clone(), state.clone()),
+    );
     let front_proxy = if install.has_api_service {
         Some(FrontProxy::start(&client, tasks).await?)
     } else {

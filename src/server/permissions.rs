@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
+use super::peers::NODE_LEASES;
 use crate::{
     k8s::{
         client::{
@@ -50,6 +51,10 @@ fn needed(install: &Install, keeps_certificate: bool) -> Vec<Permission<'_>> {
         Permission::to(&["get", "patch"], Resource::LEASES)
             .within(namespace)
             .named(names::APP),
+        Permission::to(&["get"], Resource::LEASES).within(NODE_LEASES),
+        Permission::to(&["patch"], Resource::PODS)
+            .subresource("status")
+            .within(namespace),
         Permission::to(&["get", "list"], Resource::REPLICA_SETS),
         Permission::to(&["list"], Resource::DEPLOYMENTS),
         Permission::to(&["list"], Resource::STATEFUL_SETS),

@@ -156,7 +156,8 @@ impl Router {
             error.into_reply()
         });
         // HTTP/1.1 has no GOAWAY. Moving a busy client off now keeps it from sending into a closing connection.
-        if version == Version::HTTP_11 && !*self.is_ready.borrow() {
+        // A drain ends at a timeout, which it would get from an idle connection to a replica whose node has since died.
+        if version == Version::HTTP_11 && (!*self.is_ready.borrow() || route == "guard") {
             reply
                 .headers_mut()
                 .insert(header::CONNECTION, HeaderValue::from_static("close"));

@@ -79,7 +79,16 @@ caBundle: {{ printf "%s\n" $pem | b64enc }}
 
 {{/* What the server's pods and the hook Jobs' have in common. */}}
 {{- define "daemonset-scale.pod" -}}
-{{- pick .Values "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" | list | include "daemonset-scale.nonEmpty" }}
+{{- pick .Values "imagePullSecrets" "priorityClassName" "nodeSelector" "affinity" | list | include "daemonset-scale.nonEmpty" }}
+tolerations:
+  {{- with .Values.tolerations }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+  # A small cluster may have no second node but this.
+  - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+  # By default a pod stays on a dead node for five minutes.
+  - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 15}
+  - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 15}
 securityContext:
   {{- toYaml .Values.podSecurityContext | nindent 2 }}
 {{- end }}

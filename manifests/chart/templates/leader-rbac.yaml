@@ -30,6 +30,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  # To notice that the node of another replica has fallen silent.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get]
   # To count nodes, and to know which are cordoned.
   - apiGroups: [""]
     resources: [nodes]
@@ -85,6 +89,10 @@ rules:
     resources: [leases]
     resourceNames: [daemonset-scale]
     verbs: [get, create, patch, delete]
+  # To take a replica on a silent node out of the Service. The admission policy narrows the patch.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

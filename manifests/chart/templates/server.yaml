@@ -49,13 +49,16 @@ spec:
         {{- with .Values.topologySpreadConstraints }}
         {{- toYaml . | nindent 8 }}
         {{- else }}
-        - topologyKey: kubernetes.io/hostname
+        # A cordoned node counts too, so a drained replica waits for a node of its own. One node alone gets both.
+        {{- range $key, $otherwise := dict "kubernetes.io/hostname" "DoNotSchedule" "topology.kubernetes.io/zone" "ScheduleAnyway" }}
+        - topologyKey: {{ $key }}
           maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
+          whenUnsatisfiable: {{ $otherwise }}
           matchLabelKeys: [pod-template-hash]
           labelSelector:
             matchLabels:
-              {{- include "daemonset-scale.selector" . | nindent 14 }}
+              {{- include "daemonset-scale.selector" $ | nindent 14 }}
+        {{- end }}
         {{- end }}
       containers:
         - name: daemonset-scale

@@ -18,6 +18,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  # To notice that the node of another replica has fallen silent.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get]
   # To count nodes, and to know which are cordoned.
   - apiGroups: [""]
     resources: [nodes]

@@ -6,11 +6,12 @@ use serde::{Serialize, de::IgnoredAny};
 
 use super::unseen::Unseen;
 use crate::{
+    cache::replicas::Replica,
     cli::arguments,
     k8s::{
-        client::Client,
+        client::{Client, Query},
         objects::{
-            ApiService, Endpoint, Kind, MutatingWebhooks, Resource, ValidatingWebhooks,
+            ApiService, Endpoint, Kind, MutatingWebhooks, Pod, Resource, ValidatingWebhooks,
             WebhookConfiguration,
         },
     },
@@ -45,6 +46,8 @@ pub struct Observed {
     pub guard_cause: Option<String>,
     /// Our Deployment has no ready replica.
     pub is_down: bool,
+    /// The node of each replica that is Ready.
+    pub replica_nodes: Vec<String>,
     /// Of the last CA in the APIService's bundle to expire. A self-managed certificate expires with it.
     pub expiry: Option<Timestamp>,
     /// `None` if we are not installed, or the caller may not read our Deployment.
@@ -96,6 +99,17 @@ impl Observed {
             }
         }
         if let Some(namespace) = &observed.namespace {
+            let ours = Query::within(Some(namespace)).labels(&format!(
+                "{}={}",
+                names::NAME_LABEL,
+                names::APP
+            ));
+            let pods = client
+                .list::<Pod>(&ours, |_| true)
+                .await
+                .unwrap_or_default();
+            let replicas = pods.iter().filter_map(|pod| Replica::of(pod, namespace));
+            observed.replica_nodes = replicas.map(|replica| replica.node).collect();
             let deployment = client.get::<Deployment>(Some(namespace), names::APP).await;
             let deployment = unseen
                 .optional("our Deployment's flags", deployment)

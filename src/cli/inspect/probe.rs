@@ -2,6 +2,7 @@
 
 use http::StatusCode;
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use kube::core::params::Patch;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
@@ -85,7 +86,10 @@ async fn eviction(client: &Client, inventory: &Inventory) -> Seen {
         return UNKNOWN;
     };
     let patch = json!({"metadata": {"annotations": {names::PROBE_ANNOTATION: "true"}}});
-    let Err(error) = client.patch_status::<Pdb>(namespace, name, &patch).await else {
+    let Err(error) = client
+        .patch_status::<Pdb>(namespace, name, &Patch::Merge(patch.clone()))
+        .await
+    else {
         return broken("kube-apiserver did not call it in a dry run");
     };
     match error.to_string() {
@@ -107,7 +111,10 @@ async fn fallback(client: &Client, inventory: &Inventory) -> Seen {
     });
     let patch = json!({"status": {"disruptionsAllowed": 0, "conditions": [condition]}});
     for _ in 0..2 {
-        let Ok(answer) = client.patch_status::<Pdb>(namespace, name, &patch).await else {
+        let Ok(answer) = client
+            .patch_status::<Pdb>(namespace, name, &Patch::Merge(patch.clone()))
+            .await
+        else {
             return UNKNOWN;
         };
         match answer.status.sync_failure() {

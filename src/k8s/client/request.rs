@@ -166,19 +166,18 @@ impl Client {
         .await
     }
 
-    /// A merge patch through the status subresource.
     pub async fn patch_status<T: Kind>(
         &self,
         namespace: &str,
         name: &str,
-        patch: &Value,
+        patch: &Patch<Value>,
     ) -> Result<T, ApiError> {
         let params = PatchParams {
             dry_run: self.is_dry_run,
             ..PatchParams::apply(names::APP)
         };
         let requests = requests(T::RESOURCE, Some(namespace));
-        self.exchange(requests.patch_subresource("status", name, &params, &Patch::Merge(patch)))
+        self.exchange(requests.patch_subresource("status", name, &params, patch))
             .await
     }
 

@@ -35,6 +35,8 @@ pub struct Options {
     pub has_default_qps: bool,
     /// Whether taps, the balancer and the audit log stand in the path of requests. Without them, run one replica.
     pub is_observed: bool,
+    /// Whether it is on a bridge, runs every controller, and simulates no kubelet.
+    pub has_real_nodes: bool,
 }
 
 impl Options {
@@ -48,6 +50,7 @@ impl Options {
             files: &[],
             has_default_qps: false,
             is_observed: true,
+            has_real_nodes: false,
         }
     }
 
@@ -78,7 +81,7 @@ impl Deref for Cluster {
 }
 
 impl Cluster {
-    /// With two nodes for our own pods, and nothing of ours installed.
+    /// With nothing of ours installed. A simulated one has two nodes for our own pods.
     pub fn start(options: Options) -> Self {
         let kubectl = Tool::kubernetes("kubectl", &options.kubernetes)
             .unwrap_or_else(|error| panic!("{error}"))
@@ -90,6 +93,10 @@ impl Cluster {
             kubectl,
             audited: Mutex::default(),
         };
+        if cluster.options.has_real_nodes {
+            cluster.watch.abort();
+            return cluster;
+        }
         for name in ["system-0", "system-1"] {
             cluster
                 .admin

@@ -1,6 +1,7 @@
 //! A real control plane on loopback: etcd, kube-apiserver, the controller manager and the scheduler.
 //!
-//! Only kubelets and the Service network are simulated. Calls block, and panic when the bed itself fails.
+//! Kubelets and the Service network are simulated, unless a scenario asks for real [`nodes`].
+//! Calls block, and panic when the bed itself fails.
 
 mod audit;
 mod balancer;
@@ -10,6 +11,7 @@ pub mod guard;
 mod install;
 mod kubelet;
 mod liveness;
+pub mod nodes;
 pub mod objects;
 pub mod pki;
 mod plane;

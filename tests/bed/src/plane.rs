@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use crate::{
     Options, audit,
     client::Client,
+    nodes::bridge,
     pki::{Authority, Credential, new_key},
     process::{Process, Sandbox},
     tools::Tool,
@@ -53,7 +54,8 @@ pub struct Plane {
     pub front_proxy_ca: Authority,
     pub admin: Client,
     pub kubeconfig: String,
-    block: [u8; 2],
+    /// Of its /24.
+    prefix: [u8; 3],
     running: Mutex<HashMap<Component, Process>>,
     pub sandbox: Sandbox,
     _claim: TcpListener,
@@ -70,14 +72,18 @@ impl Plane {
             .map(|claim| (block, claim))
         });
         let (ca, front_proxy_ca) = (Authority::new("cluster"), Authority::new("front-proxy"));
-        let host = claim.local_addr().expect("a bound socket").ip();
+        let (prefix, api) = if options.has_real_nodes {
+            // There is no kube-proxy, so kube-apiserver itself has the address of its Service.
+            let prefix = [10, bridge::create(), 0];
+            (prefix, SocketAddr::from(([10, prefix[1], 0, 1], 443)))
+        } else {
+            (
+                [127, block[0], block[1]],
+                SocketAddr::from(([127, block[0], block[1], CONTROL_PLANE_HOST], 6443)),
+            )
+        };
         let root = ca.client("admin", Some("system:masters"));
-        let admin = Client::new(
-            (host, 6443).into(),
-            &host.to_string(),
-            &ca.pem(),
-            Some(&root),
-        );
+        let admin = Client::new(api, &api.ip().to_string(), &ca.pem(), Some(&root));
         let (sandbox, running, kubeconfig) = Default::default();
         let mut plane = Self {
             options,
@@ -85,7 +91,7 @@ impl Plane {
             front_proxy_ca,
             admin,
             kubeconfig,
-            block,
+            prefix,
             running,
             sandbox,
             _claim: claim,
@@ -103,7 +109,8 @@ impl Plane {
     }
 
     pub fn ip(&self, host: u8) -> Ipv4Addr {
-        Ipv4Addr::new(127, self.block[0], self.block[1], host)
+        let [a, b, c] = self.prefix;
+        Ipv4Addr::new(a, b, c, host)
     }
 
     pub fn write_kubeconfig(&self, name: &str, server: SocketAddr, user: &Value) -> String {
@@ -154,11 +161,9 @@ impl Plane {
                 self.log(tool.name)
             );
             match component {
-                Component::Etcd => {
-                    std::net::TcpStream::connect((self.ip(CONTROL_PLANE_HOST), 2379))
-                        .map(drop)
-                        .map_err(|_| 0)
-                }
+                Component::Etcd => std::net::TcpStream::connect((self.admin.address.ip(), 2379))
+                    .map(drop)
+                    .map_err(|_| 0),
                 Component::ApiServer => Some(self.admin.fetch("/readyz").code)
                     .filter(|code| *code != 200)
                     .map_or(Ok(()), Err),
@@ -176,7 +181,18 @@ impl Plane {
     }
 
     fn flags(&self, component: Component) -> Vec<String> {
-        let host = self.ip(CONTROL_PLANE_HOST);
+        let (host, port) = (self.admin.address.ip(), self.admin.address.port());
+        let (api_server_flags, controllers) = if self.options.has_real_nodes {
+            (
+                "authorization-mode=Node,RBAC enable-aggregator-routing",
+                "* root-ca-file=ca.crt",
+            )
+        } else {
+            (
+                "authorization-mode=RBAC disable-admission-plugins=TaintNodesByCondition",
+                CONTROLLERS,
+            )
+        };
         let as_user = |name: &str| {
             self.write_kubeconfig(
                 name,
@@ -200,8 +216,8 @@ impl Plane {
                 self.write_secrets();
                 format!(
                     "etcd-servers=http://{host}:2379 bind-address={host} advertise-address={host} \
-                     endpoint-reconciler-type=none service-cluster-ip-range={}/25 authorization-mode=RBAC \
-                     disable-admission-plugins=TaintNodesByCondition client-ca-file=ca.crt \
+                     endpoint-reconciler-type=none service-cluster-ip-range={}/25 secure-port={port} \
+                     {api_server_flags} client-ca-file=ca.crt \
                      tls-cert-file=serving.crt tls-private-key-file=serving.key \
                      service-account-issuer=https://bed.invalid service-account-key-file=accounts.key \
                      service-account-signing-key-file=accounts.key requestheader-client-ca-file=front-proxy-ca.crt \
@@ -218,7 +234,7 @@ impl Plane {
             }
             Component::ControllerManager => {
                 format!(
-                    "{} use-service-account-credentials controllers={CONTROLLERS}",
+                    "{} use-service-account-credentials controllers={controllers}",
                     as_user("system:kube-controller-manager")
                 )
             }
@@ -231,7 +247,7 @@ impl Plane {
         if self.sandbox.folder.join("ca.crt").exists() {
             return;
         }
-        let serving = self.ca.server(&[&self.ip(CONTROL_PLANE_HOST).to_string()]);
+        let serving = self.ca.server(&[&self.admin.address.ip().to_string()]);
         let front_proxy = self.front_proxy_ca.client("front-proxy", None);
         for (name, content) in [
             ("ca.crt", self.ca.pem()),
@@ -262,6 +278,6 @@ pub fn base64(text: &str) -> ByteString {
     ByteString(text.into())
 }
 
-fn certified(credential: &Credential) -> Value {
+pub fn certified(credential: &Credential) -> Value {
     json!({"client-certificate-data": base64(&credential.certificate), "client-key-data": base64(&credential.key)})
 }

@@ -1,10 +1,7 @@
 //! One of our pods, run as a process with the pod's own arguments, environment, files and ServiceAccount.
 
 use std::{
-    env, fs,
     net::{Ipv4Addr, SocketAddr},
-    path::Path,
-    process::Command,
     sync::{
         Arc, Mutex, OnceLock, Weak,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
@@ -278,17 +275,11 @@ impl Replica {
         } else if let Some(ip) = cluster_ip {
             self.cluster_ip.get_or_init(|| ip);
         }
-        let mut command = match env::var_os("TESTBED_ROOTFS") {
-            Some(root) => self.in_empty_root(plane, Path::new(&root), server, token),
-            None => {
-                let mut command = plane.sandbox.command(&plane.options.binary);
-                command.env(
-                    "KUBECONFIG",
-                    plane.write_kubeconfig(self.name(), server, &json!({"token": token})),
-                );
-                command
-            }
-        };
+        let mut command = plane.sandbox.command(&plane.options.binary);
+        command.env(
+            "KUBECONFIG",
+            plane.write_kubeconfig(self.name(), server, &json!({"token": token})),
+        );
         let own_files = plane.sandbox.folder.join(self.name());
         command.args(self.container()["args"].items().iter().map(|argument| {
             let argument = argument
@@ -319,40 +310,5 @@ impl Replica {
         *self.process.lock().unwrap() =
             Some(Process::spawn(&mut command, &plane.log_path(self.name())));
         self.starts.fetch_add(1, Relaxed);
-    }
-
-    /// As a container runs: as the pod's user, in the image's root, with in-cluster credentials.
-    fn in_empty_root(
-        &self,
-        plane: &Plane,
-        root: &Path,
-        server: SocketAddr,
-        token: &str,
-    ) -> Command {
-        let folder = root.join("var/run/secrets/kubernetes.io/serviceaccount");
-        fs::create_dir_all(&folder).expect("a writable TESTBED_ROOTFS");
-        for (name, content) in [
-            ("token", token),
-            ("ca.crt", &plane.ca.pem()),
-            ("namespace", self.pod["metadata"]["namespace"].text()),
-        ] {
-            let staged = folder.join(self.name());
-            fs::write(&staged, content)
-                .and_then(|()| fs::rename(staged, folder.join(name)))
-                .expect("a writable TESTBED_ROOTFS");
-        }
-        let user = &self.pod["spec"]["securityContext"];
-        let mut command = plane.sandbox.command("chroot");
-        command
-            .arg(format!(
-                "--userspec={}:{}",
-                user["runAsUser"], user["runAsGroup"]
-            ))
-            .arg(root)
-            .arg("/daemonset-scale");
-        command
-            .env("KUBERNETES_SERVICE_HOST", server.ip().to_string())
-            .env("KUBERNETES_SERVICE_PORT", server.port().to_string());
-        command
     }
 }

@@ -117,6 +117,14 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
             "others are not fenced: {patch}"
         );
     }
+    let replica = format!("{}/status", pod_path(&scene.leader().pod));
+    for patch in [
+        json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}),
+        json!({"status": {"phase": "Failed", "conditions": [{"type": "Ready", "status": "False"}]}}),
+        json!({"metadata": {"labels": {"a": "b"}}, "status": {"conditions": [{"type": "Ready", "status": "False"}]}}),
+    ] {
+        assert_fenced(try_out(&replica, MERGE, &patch), &patch);
+    }
     let second = merged(
         scene.admin.get(WEBHOOK)["webhooks"][0].take(),
         json!({"name": "second.example.com"}),

@@ -137,6 +137,12 @@ fn assert_all_used(kustomization: &str) {
     scene
         .client_as("kube-system", "disruption-controller")
         .fetch(&scene.view("daemonsets/any/scale"));
+    let node = scene.follower().pod["spec"]["nodeName"].clone();
+    let stopped = json!({"leaseDurationSeconds": 4, "renewTime": "2026-01-01T00:00:00.000000Z"});
+    scene.admin.create(
+        "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases",
+        &json!({"metadata": {"name": node}, "spec": stopped}),
+    );
     exercise(&scene);
     eventually("rights that were never used", [""; 0], || unused(&scene));
 }

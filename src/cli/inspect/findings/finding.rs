@@ -31,6 +31,7 @@ pub const CODES: &[&str] = &[
     "PendingPods",
     "PodsLeftLinked",
     "ProtectsNothing",
+    "ReplicasShareNode",
     "ReservationHeld",
     "ReservationsUnreadable",
     "ReservedNodes",

@@ -23,6 +23,7 @@ pub fn of_install(inventory: &Inventory, left_linked: &[String]) -> Vec<Finding>
         eviction_check(inventory),
         cordon_webhook(inventory),
         certificate(inventory),
+        replicas_share_node(inventory),
     ];
     checks
         .into_iter()
@@ -114,6 +115,23 @@ fn cordon_webhook(inventory: &Inventory) -> Option<Finding> {
         Health::Absent | Health::Broken
     )
     .then(|| Warning.finding("CordonWebhookBroken", message, REAPPLY))
+}
+
+fn replicas_share_node(inventory: &Inventory) -> Option<Finding> {
+    let [first, others @ ..] = inventory.observed().replica_nodes.as_slice() else {
+        return None;
+    };
+    if others.is_empty() || others.iter().any(|node| node != first) {
+        return None;
+    }
+    let message = format!(
+        "Every replica is on node {first}. Without that node, evictions and guarded drains stop."
+    );
+    let namespace = &inventory.install.namespace;
+    let remedy = format!(
+        "Once another node can run one, run kubectl -n {namespace} rollout restart deployment/{APP}."
+    );
+    Some(Warning.finding("ReplicasShareNode", message, remedy))
 }
 
 fn certificate(inventory: &Inventory) -> Option<Finding> {

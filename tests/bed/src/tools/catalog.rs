@@ -61,10 +61,10 @@ impl Tool {
             "https://dl.k8s.io/release/v{full}/bin/linux/{}/{name}",
             architecture()
         );
-        let package = if name == "kubectl" {
-            "kubernetes-client"
-        } else {
-            "kubernetes-server"
+        let package = match name {
+            "kubectl" => "kubernetes-client",
+            "kubelet" => "kubernetes-node",
+            _ => "kubernetes-server",
         };
         Ok(Self {
             minor: Some(format!("v{version}")),

@@ -1,6 +1,7 @@
 //! Measures speed and size on the test bed. `docs/performance.md` has the method.
 
 mod ceiling;
+mod churn;
 mod fallback;
 mod faults;
 mod figures;
@@ -21,8 +22,8 @@ use testbed::{Lease, Options, Scene};
 #[derive(Parser)]
 #[command(name = "scripts/bench")]
 struct Arguments {
-    /// Run only one part
-    #[arg(long, value_parser = ["speed", "pdbs", "faults", "reaction", "size"])]
+    /// Run only one part; churn runs only this way
+    #[arg(long, value_parser = ["speed", "pdbs", "faults", "reaction", "size", "churn"])]
     only: Option<String>,
     /// Interleaved rounds of the speed part
     #[arg(long, default_value_t = 24, value_parser = clap::value_parser!(u8).range(1..))]
@@ -30,7 +31,7 @@ struct Arguments {
     /// Nodes in the reaction and size parts
     #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u16).range(100..=10000))]
     nodes: u16,
-    /// Minutes of churn in the size part
+    /// Minutes of churn in the size and churn parts
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     churn: u8,
     /// Where to write the plot
@@ -63,6 +64,9 @@ fn main() -> std::io::Result<()> {
         size::measure_reaction(&scene, arguments.nodes.into());
         fallback::measure(&scene);
         guard::measure(&scene, arguments.nodes.into());
+    }
+    if arguments.only.as_deref() == Some("churn") {
+        churn::measure(&scene(), arguments.churn);
     }
     let memory = if is_wanted("size") {
         size::measure(&scene(), arguments.nodes.into(), arguments.churn)
