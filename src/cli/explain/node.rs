@@ -237,7 +237,7 @@ fn karpenter(pod: &Pod, inventory: &Inventory) -> Outcome {
             String::new()
         };
         return Action::Blocked.because(format!(
-            "karpenter.sh/do-not-disrupt on it install out consolidation and drift{until}"
+            "karpenter.sh/do-not-disrupt on it rules out consolidation and drift{until}"
         ));
     }
     if is_static(pod) {
@@ -289,7 +289,7 @@ fn write(report: &Report, page: &mut Page) {
         None => "  Whether it can go now cannot be told from what was seen.",
     });
     if report.do_not_disrupt {
-        page.line("  The node's karpenter.sh/do-not-disrupt annotation install out consolidation and drift.");
+        page.line("  The node's karpenter.sh/do-not-disrupt annotation rules out consolidation and drift.");
     }
 
     for pod in report.pods.iter().chain(&report.other_pods) {

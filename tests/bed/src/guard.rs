@@ -16,6 +16,7 @@ use crate::{
 };
 
 pub const PODS: &str = "/api/v1/namespaces/daemonset-scale/pods";
+pub const NODE_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 pub const CONFIG_MAPS: &str = "/api/v1/namespaces/daemonset-scale/configmaps";
 
 /// The metadata that asks for the guard.

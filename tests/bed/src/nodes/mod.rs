@@ -12,6 +12,7 @@ use crate::{
     API, Json, Lease, Options, Scene,
     client::plain_get_within,
     eventually,
+    guard::NODE_LEASES,
     objects::{is_healthy, merged, workload},
     wait_for,
 };
@@ -113,6 +114,10 @@ impl RealCluster {
         self.helm(&format!("install {command} {arguments}"))
             .success();
         self.await_rollout();
+        // A kubelet makes its Lease only ten seconds after it has registered.
+        eventually("the nodes' Leases", self.nodes.len(), || {
+            self.admin.list(NODE_LEASES).len()
+        });
     }
 
     pub fn await_rollout(&self) {
