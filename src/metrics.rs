@@ -41,6 +41,7 @@ pub struct Metrics {
     pub unguarded_nodes: Gauge,
     pub reserved_nodes: Gauge,
     pub oldest_reservation: Gauge,
+    pub waiting_drains: Gauge,
     pub fallback_completed: Family<Label, Counter>,
     pub fallback_declined: Family<Label, Counter>,
     pub lists: Family<Label, Counter>,
@@ -160,7 +161,7 @@ impl Metrics {
             guard_pods: added(
                 into,
                 "guard_pods",
-                "Guard pods that have not failed (leader only)",
+                "Guard pods that are bound to their node (leader only)",
             ),
             unguarded_nodes: added(
                 into,
@@ -176,6 +177,11 @@ impl Metrics {
                 into,
                 "oldest_reservation_timestamp_seconds",
                 "When it began, or 0 (leader only)",
+            ),
+            waiting_drains: added(
+                into,
+                "waiting_drains",
+                "Nodes whose drain is being refused (leader only)",
             ),
             leader: added(into, "leader", "1 while this replica holds the Lease"),
             certificate_expiry: added(
@@ -227,6 +233,7 @@ impl Metrics {
             &self.unguarded_nodes,
             &self.reserved_nodes,
             &self.oldest_reservation,
+            &self.waiting_drains,
         ] {
             gauge.set(0);
         }

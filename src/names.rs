@@ -15,9 +15,17 @@ pub const CORDON_WEBHOOK: &str = "cordon.daemonset-scale.io";
 pub const GUARD_WEBHOOK: &str = "guard.daemonset-scale.io";
 /// The drain guard's ConfigMap, DaemonSet and webhook configuration, and how the name of each guard pod begins.
 pub const GUARD: &str = "daemonset-scale-guard";
+/// The namespace in which each kubelet renews a Lease.
+pub const NODE_LEASES: &str = "kube-node-lease";
 pub const NAME_LABEL: &str = "app.kubernetes.io/name";
 pub const GUARD_ANNOTATION: &str = "daemonset-scale.io/guard-drains";
 pub const FLOOR_ANNOTATION: &str = "daemonset-scale.io/min-replicas";
+pub const ONE_AT_A_TIME_ANNOTATION: &str = "daemonset-scale.io/one-at-a-time";
+pub const LIMIT_PER_ANNOTATION: &str = "daemonset-scale.io/limit-per";
+pub const REPLACEMENT_TIMEOUT_ANNOTATION: &str = "daemonset-scale.io/replacement-timeout";
+/// On a guard pod: the node that it is for, and the generation of the template that it was made from.
+pub const NODE_ANNOTATION: &str = "daemonset-scale.io/node";
+pub const GENERATION_LABEL: &str = "daemonset-scale.io/template-generation";
 pub const TLS_SECRET: &str = "daemonset-scale-tls";
 pub const LINK_ANNOTATION: &str = "daemonset-scale.io/link";
 pub const NUDGE_ANNOTATION: &str = "daemonset-scale.io/nudged-at";

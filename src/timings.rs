@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use k8s_openapi::jiff::SignedDuration;
+
 const fn seconds(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
@@ -29,6 +31,17 @@ pub const FALLBACK_DEADLINE: Duration = Duration::from_millis(1500);
 pub const CORDON_DEADLINE: Duration = seconds(9);
 pub const OWNERS_DEADLINE: Duration = seconds(9);
 pub const GUARD_DEADLINE: Duration = seconds(8);
+pub const ROLLOUT_DEADLINE: Duration = seconds(4);
+
+/// A pod that was let go keeps its entry among the reservations for this long.
+pub const POD_ENTRY_LIFETIME: Duration = seconds(20);
+/// A drain that has not asked for this long has given up. One that goes on asking is recorded again sooner.
+pub const WAIT_LIFETIME: Duration = seconds(60);
+pub const WAIT_RENEW: Duration = seconds(20);
+/// A node whose pod has been unhealthy for this long may go past the limit.
+pub const LONG_UNHEALTHY: SignedDuration = SignedDuration::from_mins(5);
+/// A guarded PDB that is deleted holds its nodes for this long.
+pub const TIME_TO_REPLACE_A_PDB: Duration = seconds(30);
 
 /// A call of the fallback holds the disruption controller's only worker, so it waits no longer than this.
 pub const FALLBACK_PATIENCE: Duration = seconds(1);
@@ -54,6 +67,10 @@ const _: () = {
     // The fallback answers in time, and is not cut short by the next nudge.
     assert!(ms(FALLBACK_PATIENCE) < ms(FALLBACK_DEADLINE));
     assert!(ms(FALLBACK_PATIENCE) <= ms(TIME_TO_SYNC));
+    // By then the pod's deletion is stored, and every replica that decides has seen it.
+    assert!(ms(EVICTION_DEADLINE) + ms(STALENESS_BOUND) < ms(POD_ENTRY_LIFETIME));
+    assert!(ms(ROLLOUT_DEADLINE) + ms(STALENESS_BOUND) < ms(POD_ENTRY_LIFETIME));
+    assert!(2 * ms(WAIT_RENEW) < ms(WAIT_LIFETIME));
     // The first pod that a cordon's webhook unlinks is still held when that cordon is stored.
     assert!(ms(CORDON_DEADLINE) < ms(HOLD_AFTER_UNLINK));
 };
@@ -70,6 +87,7 @@ fn each_webhook_answers_just_before_the_charts_timeout() {
         ("cordon", CORDON_DEADLINE),
         ("owners", OWNERS_DEADLINE),
         ("guard", GUARD_DEADLINE),
+        ("rollout", ROLLOUT_DEADLINE),
     ] {
         let (_, rest) = chart.split_once(&format!("(list . \"{name}\" ")).unwrap();
         let timeout = seconds(rest.split([')', ' ']).next().unwrap().parse().unwrap());

@@ -29,8 +29,14 @@ spec:
   variables:
     - {name: new, expression: dyn(object)}
     - {name: old, expression: dyn(oldObject)}
+    - name: isGuardPod
+      expression: >-
+        request.kind.kind == 'Pod' && request.namespace == 'daemonset-scale' &&
+        variables.old.metadata.name.startsWith('daemonset-scale-guard-')
     - name: updated
-      expression: "request.operation == 'UPDATE' ? request.kind.kind + (request.?subResource.orValue('') == 'status' ? '/status' : '') : ''"
+      expression: >-
+        request.operation != 'UPDATE' ? '' : (variables.isGuardPod ? 'GuardPod' : request.kind.kind) +
+        (request.?subResource.orValue('') == 'status' ? '/status' : '')
     - {name: newOwners, expression: "variables.new.metadata.?ownerReferences.orValue([])"}
     - {name: oldOwners, expression: "variables.old.metadata.?ownerReferences.orValue([])"}
     - name: daemonSets
@@ -49,6 +55,14 @@ spec:
         ] : variables.updated == 'Pod/status' ? [
           [variables.old.metadata, variables.new.metadata, dyn(['managedFields'])],
           [variables.old.status, variables.new.status, dyn(['conditions'])]
+        ] : variables.updated == 'GuardPod' ? [
+          [variables.old.spec, variables.new.spec, dyn(['schedulingGates'])],
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'generation', 'annotations'])],
+          [variables.old.metadata.?annotations.orValue({}), variables.new.metadata.?annotations.orValue({}),
+            dyn(['cluster-autoscaler.kubernetes.io/safe-to-evict', 'karpenter.sh/do-not-disrupt'])]
+        ] : variables.updated == 'GuardPod/status' ? [
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields'])],
+          [variables.old.status, variables.new.status, dyn(['phase', 'nominatedNodeName'])]
         ] : variables.updated == 'PodDisruptionBudget/status' ? [
           [variables.old, variables.new, dyn(['metadata', 'status'])],
           [variables.old.status, variables.new.status,
@@ -66,9 +80,7 @@ spec:
   validations:
     - message: daemonset-scale may not delete a pod, apart from its guard pods
       reason: Forbidden
-      expression: >-
-        request.operation != 'DELETE' ||
-        request.namespace == 'daemonset-scale' && variables.old.metadata.name.startsWith('daemonset-scale-guard-')
+      expression: request.operation != 'DELETE' || variables.isGuardPod
     - message: daemonset-scale may only mark one of its own replicas as not Ready
       reason: Forbidden
       expression: |-
@@ -79,7 +91,7 @@ spec:
     - message: daemonset-scale may only create an Opaque Secret
       reason: Forbidden
       expression: request.operation != 'CREATE' || variables.new.type == 'Opaque'
-    - message: daemonset-scale may only link or unlink a pod, nudge a budget, or set a caBundle
+    - message: daemonset-scale may only link or unlink a pod, nudge a budget, place a guard pod, or set a caBundle
       reason: Forbidden
       expression: |-
         variables.comparisons.all(maps, [maps[0], maps[1]].all(side, side.all(key,
@@ -87,7 +99,7 @@ spec:
     - message: daemonset-scale may not opt a budget in or out
       reason: Forbidden
       expression: |-
-        variables.updated != 'PodDisruptionBudget' || ['daemonset-scale.io/link', 'daemonset-scale.io/guard-drains'].all(key,
+        variables.updated != 'PodDisruptionBudget' || ['link', 'guard-drains', 'one-at-a-time', 'limit-per', 'replacement-timeout'].map(name, 'daemonset-scale.io/' + name).all(key,
           variables.new.metadata.?annotations[?key] == variables.old.metadata.?annotations[?key])
     # A provider's own admission may add a namespaceSelector during our write.
     - message: daemonset-scale may only set the caBundle of its webhooks
@@ -141,7 +153,7 @@ spec:
       expression: |-
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         object.metadata.?finalizers == oldObject.metadata.?finalizers &&
-        ['daemonset-scale.io/link', 'daemonset-scale.io/guard-drains'].all(key,
+        ['link', 'guard-drains', 'one-at-a-time', 'limit-per', 'replacement-timeout'].map(name, 'daemonset-scale.io/' + name).all(key,
           object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
 ---
 apiVersion: admissionregistration.k8s.io/v1

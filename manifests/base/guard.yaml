@@ -1,4 +1,14 @@
 # Generated from manifests/chart/templates/guard.yaml by scripts/generate.
+# Only a critical pod takes a guard pod's slot, and a guard pod never takes another's.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: daemonset-scale-guard
+  labels:
+    app.kubernetes.io/name: daemonset-scale
+value: 1000000000
+preemptionPolicy: Never
+---
 # The server keeps its reservations here. It also controls the guard pods, so that drains evict them.
 apiVersion: v1
 kind: ConfigMap
@@ -47,7 +57,10 @@ rules:
   # To keep the guard pods. The admission policies hold this to exactly those.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, create, delete]
+    verbs: [create, patch, delete]
+  - apiGroups: [""]
+    resources: [pods/binding]
+    verbs: [create]
   # To keep the reservations.
   - apiGroups: [""]
     resources: [configmaps]
@@ -70,7 +83,7 @@ subjects:
     name: daemonset-scale
     namespace: "daemonset-scale"
 ---
-# It matches no node. The server makes each guard pod from its template, with this DaemonSet as a second owner.
+# It matches no node. The server makes each guard pod from its template.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -94,12 +107,14 @@ spec:
     spec:
       nodeSelector:
         daemonset-scale.io/no-node: "true"
+      priorityClassName: daemonset-scale-guard
       automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: 0
       # Karpenter would not evict a pod that tolerates its NoSchedule taint.
       tolerations:
         - {operator: Exists, effect: NoExecute}
+        - {key: node.kubernetes.io/unschedulable, operator: Exists, effect: NoSchedule}
       securityContext:
         runAsGroup: 65532
         runAsNonRoot: true
@@ -112,7 +127,8 @@ spec:
           imagePullPolicy: IfNotPresent
           args: [pause]
           resources:
-            requests: {cpu: 1m, memory: 4Mi}
+            # It needs only a pod slot, so it fits on a node whose CPU and memory are all requested.
+            requests: {cpu: "0", memory: "0"}
             limits: {memory: 32Mi}
           securityContext:
             allowPrivilegeEscalation: false
@@ -120,7 +136,6 @@ spec:
             capabilities:
               drop: [ALL]
 ---
-# It fails closed: while the server is down, a guarded node does not drain. No other eviction reaches it.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
@@ -128,6 +143,7 @@ metadata:
   labels:
     app.kubernetes.io/name: daemonset-scale
 webhooks:
+  # It fails closed: while the server is down, a guarded node does not drain. No other eviction reaches it.
   - name: guard.daemonset-scale.io
     admissionReviewVersions: [v1]
     failurePolicy: Fail
@@ -144,6 +160,30 @@ webhooks:
     matchConditions:
       - name: guard-pods-only
         expression: request.namespace == 'daemonset-scale' && request.name.startsWith('daemonset-scale-guard-')
+  # Makes a rollout wait while a drain has used up the room. It fails open.
+  - name: rollout.daemonset-scale.io
+    admissionReviewVersions: [v1]
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    clientConfig:
+      service:
+        name: daemonset-scale
+        namespace: "daemonset-scale"
+        port: 10250
+        path: /rollout
+    sideEffects: NoneOnDryRun
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [DELETE], scope: Namespaced}
+    matchConditions:
+      - name: the-daemonset-controller
+        expression: >-
+          request.userInfo.username in
+          ['system:serviceaccount:kube-system:daemon-set-controller', 'system:kube-controller-manager']
+      - name: a-ready-daemonset-pod
+        expression: >-
+          !has(oldObject.metadata.deletionTimestamp) &&
+          oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet') &&
+          oldObject.?status.?conditions.orValue([]).exists(it, it.type == 'Ready' && it.status == 'True')
 ---
 # The right to create a pod is the right to run anything on any node. This holds ours to the guard pod.
 apiVersion: admissionregistration.k8s.io/v1
@@ -160,41 +200,50 @@ spec:
     namespaceSelector: {}
     objectSelector: {}
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: "*"}
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/binding], operations: [CREATE], scope: "*"}
   matchConditions:
     - name: only-our-account
       expression: request.userInfo.username == 'system:serviceaccount:daemonset-scale:daemonset-scale'
   variables:
     - {name: image, expression: "'daemonset-scale:0.1.0'"}
-    - {name: pods, expression: "[dyn(object)]"}
+    - {name: pods, expression: "request.kind.kind == 'Pod' ? [dyn(object)] : []"}
   validations:
+    - message: daemonset-scale may only bind a guard pod
+      reason: Forbidden
+      expression: request.kind.kind == 'Pod' || request.name.startsWith('daemonset-scale-guard-')
     - message: daemonset-scale may only create a guard pod, with its name, label and owners
       reason: Forbidden
       expression: |-
         variables.pods.all(pod, request.namespace == 'daemonset-scale' &&
           pod.metadata.name.startsWith('daemonset-scale-guard-') && !has(pod.metadata.finalizers) &&
           pod.metadata.?labels[?'app.kubernetes.io/name'].orValue('') == 'daemonset-scale-guard' &&
-          pod.metadata.?ownerReferences.orValue([]).map(owner, owner.kind + '/' + owner.name) ==
-            ['ConfigMap/daemonset-scale-guard', 'DaemonSet/daemonset-scale-guard'])
+          pod.metadata.?ownerReferences.orValue([]).map(owner, owner.kind + '/' + owner.name) in
+            [['ConfigMap/daemonset-scale-guard'], ['ConfigMap/daemonset-scale-guard', 'DaemonSet/daemonset-scale-guard']])
     - message: daemonset-scale may only create a guard pod, which has no volume, token, host access or critical priority
       reason: Forbidden
       expression: |-
-        variables.pods.all(pod, has(pod.spec.nodeName) && !pod.spec.?automountServiceAccountToken.orValue(true) &&
-          pod.spec.all(key, key in ['automountServiceAccountToken', 'containers', 'dnsPolicy', 'enableServiceLinks',
+        variables.pods.all(pod, !pod.spec.?automountServiceAccountToken.orValue(true) &&
+          pod.spec.all(key, key in ['affinity', 'automountServiceAccountToken', 'containers', 'dnsPolicy', 'enableServiceLinks',
             'imagePullSecrets', 'nodeName', 'nodeSelector', 'preemptionPolicy', 'priority', 'priorityClassName',
-            'restartPolicy', 'schedulerName', 'securityContext', 'serviceAccount', 'serviceAccountName',
+            'restartPolicy', 'schedulerName', 'schedulingGates', 'securityContext', 'serviceAccount', 'serviceAccountName',
             'terminationGracePeriodSeconds', 'tolerations']) &&
           pod.spec.?priority.orValue(0) <= 1000000000 && pod.spec.terminationGracePeriodSeconds == 0 &&
-          pod.spec.?tolerations.orValue([]).all(it, it.?effect.orValue('') == 'NoExecute' ||
-            it.?key.orValue('') == 'node.kubernetes.io/memory-pressure'))
-    - message: daemonset-scale may only create a guard pod, which runs the pause command of the server's own image
+          pod.spec.?preemptionPolicy.orValue('') == 'Never' && pod.spec.?affinity.orValue({}).all(key, key == 'nodeAffinity') &&
+          pod.spec.?tolerations.orValue([]).all(it, it.?effect.orValue('') == 'NoExecute' || it.?key.orValue('') != ''))
+    - messageExpression: >-
+        'daemonset-scale may only create a guard pod with the image ' + variables.image + ', and this one has ' +
+        string(variables.pods[0].spec.containers[0].image) +
+        '. If a webhook rewrites images, install daemonset-scale with the rewritten name'
+      reason: Forbidden
+      expression: variables.pods.all(pod, pod.spec.containers.all(container, container.image == variables.image))
+    - message: daemonset-scale may only create a guard pod, which runs the pause command and nothing else
       reason: Forbidden
       expression: |-
         variables.pods.all(pod, size(pod.spec.containers) == 1 && pod.spec.containers.all(container,
-          container.image == variables.image && container.?args.orValue([]) == ['pause'] &&
+          container.?args.orValue([]) == ['pause'] &&
           container.all(key, key in ['args', 'image', 'imagePullPolicy', 'name', 'resources', 'securityContext',
             'terminationMessagePath', 'terminationMessagePolicy']) &&
-          container.resources.?requests.orValue({}) == {'cpu': '1m', 'memory': '4Mi'} &&
+          container.resources.?requests.orValue({}) == {'cpu': '0', 'memory': '0'} &&
           container.resources.?limits.?memory.orValue('') == '32Mi'))
     - message: daemonset-scale may only create a guard pod, which has no privilege
       reason: Forbidden

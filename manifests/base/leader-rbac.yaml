@@ -23,7 +23,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # To notice that the node of another replica has fallen silent.
+  # To notice that the node of another replica has fallen silent, and that a drained node is back.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get]
@@ -77,7 +77,7 @@ rules:
     resources: [leases]
     resourceNames: [daemonset-scale]
     verbs: [get, create, patch, delete]
-  # To take a replica on a silent node out of the Service. The admission policy narrows the patch.
+  # To take a replica on a silent node out of the Service, and to place guard pods. The admission policy narrows the patch.
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]

@@ -54,7 +54,7 @@ webhooks:
         namespace: "daemonset-scale"
         port: 10250
         path: /eviction
-    sideEffects: None
+    sideEffects: NoneOnDryRun
     rules:
       - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets/status], operations: [UPDATE], scope: Namespaced}
     matchConditions:
@@ -65,7 +65,7 @@ webhooks:
           object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue() &&
           (has(oldObject.spec.maxUnavailable) || has(oldObject.spec.minAvailable) && type(oldObject.spec.minAvailable) == string ||
           object.metadata.?annotations[?'daemonset-scale.io/guard-drains'].orValue('') == 'true' ||
-          object.metadata.?annotations[?'daemonset-scale.io/guarded-by'].hasValue()) ||
+          ['guarded-by', 'one-at-a-time', 'limit-per'].exists(name, 'daemonset-scale.io/' + name in object.metadata.annotations)) ||
           request.?dryRun.orValue(false) && object.metadata.?annotations[?'daemonset-scale.io/probe'].hasValue()
   # Unlinks a node's pods before its cordon is stored, so that the drain skips them. It never refuses.
   - name: cordon.daemonset-scale.io

@@ -5,6 +5,7 @@ use tokio::time::Instant;
 use super::{
     changes::{Changes, Revisions},
     cordons::Cordons,
+    departures::Departures,
     evictions::Evictions,
     guard_pods::GuardPods,
     pods::PodIndex,
@@ -33,6 +34,7 @@ pub struct Caches {
     pub(super) reserved: Reservations,
     pub(super) cordons: Cordons,
     pub(super) evictions: Evictions,
+    pub(super) departures: Departures,
     pub(super) changes: Changes,
     pub(super) is_listing_pdbs: bool,
     /// A list misses the evictions that came and went before it, so only a newer view of the pods is safe.

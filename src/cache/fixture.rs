@@ -4,17 +4,18 @@ use k8s_openapi::{DeepMerge, jiff::Timestamp};
 use serde_json::{Value, from_value, json};
 use tokio::time::Instant;
 
-use super::{Caches, Snapshot, guard_pods};
+use super::{Caches, Snapshot, guard_pods::Slot};
 use crate::{
     k8s::{
         client::watcher::Event,
-        objects::{ConfigMap, OwnerReference},
+        objects::{ConfigMap, OwnerReference, Pod},
     },
     names,
     pdb::{
+        coverage::count,
         install::Install,
         owner_references,
-        reservations::{self, Reservations},
+        reservations::{self, Place, Reservations},
     },
 };
 
@@ -45,27 +46,61 @@ impl Fixture {
         cluster
     }
 
+    /// As if each had been counted by the DaemonSet "a", beside all nodes that exist.
     pub fn reserve(&mut self, nodes: &[&str]) {
-        let mut reserved = Reservations::new();
+        let mut reserved = Reservations::default();
         for name in nodes {
-            reservations::reserve(
-                &mut reserved,
-                self.0.nodes.get("", name).unwrap(),
-                Timestamp::now(),
-            );
+            let counts = [("n/a".into(), count(self.0.nodes.by_name().len()))].into();
+            let place = Place {
+                counts,
+                ..Place::default()
+            };
+            reserved.reserve(self.0.nodes.get("", name).unwrap(), place, Timestamp::now());
         }
-        let data = reservations::write(&reserved).map(|text| (reservations::KEY.to_owned(), text));
+        self.store(&reserved);
+    }
+
+    pub fn store(&mut self, reserved: &Reservations) {
+        let data = reserved
+            .to_text()
+            .map(|text| (reservations::KEY.to_owned(), text));
         self.0.apply_reservations(Event::Apply(ConfigMap {
             data: data.into_iter().collect(),
             ..ConfigMap::default()
         }));
     }
 
+    pub fn annotate_pdb(&mut self, name: &str, annotations: Value) {
+        let mut pdb = (**self.0.pdbs.get("n", name).unwrap()).clone();
+        pdb.metadata.annotations = from_value(annotations).unwrap();
+        self.0.apply_pdb(Event::Apply(pdb));
+    }
+
+    pub fn label_node(&mut self, node: &str, labels: Value) {
+        let node = json!({"metadata": {"name": node, "labels": labels}});
+        self.0.apply_node(Event::Apply(from_value(node).unwrap()));
+    }
+
     pub fn put_guard_pod(&mut self, node: &str, phase: &str) {
-        let metadata = json!({"namespace": "own", "name": guard_pods::pod_name(node)});
+        let metadata = json!({"namespace": "own", "name": Slot::Main.pod_name(node)});
         let pod =
             json!({"metadata": metadata, "spec": {"nodeName": node}, "status": {"phase": phase}});
         self.0.apply_pod(Event::Apply(from_value(pod).unwrap()));
+    }
+
+    pub fn put_guard_template(&mut self) {
+        let template =
+            json!({"metadata": {"namespace": "own", "name": names::GUARD, "generation": 1}});
+        self.0
+            .apply_daemonset(Event::Apply(from_value(template).unwrap()));
+    }
+
+    pub fn delete_pod(&mut self, name: &str) {
+        let node = self.0.pods.group_of("n", name).unwrap().pods()[name]
+            .node
+            .clone();
+        let pod = json!({"metadata": {"namespace": "n", "name": name}, "spec": {"nodeName": node}});
+        self.0.apply_pod(Event::Delete(from_value(pod).unwrap()));
     }
 
     pub fn delete_node(&mut self, node: &str) {
@@ -134,12 +169,17 @@ impl Fixture {
     }
 
     pub fn put_custom_pod(&mut self, daemonset: &str, name: &str, changes: Value) {
+        self.0
+            .apply_pod(Event::Apply(Self::pod(daemonset, name, changes)));
+    }
+
+    pub fn pod(daemonset: &str, name: &str, changes: Value) -> Pod {
         let labels = json!({"app": daemonset});
         let mut pod = json!({
             "metadata": {"namespace": "n", "name": name, "uid": name, "labels": labels, "ownerReferences": [owner(daemonset)]},
         });
         pod.merge_from(changes);
-        self.0.apply_pod(Event::Apply(from_value(pod).unwrap()));
+        from_value(pod).unwrap()
     }
 
     /// A Ready pod of another workload, under the DaemonSet's PDB.

@@ -2,93 +2,212 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use crate::{
-    k8s::{client::watcher::Event, objects::Pod},
+    k8s::{
+        client::watcher::Event,
+        objects::{Nodes, Pod, Resource},
+    },
     names,
 };
 
-/// A guard pod bypasses the scheduler. Put back at once, it would take the room that was made for a user's pod.
-const WAIT_AFTER_PREEMPTION: Duration = Duration::from_secs(30);
-
+/// How long it is remembered that a node has lost its guard pod.
+const MEMORY: Duration = Duration::from_secs(30);
 /// The longest name of a pod.
 const NAME_LENGTH: usize = 253;
+const SPARE_SUFFIX: &str = ".spare";
 
-/// One name for each node, so that no node gets two guard pods.
-pub fn pod_name(node: &str) -> String {
-    let name = format!("{}-{node}", names::GUARD);
-    if name.len() <= NAME_LENGTH {
-        return name;
-    }
-    let start: String = name.chars().take(NAME_LENGTH - 17).collect();
-    let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, node.as_bytes());
-    let end: String = digest
-        .as_ref()
-        .iter()
-        .take(8)
-        .map(|byte| format!("{byte:02x}"))
-        .collect();
-    format!("{}-{end}", start.trim_end_matches('.'))
+/// Each has one name on each node, so no node gets more than these two.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub enum Slot {
+    Main,
+    /// It holds the node while the main pod cannot.
+    Spare,
 }
 
-/// The node of a pod in our own namespace, if it is that node's guard pod.
-pub fn guarded_node(pod: &Pod) -> Option<&str> {
-    pod.spec
-        .node_name
-        .as_deref()
-        .filter(|node| pod.name() == pod_name(node))
+impl Slot {
+    const BOTH: [Self; 2] = [Self::Main, Self::Spare];
+
+    pub fn pod_name(self, node: &str) -> String {
+        let suffix = if self == Self::Spare {
+            SPARE_SUFFIX
+        } else {
+            ""
+        };
+        let name = format!("{}-{node}{suffix}", names::GUARD);
+        if name.len() <= NAME_LENGTH {
+            return name;
+        }
+        let start: String = name.chars().take(NAME_LENGTH - 17).collect();
+        let digest = aws_lc_rs::digest::digest(
+            &aws_lc_rs::digest::SHA256,
+            format!("{node}{suffix}").as_bytes(),
+        );
+        let end: String = digest
+            .as_ref()
+            .iter()
+            .take(8)
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
+        format!("{}-{end}", start.trim_end_matches('.'))
+    }
+}
+
+/// The node that a guard pod of this name is for, whether or not that pod exists.
+pub fn node_named_by<'a>(pod: &'a str, nodes: &'a Nodes) -> Option<&'a str> {
+    let rest = pod.strip_prefix(names::GUARD)?.strip_prefix('-')?;
+    if nodes.contains_key(rest) {
+        return Some(rest);
+    }
+    let may_be_shortened = pod.len() >= NAME_LENGTH - 1;
+    if may_be_shortened {
+        let is_its = |node: &&String| Slot::BOTH.iter().any(|slot| slot.pod_name(node) == pod);
+        if let Some(node) = nodes.keys().find(is_its) {
+            return Some(node);
+        }
+    }
+    Some(rest.strip_suffix(SPARE_SUFFIX).unwrap_or(rest))
+}
+
+#[derive(Clone, Debug)]
+pub struct GuardPod {
+    pub uid: Box<str>,
+    pub phase: Phase,
+    pub created: Timestamp,
+    /// Of the template that it was made from.
+    pub generation: Option<i64>,
+    pub has_daemonset_owner: bool,
+    /// Whether it tells autoscalers to leave its node alone.
+    pub has_hints: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    Unbound,
+    /// The scheduler has found no room for it on its node.
+    Unplaced,
+    Starting,
+    Running,
+    /// It takes nothing from its node. Drains still evict it, but autoscalers ignore it.
+    Finished,
+}
+
+impl GuardPod {
+    /// With its node and slot, if this pod in our own namespace is a guard pod.
+    fn of(pod: &Pod) -> Option<(&str, Slot, Self)> {
+        let Pod { metadata, spec, .. } = pod;
+        let node = metadata
+            .annotations
+            .node
+            .as_deref()
+            .or(spec.node_name.as_deref())?;
+        let slot = Slot::BOTH
+            .into_iter()
+            .find(|slot| slot.pod_name(node) == pod.name())?;
+        let phase = match spec.node_name.as_deref() {
+            None if pod.is_unschedulable() => Phase::Unplaced,
+            None => Phase::Unbound,
+            Some(bound) if bound != node => Phase::Unplaced,
+            Some(_) if pod.is_finished() => Phase::Finished,
+            Some(_) if pod.is_pending() => Phase::Starting,
+            Some(_) => Phase::Running,
+        };
+        let mut owners = metadata.owner_references.iter();
+        let guard_pod = Self {
+            uid: metadata.uid.as_str().into(),
+            phase,
+            created: pod.created(),
+            generation: metadata
+                .labels
+                .get(names::GENERATION_LABEL)
+                .and_then(|text| text.parse().ok()),
+            has_daemonset_owner: owners.any(|owner| Resource::DAEMONSETS.is_kind_of(owner)),
+            has_hints: metadata.annotations.do_not_disrupt.is_some(),
+        };
+        Some((node, slot, guard_pod))
+    }
+
+    pub fn is_live(&self) -> bool {
+        matches!(self.phase, Phase::Starting | Phase::Running)
+    }
+
+    pub fn holds_its_node(&self) -> bool {
+        self.is_live() || self.phase == Phase::Finished
+    }
 }
 
 #[derive(Default)]
 pub struct GuardPods {
-    by_node: HashMap<Box<str>, GuardPod>,
-    /// Until when each of these nodes gets no new one.
-    preempted: HashMap<String, Instant>,
-}
-
-#[derive(PartialEq)]
-pub enum GuardPod {
-    Starting,
-    Running,
-    /// The kubelet's words, as on a full node.
-    Failed(Box<str>),
+    main: HashMap<Box<str>, GuardPod>,
+    spare: HashMap<Box<str>, GuardPod>,
+    /// When each of these nodes lost a pod that held it.
+    losses: HashMap<String, Instant>,
 }
 
 impl GuardPods {
-    pub fn on(&self, node: &str) -> Option<&GuardPod> {
-        self.by_node.get(node)
+    pub fn get(&self, node: &str, slot: Slot) -> Option<&GuardPod> {
+        match slot {
+            Slot::Main => self.main.get(node),
+            Slot::Spare => self.spare.get(node),
+        }
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (&str, &GuardPod)> {
-        self.by_node.iter().map(|(node, pod)| (&**node, pod))
+    /// The name of a pod that holds the node.
+    pub fn holder(&self, node: &str) -> Option<String> {
+        let holds = |slot: &Slot| self.get(node, *slot).is_some_and(GuardPod::holds_its_node);
+        Some(Slot::BOTH.into_iter().find(holds)?.pod_name(node))
     }
 
-    pub fn preempted_until(&self, node: &str) -> Option<Instant> {
-        self.preempted.get(node).copied()
+    pub fn on(&self, node: &str) -> impl Iterator<Item = &GuardPod> {
+        Slot::BOTH
+            .into_iter()
+            .filter_map(move |slot| self.get(node, slot))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (&str, Slot, &GuardPod)> {
+        let main = self
+            .main
+            .iter()
+            .map(|(node, pod)| (&**node, Slot::Main, pod));
+        main.chain(
+            self.spare
+                .iter()
+                .map(|(node, pod)| (&**node, Slot::Spare, pod)),
+        )
+    }
+
+    pub fn hold(&self, node: &str) -> bool {
+        self.on(node).any(GuardPod::holds_its_node)
+    }
+
+    pub fn has_live_one(&self, node: &str) -> bool {
+        self.on(node).any(GuardPod::is_live)
+    }
+
+    pub fn has_just_lost_one(&self, node: &str) -> bool {
+        self.losses.contains_key(node)
     }
 
     /// Returns whether anything has changed.
-    pub(super) fn apply(&mut self, event: &Event<Pod>, own_namespace: &str) -> bool {
+    pub fn apply(&mut self, event: &Event<Pod>, own_namespace: &str) -> bool {
         match event {
-            Event::Init => self.by_node.clear(),
-            Event::Confirmed(now) => self.preempted.retain(|_, until| *until > *now),
+            Event::Init => (self.main, self.spare) = Default::default(),
+            Event::Confirmed(now) => self.losses.retain(|_, lost| *now < *lost + MEMORY),
             Event::Apply(pod) | Event::Delete(pod) if pod.metadata.namespace == own_namespace => {
-                let Some(node) = guarded_node(pod) else {
+                let Some((node, slot, pod)) = GuardPod::of(pod) else {
                     return false;
                 };
-                if pod.is_preempted() {
-                    self.preempted
-                        .insert(node.into(), Instant::now() + WAIT_AFTER_PREEMPTION);
-                }
-                match (event, pod.failure()) {
-                    (Event::Delete(_), _) => self.by_node.remove(node),
-                    (_, Some(words)) => self
-                        .by_node
-                        .insert(node.into(), GuardPod::Failed(words.into())),
-                    _ if pod.is_pending() => self.by_node.insert(node.into(), GuardPod::Starting),
-                    _ => self.by_node.insert(node.into(), GuardPod::Running),
+                let pods = match slot {
+                    Slot::Main => &mut self.main,
+                    Slot::Spare => &mut self.spare,
                 };
+                if matches!(event, Event::Apply(_)) {
+                    pods.insert(node.into(), pod);
+                } else if pods.remove(node).is_some_and(|pod| pod.holds_its_node()) {
+                    self.losses.insert(node.into(), Instant::now());
+                }
                 return true;
             }
             _ => {}
@@ -98,7 +217,15 @@ impl GuardPods {
 }
 
 #[test]
-fn long_node_names_get_distinct_valid_pod_names() {
-    let [first, second] = ["a", "b"].map(|last| pod_name(&format!("{}{last}", "x.".repeat(126))));
-    assert!(first != second && first.len() <= NAME_LENGTH && !first.contains(".-"));
+fn every_node_gets_distinct_valid_pod_names_that_lead_back_to_it() {
+    let long = |last: &str| format!("{}{last}", "x.".repeat(126));
+    let nodes = Nodes::from(
+        ["a".into(), "a.b".into(), long("a"), long("b")].map(|name| (name, Default::default())),
+    );
+    for node in nodes.keys() {
+        for name in Slot::BOTH.map(|slot| slot.pod_name(node)) {
+            assert!(name.len() <= NAME_LENGTH && !name.contains(".-"));
+            assert_eq!(node_named_by(&name, &nodes), Some(node.as_str()));
+        }
+    }
 }

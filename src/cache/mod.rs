@@ -3,6 +3,7 @@
 mod caches;
 mod changes;
 mod cordons;
+mod departures;
 mod evictions;
 #[cfg(test)]
 pub mod fixture;
@@ -10,6 +11,7 @@ pub mod guard_pods;
 mod namespace;
 mod pods;
 pub mod replicas;
+mod reservation_store;
 pub mod scales;
 mod snapshot;
 mod store;
@@ -24,8 +26,8 @@ use self::pods::Listing;
 pub use self::{
     caches::Caches,
     changes::{ChangedPdbs, PdbKey, Revisions},
-    guard_pods::GuardPod,
     pods::Unknown,
+    reservation_store::{ReservationStore, failed_call},
     snapshot::Snapshot,
     store::{Cache, Store},
 };

@@ -154,7 +154,9 @@ impl Namespace {
             && let Some((name, old)) = group.pods().get_key_value(pod.metadata.name.as_str())
             && (&old.uid, &old.node, old.is_bound) == (&member.uid, &member.node, member.is_bound)
         {
-            if (old.is_ready, old.is_terminating) != (member.is_ready, member.is_terminating) {
+            if (old.is_ready, old.is_terminating, old.since)
+                != (member.is_ready, member.is_terminating, member.since)
+            {
                 for pdb in group.pdbs.iter() {
                     changes.pdb(&self.name, pdb);
                 }

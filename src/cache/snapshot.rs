@@ -4,8 +4,11 @@ use std::collections::HashMap;
 
 use k8s_openapi::jiff::Timestamp;
 
+use tokio::time::Instant;
+
 use super::{
     caches::Caches,
+    changes::PdbKey,
     cordons::Cordons,
     guard_pods::GuardPods,
     pods::{PodIndex, Unknown},
@@ -13,10 +16,10 @@ use super::{
     store::Store,
 };
 use crate::{
-    k8s::objects::{ApiService, ConfigMap, DaemonSet, Meta, Nodes, OwnerReference, Pdb},
+    k8s::objects::{ApiService, ConfigMap, DaemonSet, Meta, Node, Nodes, OwnerReference, Pdb, Pod},
     pdb::{
         coverage::{Cluster, Coverage},
-        install::{DO_NOTHING, Install, asks_for_guard},
+        install::{DO_NOTHING, Install},
         reservations::Reservations,
     },
 };
@@ -61,6 +64,14 @@ impl Cluster for Snapshot<'_> {
         &self.0.reserved
     }
 
+    fn has_live_guard_pod(&self, node: &str) -> bool {
+        self.0.guard_pods.has_live_one(node)
+    }
+
+    fn last_loss_of_a_pod(&self, node: &str, now: Timestamp) -> Timestamp {
+        self.0.departures.last_loss_of_a_pod(node).unwrap_or(now)
+    }
+
     fn evictions(&self, namespace: &str) -> Option<&HashMap<String, Timestamp>> {
         self.0.evictions.within(namespace)
     }
@@ -95,20 +106,32 @@ impl<'a> Snapshot<'a> {
         &self.0.guard_pods
     }
 
-    /// It can be old, so only a write on its version may act on it.
     pub fn guard_config_map(self) -> Option<&'a ConfigMap> {
         self.0.reservations.all().next()
     }
 
-    pub fn has_guard_annotations(self) -> bool {
-        let objects = self
-            .pdbs()
-            .all()
-            .map(|pdb| &pdb.metadata)
-            .chain(self.daemonsets().all().map(|daemonset| &daemonset.metadata));
-        objects
-            .filter(|object| asks_for_guard(object))
-            .any(|object| self.install().guards(&object.namespace))
+    /// A guarded PDB with a pod on this node that has just been deleted, and until when its return is awaited.
+    pub fn awaited_pdb(self, node: &Node) -> Option<(&'a PdbKey, Instant)> {
+        let is_back = |key: &PdbKey| {
+            self.pdb(&key.namespace, &key.name).is_some()
+                && !matches!(
+                    self.pods().selected_by(&key.namespace, &key.name),
+                    Err(Unknown::Unlisted)
+                )
+        };
+        let mut deleted = self.0.departures.pdbs_of(&node.metadata.uid);
+        let (key, pdb) = deleted.find(|(key, _)| !is_back(key))?;
+        Some((key, pdb.awaited_until))
+    }
+
+    pub fn pdbs_of(self, pod: &Pod) -> impl Iterator<Item = &'a Pdb> {
+        self.pdbs()
+            .within(&pod.metadata.namespace)
+            .filter(|pdb| pdb.selects(&pod.metadata.labels))
+    }
+
+    pub fn node(self, name: &str) -> Option<&'a Node> {
+        self.0.nodes.get("", name).map(AsRef::as_ref)
     }
 
     /// The PDBs that the drain guard protects.

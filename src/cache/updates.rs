@@ -3,7 +3,7 @@
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::{caches::Caches, snapshot::Snapshot};
+use super::{caches::Caches, changes::PdbKey, snapshot::Snapshot};
 use crate::{
     k8s::{
         client::watcher::Event,
@@ -11,7 +11,12 @@ use crate::{
             ApiService, ConfigMap, DaemonSet, MutatingWebhooks, Node, ObjectRef, Partial, Pdb, Pod,
         },
     },
-    pdb::{coverage::Cluster, pod_group::PodGroup, reservations, scale},
+    pdb::{
+        coverage::{Cluster, Coverage},
+        pod_group::PodGroup,
+        reservations::Reservations,
+        scale,
+    },
 };
 
 impl Caches {
@@ -87,7 +92,8 @@ impl Caches {
     }
 
     pub(super) fn apply_pdb(&mut self, event: Event<Pdb>) {
-        match event {
+        match &event {
+            Event::Delete(pdb) => self.await_replacement(pdb),
             Event::Init => self.is_listing_pdbs = true,
             Event::Confirmed(_) if self.is_listing_pdbs => self.finish_listing_pdbs(),
             Event::Confirmed(_) => self.evictions.expire(Timestamp::now()),
@@ -102,7 +108,15 @@ impl Caches {
             self.evictions
                 .note(change.old.as_deref(), new, Timestamp::now());
         }
-        if change.alters(|pdb| &pdb.metadata.annotations.guard_drains) {
+        if change.alters(|pdb| {
+            let annotations = &pdb.metadata.annotations;
+            (
+                &annotations.guard_drains,
+                &annotations.one_at_a_time,
+                &annotations.limit_per,
+                &annotations.replacement_timeout,
+            )
+        }) {
             self.changes.guard();
         }
         let install = &self.install;
@@ -125,6 +139,24 @@ impl Caches {
         }
     }
 
+    fn await_replacement(&mut self, pdb: &Pdb) {
+        let snapshot = Snapshot(self);
+        let Some(coverage) = snapshot.coverage(pdb).ok().filter(Coverage::is_guarded) else {
+            return;
+        };
+        let pods = coverage
+            .groups
+            .iter()
+            .flat_map(|group| group.pods().values());
+        let nodes = pods.filter_map(|pod| snapshot.node(pod.node.as_deref()?));
+        let node_uids = nodes.map(|node| node.metadata.uid.clone()).collect();
+        let key = PdbKey {
+            namespace: pdb.metadata.namespace.clone(),
+            name: pdb.metadata.name.clone(),
+        };
+        self.departures.note_pdb(key, node_uids);
+    }
+
     fn finish_listing_pdbs(&mut self) {
         self.is_listing_pdbs = false;
         self.pdbs_listed_at = Some(Instant::now());
@@ -138,12 +170,15 @@ impl Caches {
     pub(super) fn apply_reservations(&mut self, event: Event<ConfigMap>) {
         let change = self.reservations.apply(event);
         if change.object().is_some() {
-            self.reserved = change
+            let reserved = change
                 .new
-                .and_then(|stored| reservations::read(&stored).ok())
+                .and_then(|stored| Reservations::read(&stored).ok())
                 .unwrap_or_default();
+            if reserved.nodes != self.reserved.nodes {
+                self.changes.all_pdbs();
+            }
+            self.reserved = reserved;
             self.changes.guard();
-            self.changes.all_pdbs();
         }
     }
 
@@ -161,10 +196,15 @@ impl Caches {
                 &node.metadata.labels,
                 &node.spec,
                 node.is_being_removed(),
+                &node.metadata.annotations.guard_drains,
             )
         }) {
             self.changes.guard();
             self.changes.all_pdbs();
+        }
+
+        if change.alters(Node::boot_id) {
+            self.changes.guard();
         }
 
         let is_cordoned = change
@@ -183,17 +223,31 @@ impl Caches {
             self.changes.guard();
         }
         match event {
-            Event::Init => self.pods.reset(),
+            Event::Init => {
+                self.departures.note_list();
+                self.pods.reset();
+            }
             Event::Apply(pod) if self.install.links() && self.pods.freshness.holds() => {
                 self.put_and_hold(pod);
             }
             Event::Apply(pod) => self.pods.put(pod, &mut self.changes),
-            Event::Delete(Pod { metadata, .. }) => {
+            Event::Delete(Pod { metadata, spec, .. }) => {
+                if let Some(node) = spec.node()
+                    && self
+                        .pods
+                        .group_of(&metadata.namespace, &metadata.name)
+                        .is_some()
+                {
+                    self.departures.note_pod(node);
+                }
                 self.evictions.note_deleted(&metadata);
                 self.pods
                     .remove(&metadata.namespace, &metadata.name, &mut self.changes);
             }
-            Event::Confirmed(_) => self.cordons.expire_holds(),
+            Event::Confirmed(_) => {
+                self.cordons.expire_holds();
+                self.departures.expire();
+            }
             Event::Interrupted => {}
         }
     }

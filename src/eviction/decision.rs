@@ -1,98 +1,42 @@
-//! Whether a pod may be evicted: first by the Eviction API, which reads the PDB's status, and then by the one count.
+//! Whether the one count lets a pod be evicted.
 
-use crate::{
-    k8s::objects::{Meta, Pdb, Pod},
-    pdb::{count::Count, coverage::Coverage},
-    text::counted,
-};
+use crate::pdb::{count::Count, coverage::Coverage, room::Room};
 
-/// Above this many entries in `disruptedPods`, it refuses.
-const MOST_DISRUPTED_PODS: usize = 2000;
-
-#[derive(Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub struct Answer {
-    pub allowed: bool,
-    pub reason: String,
-}
-
-/// The eviction check. It says in words why this pod must stay, if it must.
+/// In words, why this pod must stay, if it must.
 pub fn refusal(coverage: &Coverage, count: &Count, name: &str) -> Option<String> {
-    let pod = coverage.pod(name);
-    let node = pod.and_then(|pod| pod.node.as_deref());
-    if node.is_some_and(|node| count.is_reserved(node)) {
+    let node = coverage.pod(name).and_then(|pod| pod.node.as_deref());
+    if node.is_some_and(|node| count.reserved_nodes().contains(&node)) {
         return None;
     }
-    // A pod that is not up in the count costs nothing, but the PDB must be within its limit without it.
-    let is_up = pod.is_some_and(|pod| pod.is_healthy()) && !count.evicted.contains_key(name);
-    let shortage = count.shortage(is_up.into())?;
-    let Meta {
-        namespace, name, ..
-    } = &coverage.pdb.metadata;
-    Some(format!(
-        "Cannot evict pod as it would violate the pod's disruption budget {namespace}/{name}. {shortage}"
-    ))
-}
+    let because = |cause: &str| {
+        let pdb = coverage.pdb.metadata.key();
+        format!("Cannot evict pod as it would violate the pod's disruption budget {pdb}. {cause}")
+    };
 
-/// What the Eviction API would answer now. `refusal` is the eviction check's.
-pub fn answer(pod: &Pod, pdbs: &[&Pdb], refusal: Option<String>) -> Answer {
-    let yes = |reason: String| Answer {
-        allowed: true,
-        reason,
-    };
-    let no = |reason: String| Answer {
-        allowed: false,
-        reason,
-    };
-    if pod.is_terminating() || pod.is_pending() || pod.is_finished() {
-        return yes(
-            "no budget is asked about a pod that is pending, finished or terminating".into(),
-        );
+    // A pod that is not up in the count costs nothing, but the PDB must be within its limit without it.
+    let cost = count
+        .up
+        .iter()
+        .chain(&count.second_pods)
+        .any(|replica| replica.name == name)
+        .into();
+    let room = Room::of(count);
+    if let Some(shortage) = room.shortage(node, cost) {
+        return Some(because(&room.in_words(&shortage, cost)));
     }
-    let pdb = match pdbs {
-        [] => return yes("no budget applies".into()),
-        [pdb] => pdb,
-        several => {
-            return no(format!(
-                "{} budgets apply, and the Eviction API accepts only one",
-                several.len()
-            ));
-        }
-    };
-    let name = &pdb.metadata.name;
-    let status = &pdb.status;
-    let is_intact = status.desired_healthy > 0 && status.current_healthy >= status.desired_healthy;
-    if !pod.is_ready() && pdb.always_allows_unhealthy() {
-        yes(format!(
-            "not Ready, and budget {name} always lets such a pod go"
-        ))
-    } else if !pod.is_ready() && is_intact {
-        yes(format!(
-            "not Ready, and budget {name} has enough healthy pods"
-        ))
-    } else if status.sync_failure().is_some() {
-        no(format!("budget {name} is SyncFailed"))
-    } else if !pdb.is_observed() {
-        no(format!(
-            "budget {name} has changed, and is not computed yet"
-        ))
-    } else if status.disrupted_pods.len() > MOST_DISRUPTED_PODS {
-        no(format!(
-            "budget {name} lists too many evictions that are not confirmed yet"
-        ))
-    } else if status.disruptions_allowed > 0
-        && let Some(refusal) = refusal
-    {
-        no(refusal.trim_end_matches('.').into())
-    } else {
-        let reason = format!(
-            "budget {name} allows {}",
-            counted(status.disruptions_allowed, "disruption")
-        );
-        Answer {
-            allowed: status.disruptions_allowed > 0,
-            reason,
-        }
+
+    // Otherwise two nodes could each take a place in one PDB, and wait for the other's.
+    let node = count.cluster.nodes()?.get(node?)?;
+    let is_daemon = !coverage
+        .other_groups()
+        .iter()
+        .any(|group| group.pods().contains_key(name));
+    if count.is_guarded && is_daemon && count.cluster.holds_karpenter(node) {
+        return Some(because(
+            "Its node is being removed, and the guard pod there must go first.",
+        ));
     }
+    None
 }
 
 #[cfg(test)]
@@ -130,12 +74,12 @@ mod tests {
         );
         let words = "disruption budget n/a. With maxUnavailable=1 it needs 2 healthy pods, and would have 1. \
                      Not healthy: a-0 on node-0.";
-        assert!(refused(&cluster, "a-1").unwrap().ends_with(words));
+        assert!(refused(&cluster, "a-1").unwrap().contains(words));
         cluster.cordon("node-3", false);
         assert!(
             refused(&cluster, "a-3")
                 .unwrap()
-                .ends_with("No pod on: node-3.")
+                .contains("No pod on: node-3.")
         );
     }
 
@@ -146,7 +90,7 @@ mod tests {
         assert!(
             refused(&cluster, "a-1")
                 .unwrap()
-                .ends_with("Being drained: node-0.")
+                .contains("Being drained: node-0.")
         );
         cluster.put_pod("a", 2, false, false);
         assert_eq!(refused(&cluster, "a-0"), None);

@@ -11,15 +11,16 @@ use tokio::time::Instant;
 
 use super::decision;
 use crate::{
-    cache::{Caches, Snapshot, State, Unknown, scales},
+    cache::{Caches, ReservationStore, Snapshot, State, Unknown, scales},
     k8s::{
-        client::{Client, pace::Pace},
+        client::{Client, Rewrite, pace::Pace},
         objects::{OwnerReference, Pdb, compare_versions},
     },
     metrics::METRICS,
     pdb::{
         count::Purpose,
         coverage::{Cluster, Uncounted, Workloads},
+        reservations::Reservations,
         sync_failure::{PROBE_ANSWER, PROBE_STALE},
     },
     runtime::admission::{Response, Webhook},
@@ -31,6 +32,7 @@ pub struct EvictionWebhook {
     state: State,
     /// Of the requests to kube-apiserver that it causes.
     pace: Pace,
+    store: ReservationStore,
 }
 
 #[derive(Deserialize)]
@@ -49,6 +51,8 @@ enum Step {
     /// The pods that came before the PDB.
     List,
     ReadScales(Vec<OwnerReference>),
+    /// A guarded PDB has room for this pod. Drains and rollouts compete for it, so it is taken among the reservations.
+    TakePlace(String),
 }
 
 enum Decision {
@@ -93,11 +97,12 @@ impl Webhook for EvictionWebhook {
 }
 
 impl EvictionWebhook {
-    pub fn new(client: &Client, state: &State) -> Self {
+    pub fn new(client: &Client, state: &State, store: &ReservationStore) -> Self {
         Self {
             client: client.clone(),
             state: state.clone(),
             pace: Pace::after_burst_of(200),
+            store: store.clone(),
         }
     }
 
@@ -106,12 +111,18 @@ impl EvictionWebhook {
         let mut wakeups = self.state.subscribe();
         let mut workloads = Workloads::new();
         loop {
-            match self
-                .state
-                .decide(|snapshot| next_step(snapshot, request, &workloads, Timestamp::now()))
-            {
+            match self.state.decide(|snapshot| {
+                next_step(snapshot, request, snapshot.reservations(), &workloads)
+            }) {
                 None => return Decision::InDoubt(PROBE_STALE.into()),
                 Some(Step::Decided(decision)) => return decision,
+                Some(Step::TakePlace(_)) => {
+                    match self.take_place(request, &workloads, deadline).await {
+                        Ok(Some(decision)) => return decision,
+                        Ok(None) => {}
+                        Err(cause) => return Decision::InDoubt(cause),
+                    }
+                }
                 Some(Step::Wait) => wakeups.changed().await,
                 Some(Step::List) => {
                     self.state.hurry_list(namespace);
@@ -137,9 +148,39 @@ impl EvictionWebhook {
             }
         }
     }
+
+    /// Decides again, on the reservations as they are stored. `None` if something has changed meanwhile.
+    async fn take_place(
+        &self,
+        request: &Request,
+        workloads: &Workloads,
+        deadline: Instant,
+    ) -> Result<Option<Decision>, String> {
+        let mut draft = self.store.open(deadline).await?;
+        match self
+            .state
+            .decide(|snapshot| next_step(snapshot, request, &draft.reservations, workloads))
+        {
+            Some(Step::TakePlace(_)) if request.dry_run => Ok(Some(Decision::Admitted)),
+            Some(Step::TakePlace(pod)) => {
+                let namespace = &request.old_object.metadata.namespace;
+                draft
+                    .reservations
+                    .let_go(namespace, &pod, Timestamp::now())?;
+                Ok((draft.commit().await? == Rewrite::Done).then_some(Decision::Admitted))
+            }
+            Some(Step::Decided(decision)) => Ok(Some(decision)),
+            _ => Ok(None),
+        }
+    }
 }
 
-fn next_step(snapshot: Snapshot, request: &Request, workloads: &Workloads, now: Timestamp) -> Step {
+fn next_step(
+    snapshot: Snapshot,
+    request: &Request,
+    reservations: &Reservations,
+    workloads: &Workloads,
+) -> Step {
     let stored = &request.old_object;
     if !snapshot
         .install()
@@ -168,14 +209,21 @@ fn next_step(snapshot: Snapshot, request: &Request, workloads: &Workloads, now: 
         Ok(_) | Err(Unknown::Untracked) => return Step::Decided(Decision::Admitted),
         Err(Unknown::Unlisted) => return Step::List,
     };
-    let count = match coverage.count(workloads, Purpose::Decision, now) {
-        Ok(count) => count,
-        Err(Uncounted::Unread(controllers)) => return Step::ReadScales(controllers),
-        Err(uncounted) => return Step::Decided(Decision::InDoubt(uncounted.to_string())),
-    };
+    let count =
+        match coverage.count_with(reservations, workloads, Purpose::Decision, Timestamp::now()) {
+            Ok(count) => count,
+            Err(Uncounted::Unread(controllers)) => return Step::ReadScales(controllers),
+            Err(uncounted) => return Step::Decided(Decision::InDoubt(uncounted.to_string())),
+        };
 
     let mut listed = request.object.status.disrupted_pods.iter();
     let evicted = listed.find(|(pod, at)| stored.status.disrupted_pods.get(*pod) != Some(at));
-    let refusal = evicted.and_then(|(pod, _)| decision::refusal(&coverage, &count, pod));
-    Step::Decided(refusal.map_or(Decision::Admitted, Decision::NoRoom))
+    let Some((pod, _)) = evicted else {
+        return Step::Decided(Decision::Admitted);
+    };
+    match decision::refusal(&coverage, &count, pod) {
+        Some(refusal) => Step::Decided(Decision::NoRoom(refusal)),
+        None if count.is_guarded => Step::TakePlace(pod.clone()),
+        None => Step::Decided(Decision::Admitted),
+    }
 }

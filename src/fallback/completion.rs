@@ -19,7 +19,7 @@ const CORRECTED: &str = "daemonset-scale.io counts nodes that the DaemonSet's sc
 
 pub struct Completion {
     pub status: PdbStatus,
-    /// When the same inputs will give another status, because an eviction expires.
+    /// When the same inputs will give another status.
     pub recheck: Option<Timestamp>,
 }
 
@@ -54,6 +54,7 @@ pub fn complete(
         .evicted
         .values()
         .filter_map(|at| at.checked_add(DELETION_TIMEOUT).ok())
+        .chain(count.improves_at)
         .min();
     Completion { status, recheck }
 }

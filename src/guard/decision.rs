@@ -1,22 +1,52 @@
-//! The drain guard's decisions: which nodes get a guard pod, and whether a node may go now.
+//! Whether a node may go now.
 //!
 //! A drain skips DaemonSet pods, but evicts the guard pod, and we decide that eviction. Admitting it reserves the
 //! node, whose pods count as down from then on.
 
 use std::collections::HashSet;
 
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    k8s::objects::{Meta, Node, OwnerReference, Pod},
-    names,
+    k8s::objects::{Node, OwnerReference},
     pdb::{
-        count::{Count, Purpose},
+        count::{Cause, Count, Gap, Purpose},
         coverage::{Coverage, Uncounted, Workloads},
-        placement,
-        reservations::Reservations,
+        guard_settings,
+        reservations::{Place, Reservations},
+        room::{Room, Shortage},
     },
+    timings::LONG_UNHEALTHY,
 };
+
+/// Drains that begin within this time of each other have arrived together.
+const TOGETHER: SignedDuration = SignedDuration::from_secs(20);
+
+#[derive(Debug, PartialEq)]
+pub enum Decision {
+    Go(Place),
+    Wait(Refusal),
+    /// The scales of these controllers, in this namespace, must be read first.
+    Read(String, Vec<OwnerReference>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Refusal {
+    /// Its namespace and name.
+    pub pdb: String,
+    pub cause: String,
+    /// Whether the node waits for its zone's turn.
+    pub is_for_turn: bool,
+}
+
+impl Refusal {
+    pub fn message(&self, node: &str) -> String {
+        format!(
+            "Node {node} must wait for PodDisruptionBudget {}. {}",
+            self.pdb, self.cause
+        )
+    }
+}
 
 /// The nodes that need a guard pod: those to which a DaemonSet pod of a guarded PDB is bound.
 pub fn nodes_to_guard<'a>(guarded: &[Coverage<'a>]) -> HashSet<&'a str> {
@@ -31,155 +61,210 @@ pub fn nodes_to_guard<'a>(guarded: &[Coverage<'a>]) -> HashSet<&'a str> {
         .collect()
 }
 
-/// Whether a guarded pod belongs on this node. Its guard pod then stays while that pod is replaced.
-pub fn expects_a_pod(guarded: &[Coverage], node: &Node) -> bool {
-    guarded
-        .iter()
-        .flat_map(Coverage::known_daemonsets)
-        .any(|daemonset| placement::is_wanted_in_service(daemonset.pod_spec(), node))
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Decision {
-    /// With how many healthy guarded pods the node takes down.
-    Go(i64),
-    Wait(String),
-    /// The scales of these controllers, in this namespace, must be read first.
-    Read(String, Vec<OwnerReference>),
+/// Whether it goes without waiting: it is down already, or somebody has said so.
+pub fn is_let_through(node: &Node, reservations: &Reservations) -> bool {
+    reservations.of(node).is_some()
+        || node.metadata.annotations.guard_drains.as_deref() == Some("false")
 }
 
 /// A node is reserved for all its PDBs or for none.
 pub fn decide(
     guarded: &[Coverage],
-    node: &str,
+    node: &Node,
     reservations: &Reservations,
     workloads: &Workloads,
     now: Timestamp,
 ) -> Decision {
-    let mut total = 0;
+    let name = node.metadata.name.as_str();
+    let is_let_through = is_let_through(node, reservations);
+    let mut place = Place::default();
     for coverage in guarded {
-        if !coverage
-            .groups
-            .iter()
-            .flat_map(|group| group.pods().values())
-            .any(|pod| pod.node.as_deref() == Some(node))
+        if !coverage.expects_a_pod_on(node) && coverage.pods_on(name).next().is_none() {
+            continue;
+        }
+        let count = match Count::of(coverage, reservations, Purpose::Decision, now) {
+            Ok(count) => count,
+            Err(_) if is_let_through => continue,
+            Err(uncounted) => return without_a_count(coverage, uncounted),
+        };
+        note_place(&count, node, &mut place, now);
+
+        let cost = count.cost_of_node(name);
+        let mut own_gaps = count.gaps.iter().filter(|gap| gap.node() == Some(name));
+        if is_let_through
+            || cost == 0 && own_gaps.all(|gap| may_go_past_the_limit(&count, gap, now))
         {
             continue;
         }
-        let Meta {
-            namespace, name, ..
-        } = &coverage.pdb.metadata;
-        let counted = match Count::of(coverage, reservations, Purpose::Decision, now) {
-            Ok(count) if count.cost_of_node(node) == 0 => continue,
-            Ok(count) => coverage
-                .other_replicas(workloads)
-                .map(|replicas| count.with_other_replicas(replicas)),
-            Err(uncounted) => Err(uncounted),
+        let count = match coverage.other_replicas(workloads) {
+            Ok(replicas) => count.with_other_replicas(replicas),
+            Err(uncounted) => return without_a_count(coverage, uncounted),
         };
-        let cause = match counted {
-            Ok(count) => {
-                let cost = count.cost_of_node(node);
-                total += cost;
-                let Some(shortage) = count.shortage(cost) else {
-                    continue;
-                };
-                shortage
-            }
-            Err(Uncounted::Unread(controllers)) => {
-                return Decision::Read(namespace.clone(), controllers);
-            }
-            Err(uncounted) => format!("It cannot be computed: {uncounted}."),
-        };
-        return Decision::Wait(format!(
-            "Node {node} must wait for PodDisruptionBudget {namespace}/{name}. {cause}"
-        ));
+        if let Some(refusal) = refusal(&Room::of(&count), name, cost, now) {
+            return Decision::Wait(refusal);
+        }
     }
-    Decision::Go(total)
+    Decision::Go(place)
 }
 
-/// Why a node that has room must still wait, if so. `pods` are those on the node.
-///
-/// A drain that holds the place and then waits for our last replica would deadlock with the drain that keeps the
-/// other replica from starting. Karpenter evicts that replica after the guard pod, and brings new nodes for it.
-pub fn waits_for_own_replica(node: &Node, pods: &[Pod], own_namespace: &str) -> Option<String> {
-    let is_replica = |pod: &&Pod| {
-        pod.metadata.namespace == own_namespace
-            && pod.metadata.labels.get(names::NAME_LABEL) == Some(names::APP)
-            && pod.is_ready()
-            && !pod.is_terminating()
+/// Those for which this PDB has no room, all at once.
+pub fn nodes_without_room<'a>(count: &Count<'a>, now: Timestamp) -> Vec<&'a str> {
+    let mut costs = count.costs();
+    let held_gaps = count
+        .gaps
+        .iter()
+        .filter(|gap| !may_go_past_the_limit(count, gap, now));
+    for node in held_gaps.filter_map(Gap::node) {
+        costs.entry(node).or_insert(0);
+    }
+    let room = Room::of(count);
+    costs.retain(|node, cost| room.shortage(Some(node), *cost).is_some());
+    costs.into_keys().collect()
+}
+
+fn without_a_count(coverage: &Coverage, uncounted: Uncounted) -> Decision {
+    let pdb = &coverage.pdb.metadata;
+    match uncounted {
+        Uncounted::Unread(controllers) => Decision::Read(pdb.namespace.clone(), controllers),
+        uncounted => Decision::Wait(Refusal {
+            pdb: pdb.key(),
+            cause: format!("The disruption budget cannot be computed: {uncounted}."),
+            is_for_turn: false,
+        }),
+    }
+}
+
+fn note_place(count: &Count, node: &Node, place: &mut Place, now: Timestamp) {
+    let name = Some(node.metadata.name.as_str());
+    let up = count.up.iter().filter(|replica| replica.node() == name);
+    let down = count.gaps.iter().filter(|gap| gap.node() == name);
+    let owners: Vec<_> = up
+        .filter_map(|replica| Some(&replica.group.daemonset()?.uid))
+        .chain(down.filter_map(|gap| Some(&gap.daemonset?.metadata.uid)))
+        .collect();
+    for (daemonset, size) in &count.sizes {
+        if owners.contains(&&daemonset.metadata.uid) {
+            place.counts.insert(daemonset.metadata.key(), *size);
+        }
+    }
+    for (_, label) in guard_settings::zone_labels(count.pdb) {
+        if let Some(zone) = node.metadata.labels.get(label) {
+            place.zones.insert(label.into(), zone.into());
+        }
+    }
+    if count.pdb.metadata.annotations.one_at_a_time.is_some() {
+        place.turn_began = Some(turn_began(count).unwrap_or(now));
+    }
+}
+
+fn turn_began(count: &Count) -> Option<Timestamp> {
+    let reserved = count.gaps.iter().filter_map(Gap::reserved_node);
+    reserved
+        .filter_map(|node| count.reservations.nodes.get(node)?.place.turn_began)
+        .min()
+}
+
+/// `None` unless its pod is unhealthy or missing.
+fn broken_since(count: &Count, gap: &Gap, now: Timestamp) -> Option<Timestamp> {
+    match gap.cause {
+        // It was let go a moment ago.
+        Cause::Unhealthy(replica) if replica.pod.is_healthy() => Some(now),
+        Cause::Unhealthy(replica) => Some(replica.pod.since),
+        Cause::NoPod(node) => Some(count.cluster.last_loss_of_a_pod(node, now)),
+        _ => None,
+    }
+}
+
+/// A pod that restarts must not let its node go, and one that stays broken must not stop that node's repair.
+fn may_go_past_the_limit(count: &Count, gap: &Gap, now: Timestamp) -> bool {
+    let Some(since) = broken_since(count, gap, now) else {
+        return false;
     };
-    if !node.spec.unschedulable || node.is_being_removed() {
+    let node = gap.node().and_then(|node| count.cluster.nodes()?.get(node));
+    node.is_some_and(|node| node.is_dead())
+        || now.duration_since(since) >= LONG_UNHEALTHY
+        || count.pdb.always_allows_unhealthy()
+}
+
+fn refusal<'a>(room: &Room<'a>, node: &'a str, cost: i64, now: Timestamp) -> Option<Refusal> {
+    let pdb = room.count.pdb.metadata.key();
+    let Some(shortage) = room.shortage(Some(node), cost) else {
+        let first = if cost > 0 {
+            next_in_line(room, node, now)?
+        } else {
+            return None;
+        };
+        let cause = format!(
+            "The disruption budget gives each zone a turn, and {first} in another zone has waited longer."
+        );
+        return Some(Refusal {
+            pdb,
+            cause,
+            is_for_turn: true,
+        });
+    };
+
+    let mut cause = room.in_words(&shortage, cost);
+    if cost == 0 {
+        cause += " This node may also go once its own pod has been unhealthy for 5 minutes.";
+    }
+    if matches!(shortage, Shortage::Limit { .. }) && may_be_a_whole_pool(room.count, node) {
+        cause += " To drain a whole pool before any of its nodes is deleted, use an integer minAvailable.";
+    }
+    Some(Refusal {
+        pdb,
+        cause,
+        is_for_turn: matches!(shortage, Shortage::Turn(_)),
+    })
+}
+
+fn may_be_a_whole_pool(count: &Count, node: &str) -> bool {
+    let is_cordoned = |name: &str| {
+        count
+            .cluster
+            .nodes()
+            .and_then(|nodes| nodes.get(name))
+            .is_some_and(|node| node.spec.unschedulable)
+    };
+    let mut others = count
+        .up
+        .iter()
+        .filter_map(|replica| replica.node())
+        .filter(|other| *other != node);
+    count.pdb.needs_scale() && !count.reserved_nodes().is_empty() && others.any(is_cordoned)
+}
+
+/// A node in another zone that must go first. Otherwise drains that keep arriving in one zone would keep its turn for good.
+fn next_in_line<'a>(room: &Room<'a>, node: &'a str, now: Timestamp) -> Option<&'a str> {
+    let (turns, count) = (room.turns.as_ref()?, room.count);
+    if count
+        .gaps
+        .iter()
+        .any(|gap| may_go_past_the_limit(count, gap, now))
+    {
         return None;
     }
-    let replica = pods.iter().find(is_replica)?;
-    Some(format!(
-        "Node {} must wait until {own_namespace}/{} has been evicted from it.",
-        node.metadata.name,
-        replica.name()
-    ))
+    let waits = &count.reservations.waits;
+    let arrived = waits.get(node).map_or(now, |wait| wait.since);
+    let turn_began = turn_began(count).unwrap_or(Timestamp::MIN);
+    let first_breakage = count
+        .gaps
+        .iter()
+        .filter_map(|gap| broken_since(count, gap, now))
+        .min();
+
+    count.waiting_nodes().into_iter().find(|other| {
+        let Some(wait) = waits.get(*other) else {
+            return false;
+        };
+        // A pod that was broken before then keeps the other zone waiting anyway.
+        let is_held_by_drains = first_breakage.is_none_or(|broken| broken > wait.since);
+        wait.is_for_turn
+            && is_held_by_drains
+            && turns.zone_of(other) != turns.zone_of(node)
+            && arrived.duration_since(wait.since.max(turn_began)) > TOGETHER
+    })
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{cache::fixture::Fixture, pdb::reservations::Reservation};
-
-    fn decision(cluster: &Fixture, node: &str, reserved: &[&str]) -> Decision {
-        let now = Timestamp::now();
-        let reservation = Reservation {
-            uid: String::new(),
-            since: now,
-            admitted_at: now,
-        };
-        let reservations = reserved
-            .iter()
-            .map(|node| (node.to_string(), reservation.clone()))
-            .collect();
-        decide(
-            &cluster.snapshot().guarded(),
-            node,
-            &reservations,
-            &Workloads::new(),
-            now,
-        )
-    }
-
-    fn waits(decision: Decision, words: &str) -> bool {
-        matches!(&decision, Decision::Wait(message) if message.contains(words))
-    }
-
-    #[test]
-    fn a_reserved_or_unhealthy_node_uses_the_room_and_costs_none() {
-        let mut cluster = Fixture::guarded(4, None);
-        assert_eq!(decision(&cluster, "node-0", &[]), Decision::Go(1));
-        assert_eq!(
-            decision(&cluster, "node-0", &["node-0", "node-1"]),
-            Decision::Go(0)
-        );
-        let words = "n/a. With maxUnavailable=1 it needs 3 healthy pods, and would have 2. Being drained: node-1.";
-        assert!(waits(decision(&cluster, "node-0", &["node-1"]), words));
-
-        cluster.put_pod("a", 2, false, false);
-        assert!(waits(
-            decision(&cluster, "node-0", &[]),
-            "Not healthy: a-2 on node-2."
-        ));
-        assert_eq!(decision(&cluster, "node-2", &["node-1"]), Decision::Go(0));
-    }
-
-    #[test]
-    fn a_deleted_node_frees_its_place_unless_there_is_a_floor() {
-        for reserved in [&["node-1"][..], &[]] {
-            let with = |floor| {
-                let mut cluster = Fixture::guarded(4, floor);
-                cluster.delete_node("node-1");
-                decision(&cluster, "node-0", reserved)
-            };
-            assert_eq!(with(None), Decision::Go(1));
-            assert!(waits(
-                with(Some(4)),
-                "1 node below daemonset-scale.io/min-replicas=4"
-            ));
-        }
-    }
-}
+mod tests;

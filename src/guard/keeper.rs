@@ -1,105 +1,89 @@
-//! Keeps one guard pod on each node with a guarded pod, and ends the reservations of nodes that are back or gone.
+//! Keeps a guard pod on each node with a guarded pod. [`super::step`] says how.
 
 use std::{
     collections::{HashMap, HashSet},
     time::Duration,
 };
 
+use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::{decision, writes};
+use super::{
+    decision,
+    step::{Situation, Step},
+    writes::{self, Form},
+};
 use crate::{
-    cache::{GuardPod, Revisions, Snapshot},
+    cache::{
+        Revisions, Snapshot,
+        guard_pods::{GuardPod, Phase, Slot},
+    },
     k8s::{
         client::{ApiError, Client, Rewrite},
-        objects::{ConfigMap, Meta, Node, Nodes, ObjectRef, Resource},
+        objects::{Node, ObjectRef, Resource},
     },
     metrics::{METRICS, gauge_value},
-    pdb::{
-        coverage::Cluster,
-        reservations::{self, Reservation, Reservations},
-    },
+    names,
+    pdb::coverage::{Cluster, Coverage},
     runtime::{
         driver::{Planner, Round},
         events::Event,
         scheduler::{Outcome, Policy, Scheduler, Turn},
     },
-    timings::STALENESS_BOUND,
 };
 
-/// Writes started in one round, which makes 50 a second.
+/// Steps begun in one round, which makes 50 a second.
 const BATCH: usize = 10;
 const POLICY: Policy = Policy {
     first_wait: Duration::from_secs(1),
     growth: 2.0,
     longest_wait: Duration::from_secs(300),
-    in_flight: 2 * BATCH,
+    in_flight: BATCH,
     in_flight_per_namespace: BATCH,
 };
 /// What refuses one guard pod mostly refuses them all.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(1);
+/// The first and the longest wait before a node without room is tried again.
+const RETRY_WITHOUT_ROOM: (Duration, Duration) =
+    (Duration::from_secs(30), Duration::from_secs(600));
+const RECHECK: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
-enum Key {
-    Node(String),
-    Reservations,
-}
-
-/// What has become of a reserved node.
-enum Fate {
-    Out,
-    Back,
-    Deleted,
-    /// No PDB is guarded any more.
-    Unused,
+#[derive(Debug)]
+pub struct Job {
+    node: ObjectRef,
+    step: Step,
+    action: Action,
 }
 
 #[derive(Debug)]
-pub enum Job {
+enum Action {
     Create {
         config_map: ObjectRef,
-        node: ObjectRef,
-        replaces_failed: bool,
+        slot: Slot,
+        form: Form,
     },
-    Delete {
-        namespace: String,
-        node: String,
-    },
-    Release {
-        read: Box<Meta>,
-        kept: Reservations,
-        back_in_service: Vec<String>,
-    },
+    Delete(ObjectRef),
 }
 
-impl Job {
-    fn key(&self) -> Key {
-        match self {
-            Self::Create { node, .. } => Key::Node(node.name.clone()),
-            Self::Delete { node, .. } => Key::Node(node.clone()),
-            Self::Release { .. } => Key::Reservations,
-        }
-    }
-
-    /// Each has its own share of the writes in flight.
-    fn share(&self) -> &'static str {
-        if matches!(self, Self::Release { .. }) {
-            "reservations"
-        } else {
-            "pods"
-        }
-    }
+/// In the order in which they are served.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+enum Urgency {
+    Exposed,
+    Unheld,
+    Held,
 }
 
 pub struct GuardKeeper {
     namespace: String,
-    scheduler: Scheduler<Key>,
-    /// The nodes on which the last guard pod failed or was refused. That has been reported.
+    scheduler: Scheduler<(String, Step)>,
+    /// The nodes whose guard pod was refused. That has been reported.
     failing: HashSet<String>,
-    /// Since when each reserved node has been deleted.
-    deleted: HashMap<String, Instant>,
-    /// The reservations that have been announced. Those at the start of a term are no news.
-    announced: Option<Reservations>,
+    without_room: HashMap<String, Retry>,
+}
+
+struct Retry {
+    at: Instant,
+    after: Duration,
 }
 
 impl Planner for GuardKeeper {
@@ -114,83 +98,81 @@ impl Planner for GuardKeeper {
 
     fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Job> {
         let mut round = Round::default();
-        let Some(nodes) = snapshot.nodes() else {
+        // An uninstall collects the guard pods with their owner.
+        if !snapshot.is_registered() {
             return round;
-        };
+        }
         let guarded = snapshot.guarded();
         let to_guard = decision::nodes_to_guard(&guarded);
-        let stored = snapshot.guard_config_map();
-        let reservations = stored.and_then(|stored| reservations::read(stored).ok());
-        report(
-            snapshot,
-            nodes,
-            &to_guard,
-            reservations.as_ref().unwrap_or(&Reservations::new()),
-        );
-
+        report(snapshot, &to_guard);
         self.failing.retain(|node| to_guard.contains(node.as_str()));
-        if let Some((stored, reservations)) = stored.zip(reservations) {
-            round.events = self.announce(&reservations);
-            self.release(snapshot, stored, reservations, &to_guard, &mut round, now);
-        }
+        self.without_room
+            .retain(|node, _| to_guard.contains(node.as_str()));
 
-        if snapshot.pods().has_unlisted_pdbs() {
-            // A PDB whose pods are still being listed may need any guard pod.
-            round.run_again_at(now + POLICY.first_wait);
-        } else {
-            for (name, _) in snapshot.guard_pods().all() {
-                let is_needed = nodes.get(name).is_some_and(|node| {
-                    to_guard.contains(name) || decision::expects_a_pod(&guarded, node)
-                });
-                if !is_needed {
-                    let job = Job::Delete {
-                        namespace: self.namespace.clone(),
-                        node: name.into(),
+        let mut jobs = Vec::new();
+        let mut kept = to_guard.clone();
+        for (name, slot, pod) in snapshot.guard_pods().all() {
+            match fate(snapshot, &guarded, &to_guard, name, now) {
+                Fate::Needed => {
+                    kept.insert(name);
+                }
+                Fate::Undecided(until) => round.run_again_at(until),
+                Fate::Unneeded => {
+                    let node = ObjectRef {
+                        namespace: String::new(),
+                        name: name.into(),
+                        uid: String::new(),
                     };
-                    self.offer(job, Turn::Now, &mut round, now);
+                    let action = self.deletion(name, slot, pod);
+                    jobs.push((
+                        Urgency::Held,
+                        Job {
+                            node,
+                            step: Step::Delete(slot),
+                            action,
+                        },
+                    ));
                 }
             }
         }
-        for node in to_guard.iter().filter_map(|name| nodes.get(*name)) {
-            self.keep_pod(snapshot, node, &mut round, now);
+
+        let mut may_replace = true;
+        for node in kept.into_iter().filter_map(|name| snapshot.node(name)) {
+            let situation = self.situation(snapshot, node, now);
+            let step = situation.next_step();
+            let begins_replacement = situation.is_outdated && situation.spare.is_none();
+            match step {
+                Step::Rest => self.rest(&node.metadata.name, &situation, &mut round, now),
+                Step::Wait => round.run_again_at(now + RECHECK),
+                // One in each round.
+                _ if begins_replacement && !may_replace => round.run_again_at(now),
+                _ => {
+                    let job = self.job(snapshot, node, step, &situation);
+                    may_replace &= !(begins_replacement && job.is_some());
+                    jobs.extend(job);
+                }
+            }
         }
 
+        jobs.sort_by_key(|(urgency, _)| *urgency);
+        for (_, job) in jobs {
+            self.offer(job, &mut round, now);
+        }
         self.scheduler.forget_the_past(now);
         round
     }
 
     async fn send(client: &Client, job: &Job) -> Result<Rewrite, ApiError> {
-        match job {
-            Job::Create {
+        match &job.action {
+            Action::Create {
                 config_map,
-                node,
-                replaces_failed,
-            } => {
-                if !is_in_service(client, &node.name).await? {
-                    return Ok(Rewrite::Outdated);
-                }
-                if *replaces_failed {
-                    writes::delete_pod(client, &config_map.namespace, &node.name).await?;
-                }
-                writes::create_pod(client, config_map, &node.name)
-                    .await
-                    .map(|()| Rewrite::Done)
-            }
-            Job::Delete { namespace, node } => writes::delete_pod(client, namespace, node)
+                slot,
+                form,
+            } => writes::create_pod(client, config_map, &job.node.name, *slot, *form).await,
+            Action::Delete(pod) => client
+                .delete_exactly(Resource::PODS, pod)
                 .await
                 .map(|()| Rewrite::Done),
-            Job::Release {
-                read,
-                kept,
-                back_in_service,
-            } => {
-                for node in back_in_service {
-                    if !is_in_service(client, node).await? {
-                        return Ok(Rewrite::Outdated);
-                    }
-                }
-                writes::store(client, read, kept).await
-            }
         }
     }
 
@@ -200,74 +182,73 @@ impl Planner for GuardKeeper {
         result: Result<Rewrite, ApiError>,
         now: Instant,
     ) -> Option<Event> {
-        // A place that stays taken holds up drains, so a release has no back-off.
-        let outcome = if matches!(job, Job::Release { .. }) {
-            Outcome::Void
-        } else {
-            Outcome::of(&result)
-        };
-        let error = result.err();
-        let pause = error.as_ref().and_then(|error| {
-            error
-                .retry_after
-                .or(error.is_refusal().then_some(PAUSE_AFTER_REFUSAL))
-        });
-        self.scheduler.finish(&job.key(), outcome, pause, now);
-        match (job, error) {
-            (Job::Create { node, .. }, Some(error)) => {
-                self.report_failure(node, &error.to_string())
+        let key = (job.node.name.clone(), job.step);
+        let Err(error) = result else {
+            self.scheduler.finish(&key, Outcome::Void, None, now);
+            if matches!(job.step, Step::GiveUp(_)) {
+                self.note_no_room(job.node.name, now);
             }
-            _ => None,
-        }
+            return None;
+        };
+
+        let pause = error
+            .retry_after
+            .or(error.is_refusal().then_some(PAUSE_AFTER_REFUSAL));
+        self.scheduler.finish(&key, Outcome::Failure, pause, now);
+        let is_news = matches!(job.action, Action::Create { .. })
+            && self.failing.insert(job.node.name.clone());
+        let message = format!(
+            "This node gets no new guard pod, so it may be removed without waiting: {error}"
+        );
+        is_news.then(|| Event::warning(Resource::NODES, job.node, "GuardPodFailed", message))
     }
 }
 
-/// By a live read: an eviction can arrive before our watch shows the cordon that came first.
-async fn is_in_service(client: &Client, node: &str) -> Result<bool, ApiError> {
-    Ok(client
-        .get::<Node>(None, node)
-        .await?
-        .is_some_and(|node| node.is_in_service()))
+/// Of the guard pods that a node has.
+enum Fate {
+    Needed,
+    Undecided(Instant),
+    Unneeded,
 }
 
-fn report(
+fn fate(
     snapshot: Snapshot,
-    nodes: &Nodes,
+    guarded: &[Coverage],
     to_guard: &HashSet<&str>,
-    reservations: &Reservations,
-) {
-    let is_guarded = |node: &str| {
-        snapshot
-            .guard_pods()
-            .on(node)
-            .is_some_and(|pod| !matches!(pod, GuardPod::Failed(_)))
+    name: &str,
+    now: Instant,
+) -> Fate {
+    let Some(node) = snapshot.node(name) else {
+        return Fate::Unneeded;
     };
-    let exposed = to_guard
-        .iter()
-        .filter(|node| nodes.contains_key(**node) && !reservations.contains_key(**node));
-    let held = || {
-        reservations
+    // They stay while the guarded pod is replaced.
+    if to_guard.contains(name)
+        || guarded
             .iter()
-            .filter(|(node, _)| nodes.contains_key(*node))
-    };
+            .any(|coverage| coverage.expects_a_pod_on(node))
+    {
+        Fate::Needed
+    } else if snapshot.pods().has_unlisted_pdbs() {
+        Fate::Undecided(now + RECHECK)
+    } else if let Some((_, until)) = snapshot.awaited_pdb(node) {
+        Fate::Undecided(until)
+    } else {
+        Fate::Unneeded
+    }
+}
 
-    METRICS.guard_pods.set(gauge_value(
-        snapshot
-            .guard_pods()
-            .all()
-            .filter(|(node, _)| is_guarded(node))
-            .count(),
-    ));
-    METRICS.unguarded_nodes.set(gauge_value(
-        exposed.filter(|node| !is_guarded(node)).count(),
-    ));
-    METRICS.reserved_nodes.set(gauge_value(held().count()));
-    METRICS.oldest_reservation.set(
-        held()
-            .map(|(_, reservation)| reservation.since.as_second())
-            .min()
-            .unwrap_or(0),
-    );
+fn report(snapshot: Snapshot, to_guard: &HashSet<&str>) {
+    let pods = snapshot.guard_pods();
+    let is_open = |node: &&Node| {
+        !pods.hold(&node.metadata.name) && snapshot.reservations().of(node).is_none()
+    };
+    let open = to_guard
+        .iter()
+        .filter_map(|name| snapshot.node(name))
+        .filter(is_open);
+    METRICS.unguarded_nodes.set(gauge_value(open.count()));
+    let holding = pods.all().filter(|(_, _, pod)| pod.holds_its_node());
+    METRICS.guard_pods.set(gauge_value(holding.count()));
 }
 
 impl GuardKeeper {
@@ -276,162 +257,128 @@ impl GuardKeeper {
             namespace: namespace.into(),
             scheduler: Scheduler::new(POLICY),
             failing: HashSet::new(),
-            deleted: HashMap::new(),
-            announced: None,
+            without_room: HashMap::new(),
         }
     }
 
-    /// Starts the job if its turn has come, and no sooner than `earliest`.
-    fn offer(&mut self, job: Job, earliest: Turn, round: &mut Round<Job>, now: Instant) {
-        let (key, share) = (job.key(), job.share());
-        match earliest
-            .max(self.scheduler.turn_of(&key, now))
-            .max(self.scheduler.turn_in(share, now))
+    fn situation<'a>(&self, snapshot: Snapshot<'a>, node: &Node, now: Instant) -> Situation<'a> {
+        let name = &node.metadata.name;
+        let pods = snapshot.guard_pods();
+        let main = pods.get(name, Slot::Main);
+        let template = snapshot.daemonsets().get(&self.namespace, names::GUARD);
+        let is_outdated = main.zip(template).is_some_and(|(pod, template)| {
+            pod.generation != Some(template.metadata.generation)
+                || pod.has_daemonset_owner != node.is_karpenters()
+        });
+        Situation {
+            main,
+            spare: pods.get(name, Slot::Spare),
+            can_run_a_pod: !node.is_windows()
+                && self
+                    .without_room
+                    .get(name)
+                    .is_none_or(|retry| retry.at <= now),
+            is_exposed: pods.has_just_lost_one(name) && snapshot.reservations().of(node).is_none(),
+            is_outdated,
+            now: Timestamp::now(),
+        }
+    }
+
+    fn rest(&mut self, node: &str, situation: &Situation, round: &mut Round<Job>, now: Instant) {
+        self.failing.remove(node);
+        match situation.main {
+            Some(main) if main.phase == Phase::Running => {
+                self.without_room.remove(node);
+            }
+            _ => round.wait_for(Turn::at(
+                self.without_room.get(node).map(|retry| retry.at),
+                now,
+            )),
+        }
+    }
+
+    fn job(
+        &self,
+        snapshot: Snapshot,
+        node: &Node,
+        step: Step,
+        situation: &Situation,
+    ) -> Option<(Urgency, Job)> {
+        let name = &node.metadata.name;
+        let creation = |slot, form| {
+            // Its drain waits for the guard pod to be gone.
+            if !node.is_in_service() && snapshot.reservations().of(node).is_some() {
+                return None;
+            }
+            let config_map = (&snapshot.guard_config_map()?.metadata).into();
+            Some(Action::Create {
+                config_map,
+                slot,
+                form,
+            })
+        };
+        let action = match step {
+            Step::Start(slot) => creation(slot, Form::Running)?,
+            Step::AddFinished => creation(Slot::Spare, Form::Finished)?,
+            Step::Delete(slot) | Step::GiveUp(slot) => {
+                self.deletion(name, slot, snapshot.guard_pods().get(name, slot)?)
+            }
+            Step::Wait | Step::Rest => return None,
+        };
+        let urgency = if snapshot.guard_pods().hold(name) {
+            Urgency::Held
+        } else if situation.is_exposed || !node.is_in_service() {
+            Urgency::Exposed
+        } else {
+            Urgency::Unheld
+        };
+        Some((
+            urgency,
+            Job {
+                node: (&node.metadata).into(),
+                step,
+                action,
+            },
+        ))
+    }
+
+    fn deletion(&self, node: &str, slot: Slot, pod: &GuardPod) -> Action {
+        Action::Delete(ObjectRef {
+            namespace: self.namespace.clone(),
+            name: slot.pod_name(node),
+            uid: pod.uid.to_string(),
+        })
+    }
+
+    /// Starts the job if its turn has come.
+    fn offer(&mut self, job: Job, round: &mut Round<Job>, now: Instant) {
+        let key = (job.node.name.clone(), job.step);
+        match self
+            .scheduler
+            .turn_of(&key, now)
+            .max(self.scheduler.turn_in(&self.namespace, now))
         {
             Turn::Now => {
-                self.scheduler.start(key, share);
+                self.scheduler.start(key, &self.namespace);
                 round.jobs.push(job);
             }
             later => round.wait_for(later),
         }
     }
 
-    fn keep_pod(&mut self, snapshot: Snapshot, node: &Node, round: &mut Round<Job>, now: Instant) {
-        let name = &node.metadata.name;
-        let pod = snapshot.guard_pods().on(name);
-        match pod {
-            Some(GuardPod::Starting) => return,
-            Some(GuardPod::Running) => {
-                self.failing.remove(name);
-                return self.scheduler.forget(&Key::Node(name.clone()));
-            }
-            Some(GuardPod::Failed(words)) => round
-                .events
-                .extend(self.report_failure((&node.metadata).into(), words)),
-            None => {}
-        }
-
-        // Deleting the guard pod is the way past the guard, so a node that is out of service gets no new one.
-        if node.is_in_service()
-            && let Some(stored) = snapshot.guard_config_map()
-        {
-            let job = Job::Create {
-                config_map: (&stored.metadata).into(),
-                node: (&node.metadata).into(),
-                replaces_failed: pod.is_some(),
-            };
-            self.offer(
-                job,
-                Turn::at(snapshot.guard_pods().preempted_until(name), now),
-                round,
-                now,
-            );
-        }
-    }
-
-    fn report_failure(&mut self, node: ObjectRef, cause: &str) -> Option<Event> {
-        let message = format!(
-            "This node has no working guard pod, so it may be removed without waiting: {cause}"
+    fn note_no_room(&mut self, node: String, now: Instant) {
+        let (first, longest) = RETRY_WITHOUT_ROOM;
+        let after = self
+            .without_room
+            .get(&node)
+            .map_or(first, |retry| longest.min(2 * retry.after));
+        self.without_room.insert(
+            node,
+            Retry {
+                at: now + after,
+                after,
+            },
         );
-        self.failing
-            .insert(node.name.clone())
-            .then(|| Event::warning(Resource::NODES, node, "GuardPodFailed", message))
-    }
-
-    fn release(
-        &mut self,
-        snapshot: Snapshot,
-        stored: &ConfigMap,
-        reservations: Reservations,
-        to_guard: &HashSet<&str>,
-        round: &mut Round<Job>,
-        now: Instant,
-    ) {
-        let before = reservations.len();
-        let deleted_before = std::mem::take(&mut self.deleted);
-        let mut kept = Reservations::new();
-        let mut back_in_service = Vec::new();
-        for (name, reservation) in reservations {
-            match self.fate(snapshot, &name, &reservation, to_guard) {
-                Fate::Unused => continue,
-                Fate::Back if back_in_service.len() < BATCH => {
-                    back_in_service.push(name);
-                    continue;
-                }
-                Fate::Back | Fate::Out => {}
-                Fate::Deleted => {
-                    let since = deleted_before.get(&name).copied().unwrap_or(now);
-                    self.deleted.insert(name.clone(), since);
-                    // Until then, another replica may still have the node and its Ready pods.
-                    if now >= since + STALENESS_BOUND {
-                        continue;
-                    }
-                    round.run_again_at(since + STALENESS_BOUND);
-                }
-            }
-            kept.insert(name, reservation);
-        }
-        if kept.len() < before {
-            let job = Job::Release {
-                read: stored.metadata.clone().into(),
-                kept,
-                back_in_service,
-            };
-            self.offer(job, Turn::Now, round, now);
-        }
-    }
-
-    fn fate(
-        &self,
-        snapshot: Snapshot,
-        name: &str,
-        reservation: &Reservation,
-        to_guard: &HashSet<&str>,
-    ) -> Fate {
-        if !snapshot.has_guard_annotations() {
-            return Fate::Unused;
-        }
-        // The new guard pod comes first, so that the next drain meets either that or the reservation.
-        let awaits_pod = to_guard.contains(name)
-            && snapshot.guard_pods().on(name).is_none()
-            && !self.failing.contains(name);
-        match snapshot.nodes().and_then(|nodes| nodes.get(name)) {
-            Some(node) if node.metadata.uid != reservation.uid => Fate::Deleted,
-            Some(node) if node.is_in_service() && !awaits_pod => Fate::Back,
-            Some(_) => Fate::Out,
-            None => Fate::Deleted,
-        }
-    }
-
-    fn announce(&mut self, current: &Reservations) -> Vec<Event> {
-        let Some(earlier) = self.announced.replace(current.clone()) else {
-            return Vec::new();
-        };
-        let news =
-            |of: &Reservations, except: &Reservations, reason, message: &str| {
-                let changed = of.iter().filter(|(name, _)| !except.contains_key(*name));
-                let node = |(name, reservation): (&String, &Reservation)| ObjectRef {
-                    namespace: String::new(),
-                    name: name.clone(),
-                    uid: reservation.uid.clone(),
-                };
-                Vec::from_iter(changed.map(|entry| {
-                    Event::normal(Resource::NODES, node(entry), reason, message.into())
-                }))
-            };
-        let mut events = news(
-            current,
-            &earlier,
-            "NodeReserved",
-            "Its drain was admitted, so its guarded pods count as down",
-        );
-        events.extend(news(
-            &earlier,
-            current,
-            "ReservationEnded",
-            "It is back in service or deleted, or no PDB is guarded",
-        ));
-        events
     }
 }
 
@@ -440,74 +387,33 @@ mod tests {
     use super::*;
     use crate::cache::fixture::Fixture;
 
-    fn kinds(round: &Round<Job>) -> Vec<&'static str> {
-        let kind = |job: &Job| match job {
-            Job::Create { .. } => "create",
-            Job::Delete { .. } => "delete",
-            Job::Release { .. } => "release",
-        };
-        round.jobs.iter().map(kind).collect()
+    fn steps(cluster: &Fixture) -> Vec<Step> {
+        let round = GuardKeeper::new("own").plan(cluster.snapshot(), Instant::now());
+        round.jobs.iter().map(|job| job.step).collect()
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_reservation_ends_only_after_its_node_is_back_with_a_guard_pod() {
+    async fn a_cordoned_node_gets_a_guard_pod_unless_it_is_reserved() {
         let mut cluster = Fixture::guarded(1, None);
-        let plan = |cluster: &Fixture| {
-            kinds(&GuardKeeper::new("own").plan(cluster.snapshot(), Instant::now()))
-        };
-        cluster.reserve(&["node-0"]);
+        cluster.reserve(&[]);
         cluster.cordon("node-0", true);
-        assert_eq!(plan(&cluster), [""; 0]);
-        cluster.cordon("node-0", false);
-        assert_eq!(plan(&cluster), ["create"]);
-        cluster.put_guard_pod("node-0", "Pending");
-        assert_eq!(plan(&cluster), ["release"]);
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_deleted_node_stays_reserved_until_every_replica_knows() {
-        let mut cluster = Fixture::guarded(1, None);
+        assert_eq!(steps(&cluster), [Step::Start(Slot::Main)]);
         cluster.reserve(&["node-0"]);
-        cluster.delete_node("node-0");
-        let (mut keeper, now) = (GuardKeeper::new("own"), Instant::now());
-        let first = keeper.plan(cluster.snapshot(), now);
-        assert_eq!(
-            (first.jobs.len(), first.alarm),
-            (0, Some(now + STALENESS_BOUND))
-        );
-        assert_eq!(
-            kinds(&keeper.plan(cluster.snapshot(), now + STALENESS_BOUND)),
-            ["release"]
-        );
+        assert_eq!(steps(&cluster), []);
+        cluster.cordon("node-0", false);
+        assert_eq!(steps(&cluster), [Step::Start(Slot::Main)]);
     }
 
     #[tokio::test(start_paused = true)]
-    async fn pods_are_made_in_batches_and_a_full_node_is_tried_ever_more_slowly() {
+    async fn pods_are_made_in_batches_and_replaced_one_in_each_round() {
         let mut cluster = Fixture::guarded(50, None);
         cluster.reserve(&[]);
-        assert_eq!(
-            GuardKeeper::new("own")
-                .plan(cluster.snapshot(), Instant::now())
-                .jobs
-                .len(),
-            BATCH
-        );
-
+        assert_eq!(steps(&cluster).len(), BATCH);
         for at in 0..50 {
-            cluster.put_guard_pod(
-                &format!("node-{at}"),
-                if at == 0 { "Failed" } else { "Running" },
-            );
+            cluster.put_guard_pod(&format!("node-{at}"), "Running");
         }
-        let mut keeper = GuardKeeper::new("own");
-        let (mut tries, mut events) = (0, 0);
-        for now in (0..600).map(|second| Instant::now() + Duration::from_secs(second)) {
-            let round = keeper.plan(cluster.snapshot(), now);
-            (tries, events) = (tries + round.jobs.len(), events + round.events.len());
-            for job in round.jobs {
-                keeper.record(job, Ok(Rewrite::Done), now);
-            }
-        }
-        assert_eq!((tries, events), (10, 1));
+        assert_eq!(steps(&cluster), []);
+        cluster.put_guard_template();
+        assert_eq!(steps(&cluster), [Step::Start(Slot::Spare)]);
     }
 }

@@ -1,9 +1,18 @@
-//! The drain guard: makes the drain of a node wait for the guarded PDBs on it.
+//! The drain guard: makes drains and rollouts wait for the guarded PDBs on a node.
 //!
-//! The keeper puts a guard pod on each such node. The webhook decides that pod's eviction, and reserves the node. They
-//! may write guard pods and the ConfigMap with the reservations, both in our own namespace.
+//! The keeper puts a guard pod on each such node. The webhook decides that pod's eviction, and reserves the node. The
+//! releaser ends the reservation. They may write guard pods and the ConfigMap with the reservations, both in our own
+//! namespace, and Events.
 
+pub mod announcer;
 pub mod decision;
+pub mod hints;
 pub mod keeper;
+pub mod other_pods;
+mod proof;
+pub mod releaser;
+pub mod rollout;
+mod step;
+mod waits;
 pub mod webhook;
-pub mod writes;
+mod writes;

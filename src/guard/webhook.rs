@@ -1,47 +1,56 @@
-//! Decides the eviction of a guard pod, and reserves its node. [`crate::guard::decision`] has the rule.
+//! Decides the eviction of a guard pod, and reserves its node. [`super::decision`] has the rule.
 //!
-//! In any doubt it answers 429, which every drainer retries.
+//! It goes by the pod's name, so a drain that has listed a pod stays held while that pod is replaced. In any doubt it
+//! answers 429, which every drainer retries.
 
-use std::time::Duration;
+use std::{
+    collections::HashMap,
+    sync::{Mutex, PoisonError},
+    time::Duration,
+};
 
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
-use tokio::{sync::Mutex, time::Instant};
+use tokio::time::{Instant, sleep};
 use tracing::info;
 
 use super::{
     decision::{self, Decision},
-    writes,
+    other_pods::{self, Evictable},
+    waits::WaitRecorder,
 };
 use crate::{
-    cache::{Caches, Snapshot, State, guard_pods, scales},
+    cache::{ReservationStore, Snapshot, State, failed_call, guard_pods, scales},
     k8s::{
         client::{ApiError, Client, Query, Rewrite, pace::Pace},
-        objects::{ConfigMap, Node, Pod},
+        objects::{Node, OwnerReference, Pod},
     },
     metrics::METRICS,
-    names,
     pdb::{
         coverage::{Cluster, Workloads},
-        install::asks_for_guard,
         owner_references,
-        reservations::{self, MOST_RESERVATIONS, Reservations},
+        reservations::{MOST_RESERVATIONS, Place, Reservations},
     },
     runtime::admission::{Response, Webhook},
     text::object_name,
     timings::GUARD_DEADLINE,
 };
 
-/// The guard pod, its node, that node's pods, the reservations, and the write.
-const REQUESTS: usize = 5;
+/// A refusal that has cost requests is repeated for this long without any.
+const REPEAT_REFUSAL: Duration = Duration::from_secs(1);
+/// A drain evicts all pods at once. After this time, the others have mostly begun to terminate.
+const HEAD_START: Duration = Duration::from_millis(300);
 
 pub struct GuardWebhook {
     client: Client,
     state: State,
-    /// Of the requests to kube-apiserver that it causes.
+    store: ReservationStore,
+    waits: WaitRecorder,
+    /// Of the reads that it causes.
     pace: Pace,
-    /// Two reservations at once would only conflict.
-    reserving: Mutex<()>,
+    evictable: Mutex<Evictable>,
+    /// By node, each with its time.
+    recent_refusals: Mutex<HashMap<String, (Instant, Refused)>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -65,19 +74,35 @@ struct DeleteOptions {
     dry_run: Vec<String>,
 }
 
-enum Refusal {
+#[derive(Clone)]
+enum Refused {
     NoRoom(String),
     Doubt(String),
 }
 
-impl From<ApiError> for Refusal {
+impl From<ApiError> for Refused {
     fn from(error: ApiError) -> Self {
-        Self::Doubt(format!("a call to kube-apiserver failed: {error}"))
+        Self::Doubt(failed_call(error))
     }
 }
 
-fn doubt(cause: &str) -> Refusal {
-    Refusal::Doubt(cause.into())
+fn doubt(cause: &str) -> Refused {
+    Refused::Doubt(cause.into())
+}
+
+/// One attempt to drain a node.
+struct Drain {
+    node: String,
+    is_dry_run: bool,
+    deadline: Instant,
+}
+
+enum Next {
+    Reserve(Place),
+    /// Nothing guards the node.
+    Pass,
+    /// The scales of these controllers, in this namespace.
+    Read(String, Vec<OwnerReference>),
 }
 
 impl Webhook for GuardWebhook {
@@ -95,176 +120,239 @@ impl Webhook for GuardWebhook {
                 METRICS.guard_decisions.admitted.inc();
                 Response::Admit
             }
-            Err(Refusal::NoRoom(message)) => {
+            Err(Refused::NoRoom(message)) => {
                 METRICS.guard_decisions.no_room.inc();
                 Response::TryLater(message)
             }
-            Err(Refusal::Doubt(cause)) => self.in_doubt(&cause),
+            Err(Refused::Doubt(cause)) => self.in_doubt(&cause),
         }
     }
 
     fn in_doubt(&self, cause: &str) -> Response {
         METRICS.guard_decisions.in_doubt.inc();
         Response::TryLater(format!(
-            "daemonset-scale cannot decide this drain now, because {cause}."
+            "daemonset-scale cannot decide this drain now, because {cause}. It may violate a disruption budget."
         ))
     }
 }
 
 impl GuardWebhook {
-    pub fn new(client: &Client, state: &State) -> Self {
+    pub fn new(client: &Client, state: &State, store: &ReservationStore) -> Self {
         Self {
             client: client.clone(),
             state: state.clone(),
+            store: store.clone(),
+            waits: WaitRecorder::new(store),
             pace: Pace::after_burst_of(500),
-            reserving: Mutex::default(),
+            evictable: Mutex::default(),
+            recent_refusals: Mutex::default(),
         }
     }
 
-    async fn admit(&self, review: &EvictionReview, deadline: Instant) -> Result<(), Refusal> {
-        let namespace = self.state.read(|caches| caches.install().namespace.clone());
-        let is_ours = review.namespace == namespace && object_name(&review.name).is_ok();
-        if !is_ours {
+    async fn admit(&self, review: &EvictionReview, deadline: Instant) -> Result<(), Refused> {
+        let is_ours = self
+            .state
+            .read(|caches| review.namespace == caches.install().namespace);
+        if !is_ours || object_name(&review.name).is_err() {
             return Ok(());
         }
-        let Some(node) = review
-            .name
-            .strip_prefix(names::GUARD)
-            .and_then(|rest| rest.strip_prefix('-'))
-        else {
+        let node = self.with_snapshot(|snapshot| {
+            Ok(snapshot
+                .nodes()
+                .and_then(|nodes| guard_pods::node_named_by(&review.name, nodes))
+                .map(String::from))
+        })?;
+        let Some(node) = node else {
             return Ok(());
         };
         let is_dry_run = review.dry_run || !review.object.delete_options.dry_run.is_empty();
+        let drain = Drain {
+            node,
+            is_dry_run,
+            deadline,
+        };
 
         // Waiting drains ask again and again. Refusing is safe on old news, so it costs no request.
-        if let Some(message) = self.state.read(|caches| refusal_from_cache(caches, node)) {
-            return Err(Refusal::NoRoom(message));
+        self.with_snapshot(|snapshot| match snapshot.node(&drain.node) {
+            Some(node) => self
+                .decide(
+                    snapshot,
+                    &drain,
+                    node,
+                    snapshot.reservations(),
+                    &Workloads::new(),
+                )
+                .map(drop),
+            None => Ok(()),
+        })?;
+        if is_dry_run {
+            return self.reserve(&drain).await;
         }
-        if self
-            .state
-            .decide(|snapshot| snapshot.has_guard_annotations())
-            == Some(false)
-        {
+        let recent_refusals = || {
+            self.recent_refusals
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+        };
+        recent_refusals().retain(|_, (at, _)| at.elapsed() < REPEAT_REFUSAL);
+        if let Some((_, refused)) = recent_refusals().get(&drain.node) {
+            return Err(refused.clone());
+        }
+        let outcome = self.reserve(&drain).await;
+        if let Err(refused) = &outcome {
+            recent_refusals().insert(drain.node, (Instant::now(), refused.clone()));
+        }
+        outcome
+    }
+
+    /// Decides on live reads of the node, its pods and the reservations.
+    async fn reserve(&self, drain: &Drain) -> Result<(), Refused> {
+        self.await_turn(1, drain).await?;
+        let read_node = async { Ok(self.client.get::<Node>(None, &drain.node).await?) };
+        let (Some(node), mut pods) = tokio::try_join!(read_node, self.read_pods(drain))? else {
             return Ok(());
+        };
+        if self.ensure_others_have_left(drain, &node, &pods).is_err() {
+            sleep(HEAD_START).await;
+            pods = self.read_pods(drain).await?;
+            self.ensure_others_have_left(drain, &node, &pods)?;
         }
 
-        let _one_at_a_time = self.reserving.lock().await;
+        let mut workloads = Workloads::new();
         loop {
-            if !self.pace.admits(REQUESTS, deadline).await {
-                return Err(doubt("too many nodes are being drained at once"));
+            let mut draft = self
+                .store
+                .open(drain.deadline)
+                .await
+                .map_err(Refused::Doubt)?;
+            let reservations = &mut draft.reservations;
+            let decided = self.with_snapshot(|snapshot| {
+                if is_behind(snapshot, &node, &pods) {
+                    return Err(doubt("its cache has not caught up with this node"));
+                }
+                self.decide(snapshot, drain, &node, reservations, &workloads)
+            })?;
+            match decided {
+                Next::Pass => return Ok(()),
+                Next::Reserve(place) => reservations.reserve(&node, place, Timestamp::now()),
+                Next::Read(namespace, controllers) => {
+                    drop(draft);
+                    self.await_turn(scales::requests(&controllers), drain)
+                        .await?;
+                    workloads.extend(scales::read(&self.client, &namespace, controllers).await?);
+                    continue;
+                }
             }
-            if self
-                .try_to_reserve(&namespace, &review.name, is_dry_run, deadline)
-                .await?
-                == Rewrite::Done
-            {
+            if reservations.nodes.len() > MOST_RESERVATIONS {
+                return Err(Refused::Doubt(format!(
+                    "{MOST_RESERVATIONS} nodes are reserved already, which is its limit"
+                )));
+            }
+            if drain.is_dry_run {
+                return Ok(());
+            }
+            if draft.commit().await.map_err(Refused::Doubt)? == Rewrite::Done {
+                info!(node = drain.node, "admitted a drain");
                 return Ok(());
             }
         }
     }
 
-    async fn try_to_reserve(
+    /// Notes the wait if the node has no room.
+    fn decide(
         &self,
-        namespace: &str,
-        guard_pod: &str,
-        is_dry_run: bool,
-        deadline: Instant,
-    ) -> Result<Rewrite, Refusal> {
-        let guard_pod = self.client.get::<Pod>(Some(namespace), guard_pod).await?;
-        let Some(name) = guard_pod.as_ref().and_then(guard_pods::guarded_node) else {
-            return Ok(Rewrite::Done);
-        };
-        let mut pods = Vec::new();
-        let on_node = Query::pods_on(name);
-        let (node, stored, _) = tokio::try_join!(
-            self.client.get::<Node>(None, name),
-            self.client.get::<ConfigMap>(Some(namespace), names::GUARD),
-            self.client.page(&on_node, |pod: Pod| pods.push(pod)),
-        )?;
-        let Some(node) = node else {
-            return Ok(Rewrite::Done);
-        };
-        let stored =
-            stored.ok_or_else(|| doubt("the ConfigMap with its reservations is missing"))?;
-        let mut reservations = reservations::read(&stored).map_err(Refusal::Doubt)?;
-
-        let cost = self.cost_of(&node, &pods, &reservations, deadline).await?;
-        if cost > 0
-            && !is_dry_run
-            && let Some(message) = decision::waits_for_own_replica(&node, &pods, namespace)
-        {
-            return Err(Refusal::NoRoom(message));
-        }
-        reservations::reserve(&mut reservations, &node, Timestamp::now());
-        if reservations.len() > MOST_RESERVATIONS {
-            return Err(Refusal::Doubt(format!(
-                "{MOST_RESERVATIONS} nodes are reserved already, which is its limit"
-            )));
-        }
-        if is_dry_run {
-            return Ok(Rewrite::Done);
-        }
-
-        let outcome = writes::store(&self.client, &stored.metadata, &reservations).await?;
-        if outcome == Rewrite::Done {
-            info!(node = name, "admitted a drain");
-        }
-        Ok(outcome)
-    }
-
-    /// How many healthy guarded pods the node takes down, if there is room for them.
-    async fn cost_of(
-        &self,
+        snapshot: Snapshot,
+        drain: &Drain,
         node: &Node,
-        pods: &[Pod],
         reservations: &Reservations,
-        deadline: Instant,
-    ) -> Result<i64, Refusal> {
-        let mut workloads = Workloads::new();
-        loop {
-            let decision = self.state.decide(|snapshot| {
-                let name = &node.metadata.name;
-                (!is_behind(snapshot, node, pods)).then(|| {
-                    decision::decide(
-                        &snapshot.guarded(),
-                        name,
-                        reservations,
-                        &workloads,
-                        Timestamp::now(),
-                    )
-                })
-            });
-            let decision = decision.ok_or_else(|| doubt("its cache is stale"))?;
-            match decision.ok_or_else(|| doubt("its cache has not caught up with this node"))? {
-                Decision::Go(cost) => return Ok(cost),
-                Decision::Wait(message) => return Err(Refusal::NoRoom(message)),
-                Decision::Read(namespace, controllers) => {
-                    if !self
-                        .pace
-                        .admits(scales::requests(&controllers), deadline)
-                        .await
-                    {
-                        return Err(doubt("too many nodes are being drained at once"));
-                    }
-                    workloads.extend(scales::read(&self.client, &namespace, controllers).await?);
+        workloads: &Workloads,
+    ) -> Result<Next, Refused> {
+        if !decision::is_let_through(node, reservations) {
+            ensure_nothing_is_missing(snapshot, node)?;
+        }
+        match decision::decide(
+            &snapshot.guarded(),
+            node,
+            reservations,
+            workloads,
+            Timestamp::now(),
+        ) {
+            Decision::Go(place)
+                if place.counts.is_empty() && !snapshot.guard_pods().hold(&drain.node) =>
+            {
+                Ok(Next::Pass)
+            }
+            Decision::Go(place) => Ok(Next::Reserve(place)),
+            Decision::Read(namespace, controllers) => Ok(Next::Read(namespace, controllers)),
+            Decision::Wait(refusal) => {
+                if !drain.is_dry_run && !node.is_in_service() {
+                    self.waits.note(&drain.node, &refusal, reservations);
                 }
+                Err(Refused::NoRoom(refusal.message(&drain.node)))
             }
         }
     }
+
+    fn ensure_others_have_left(
+        &self,
+        drain: &Drain,
+        node: &Node,
+        pods: &[Pod],
+    ) -> Result<(), Refused> {
+        self.with_snapshot(|snapshot| {
+            if drain.is_dry_run || decision::is_let_through(node, snapshot.reservations()) {
+                return Ok(());
+            }
+            let mut remaining =
+                other_pods::remaining(node, pods, |pod| snapshot.pdbs_of(pod).collect());
+            self.evictable
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .drop_skipped(&mut remaining, Instant::now());
+            match remaining.first() {
+                Some(pod) => Err(Refused::NoRoom(pod.message(&drain.node))),
+                None => Ok(()),
+            }
+        })
+    }
+
+    async fn read_pods(&self, drain: &Drain) -> Result<Vec<Pod>, Refused> {
+        self.await_turn(1, drain).await?;
+        let mut pods = Vec::new();
+        self.client
+            .page(&Query::pods_on(&drain.node), |pod: Pod| pods.push(pod))
+            .await?;
+        Ok(pods)
+    }
+
+    async fn await_turn(&self, requests: usize, drain: &Drain) -> Result<(), Refused> {
+        if self.pace.admits(requests, drain.deadline).await {
+            Ok(())
+        } else {
+            Err(doubt("too many nodes are being drained at once"))
+        }
+    }
+
+    fn with_snapshot<T>(
+        &self,
+        look: impl FnOnce(Snapshot) -> Result<T, Refused>,
+    ) -> Result<T, Refused> {
+        self.state
+            .decide(look)
+            .unwrap_or_else(|| Err(doubt("its cache is stale")))
+    }
 }
 
-fn refusal_from_cache(caches: &Caches, node: &str) -> Option<String> {
-    let snapshot = caches.snapshot()?;
-    snapshot.guard_pods().on(node)?;
-    match decision::decide(
-        &snapshot.guarded(),
-        node,
-        snapshot.reservations(),
-        &Workloads::new(),
-        Timestamp::now(),
-    ) {
-        Decision::Wait(message) => Some(message),
-        Decision::Go(_) | Decision::Read(..) => None,
+/// A tool that replaces our APIService, or a PDB, must not let every waiting drain through meanwhile.
+fn ensure_nothing_is_missing(snapshot: Snapshot, node: &Node) -> Result<(), Refused> {
+    if !snapshot.is_registered() {
+        return Err(doubt("it is being installed or removed"));
+    }
+    match snapshot.awaited_pdb(node) {
+        Some((pdb, _)) => Err(Refused::NoRoom(format!(
+            "Node {} must wait for PodDisruptionBudget {}/{}. That disruption budget was just deleted, and has half a minute to come back.",
+            node.metadata.name, pdb.namespace, pdb.name
+        ))),
+        None => Ok(()),
     }
 }
 
@@ -274,30 +362,23 @@ fn is_behind(snapshot: Snapshot, node: &Node, pods: &[Pod]) -> bool {
         let namespace = &pod.metadata.namespace;
         let owner = owner_references::daemonset(&pod.metadata.owner_references);
         let Some(owner) = owner else { return false };
-        if !snapshot.install().guards(namespace) {
-            return false;
-        }
-        let is_asked_for = snapshot
-            .daemonset(namespace, owner)
-            .is_some_and(|daemonset| asks_for_guard(&daemonset.metadata));
+        let daemonset = snapshot.daemonset(namespace, owner);
         let cached = snapshot
             .pods()
             .group_of(namespace, pod.name())
             .and_then(|group| group.pods().get(pod.name()));
 
-        let mut selecting = snapshot
-            .pdbs()
-            .within(namespace)
-            .filter(|pdb| pdb.selects(&pod.metadata.labels));
-        selecting.any(|pdb| match snapshot.coverage(pdb) {
-            Ok(_) if cached.is_some_and(|cached| cached.is_healthy()) => false,
-            Ok(coverage) if coverage.is_guarded() => true,
-            _ => is_asked_for || asks_for_guard(&pdb.metadata),
-        })
+        snapshot
+            .pdbs_of(pod)
+            .any(|pdb| match snapshot.coverage(pdb) {
+                Ok(_) if cached.is_some_and(|cached| cached.is_healthy()) => false,
+                Ok(coverage) if coverage.is_guarded() => true,
+                _ => snapshot.install().guards_pdb(pdb, daemonset),
+            })
     };
     let is_cached = snapshot
-        .nodes()
-        .is_some_and(|nodes| nodes.contains_key(&node.metadata.name));
+        .node(&node.metadata.name)
+        .is_some_and(|cached| cached.metadata.uid == node.metadata.uid);
     !is_cached
         || pods
             .iter()

@@ -10,13 +10,13 @@ use k8s_openapi::jiff::Timestamp;
 use super::{
     install::{Choice, Install, asks_for_guard},
     numbers::DELETION_TIMEOUT,
-    owner_references,
+    owner_references, placement,
     pod_group::{Member, PodGroup},
     reservations::Reservations,
     scale,
     sync_failure::{self, NoScale},
 };
-use crate::k8s::objects::{DaemonSet, Nodes, OwnerReference, Pdb};
+use crate::k8s::objects::{DaemonSet, Node, Nodes, OwnerReference, Pdb};
 
 /// A view of a cluster: the server's caches, or what a command has read.
 pub trait Cluster {
@@ -36,6 +36,19 @@ pub trait Cluster {
     /// The pods that an earlier status of any PDB listed as evicted, and when.
     fn evictions(&self, _namespace: &str) -> Option<&HashMap<String, Timestamp>> {
         None
+    }
+
+    /// Whether the node has a guard pod that has not finished. Autoscalers see no other.
+    fn has_live_guard_pod(&self, node: &str) -> bool;
+
+    /// When the node last lost a pod that a PDB counts. If that is not known, the latest that it can have been.
+    fn last_loss_of_a_pod(&self, _node: &str, now: Timestamp) -> Timestamp {
+        now
+    }
+
+    /// Whether Karpenter is removing the node, and has yet to get past its guard pod.
+    fn holds_karpenter(&self, node: &Node) -> bool {
+        node.is_tainted_by_karpenter() && self.has_live_guard_pod(&node.metadata.name)
     }
 
     /// Whether the group's pods get the link on a node that is not cordoned.
@@ -158,11 +171,11 @@ impl<'a> Coverage<'a> {
     }
 
     pub fn is_guarded(&self) -> bool {
-        let is_asked_for =
-            asks_for_guard(&self.pdb.metadata) || self.guarding_daemonset().is_some();
-        is_asked_for
-            && !self.daemonsets.is_empty()
-            && self.cluster.install().guards(&self.pdb.metadata.namespace)
+        !self.daemonsets.is_empty()
+            && self
+                .cluster
+                .install()
+                .guards_pdb(self.pdb, self.known_daemonsets())
     }
 
     /// Whether its evictions pass the eviction check.
@@ -182,6 +195,17 @@ impl<'a> Coverage<'a> {
 
     pub fn pod(&self, name: &str) -> Option<&'a Member> {
         self.groups.iter().find_map(|group| group.pods().get(name))
+    }
+
+    /// Whether one of its DaemonSets belongs on this node while that is in service.
+    pub fn expects_a_pod_on(&self, node: &Node) -> bool {
+        self.known_daemonsets()
+            .any(|daemonset| placement::is_wanted_in_service(daemonset.pod_spec(), node))
+    }
+
+    pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &'a Member> {
+        let pods = self.groups.iter().flat_map(|group| group.pods().values());
+        pods.filter(move |pod| pod.node.as_deref() == Some(node))
     }
 
     /// Those of no DaemonSet.

@@ -5,8 +5,9 @@ use std::fmt;
 use clap::ValueEnum;
 use serde::Serialize;
 
+use super::guard_settings;
 use crate::{
-    k8s::objects::{Meta, Pdb},
+    k8s::objects::{DaemonSet, Meta, Pdb},
     names,
 };
 
@@ -50,6 +51,18 @@ impl Choice {
 
 pub fn asks_for_guard(object: &Meta) -> bool {
     object.annotations.guard_drains.as_deref() == Some("true")
+}
+
+/// By the PDB or one of its DaemonSets. Zones hold only under the guard, so they ask for it too.
+pub fn is_guard_asked_for<'a>(
+    pdb: &Pdb,
+    daemonsets: impl IntoIterator<Item = &'a DaemonSet>,
+) -> bool {
+    asks_for_guard(&pdb.metadata)
+        || guard_settings::zone_labels(pdb).next().is_some()
+        || daemonsets
+            .into_iter()
+            .any(|daemonset| asks_for_guard(&daemonset.metadata))
 }
 
 /// The namespaces in which we act.
@@ -136,6 +149,15 @@ impl Install {
     /// Whether a PDB in this namespace can be guarded.
     pub fn guards(&self, namespace: &str) -> bool {
         self.guard_drains && self.scope.contains(namespace)
+    }
+
+    /// Whether it is guarded if it selects pods of these DaemonSets.
+    pub fn guards_pdb<'a>(
+        &self,
+        pdb: &Pdb,
+        daemonsets: impl IntoIterator<Item = &'a DaemonSet>,
+    ) -> bool {
+        self.guards(&pdb.metadata.namespace) && is_guard_asked_for(pdb, daemonsets)
     }
 
     /// The names of its ValidatingWebhookConfigurations.

@@ -23,6 +23,11 @@ pub fn is_wanted_in_service(pod: &PodSpec, node: &Node) -> bool {
         && untolerated(pod, node).all(|taint| taint.marks_removal() || taint.marks_dead_node())
 }
 
+/// Whether the DaemonSet controller would leave a running pod there.
+pub fn may_stay(pod: &PodSpec, node: &Node) -> bool {
+    is_selected(pod, node) && untolerated(pod, node).all(|taint| taint.effect != "NoExecute")
+}
+
 fn is_selected(pod: &PodSpec, node: &Node) -> bool {
     pinned_elsewhere(pod, node).is_none()
         && unmet_labels(pod, node).next().is_none()

@@ -44,6 +44,8 @@ pub struct Member {
     pub node: Option<Box<str>>,
     pub is_bound: bool,
     pub created: Timestamp,
+    /// Since when it has been as healthy, or as unhealthy, as it is.
+    pub since: Timestamp,
     pub is_ready: bool,
     pub is_terminating: bool,
 }
@@ -55,11 +57,11 @@ impl From<&Pod> for Member {
             version: pod.metadata.resource_version.as_str().into(),
             node: pod.spec.node().map(Into::into),
             is_bound: pod.spec.node_name.is_some(),
-            created: pod
-                .metadata
-                .creation_timestamp
-                .as_ref()
-                .map_or(Timestamp::MIN, |time| time.0),
+            created: pod.created(),
+            since: match &pod.metadata.deletion_timestamp {
+                Some(deleted) if pod.is_ready() => deleted.0,
+                _ => pod.readiness_changed().unwrap_or(pod.created()),
+            },
             is_ready: pod.is_ready(),
             is_terminating: pod.is_terminating(),
         }

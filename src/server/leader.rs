@@ -3,9 +3,9 @@
 use std::{convert::Infallible, time::Duration};
 
 use crate::{
-    cache::{Caches, State},
+    cache::{Caches, ReservationStore, State},
     fallback::nudger::Nudger,
-    guard::keeper::GuardKeeper,
+    guard::{announcer::Announcer, hints::Hints, keeper::GuardKeeper, releaser::Releaser},
     k8s::client::Client,
     link::linker::Linker,
     metrics::METRICS,
@@ -18,6 +18,7 @@ use crate::{
 pub async fn run(
     client: &Client,
     state: &State,
+    store: &ReservationStore,
     install: &Install,
     stop: impl Future<Output = ()>,
 ) {
@@ -32,6 +33,9 @@ pub async fn run(
                 _ = drive(Linker::new(), client, state) => {}
                 _ = drive(Nudger::new(), client, state) => {}
                 _ = drive(GuardKeeper::new(&install.namespace), client, state), if install.guard_drains => {}
+                _ = drive(Releaser::new(store), client, state), if install.guard_drains => {}
+                _ = drive(Hints::new(&install.namespace), client, state), if install.guard_drains => {}
+                _ = drive(Announcer::default(), client, state), if install.guard_drains => {}
                 _ = drive(FloorReporter::default(), client, state) => {}
                 _ = clear_gauges_while_stale(state) => {}
             }

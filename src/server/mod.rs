@@ -22,7 +22,7 @@ use tracing::{info, warn};
 
 use self::{flags::Flags, router::Router};
 use crate::{
-    cache::{Caches, State},
+    cache::{Caches, ReservationStore, State},
     k8s::client::{Client, Connection},
     pdb::install::Install,
     runtime::tls,
@@ -114,12 +114,13 @@ pub async fn run(
     ready.send_replace(true);
     info!(version = env!("CARGO_PKG_VERSION"), address = %socket.local_addr()?, "ready");
 
+    let store = ReservationStore::new(&client, &install.namespace);
     let mut readiness = ready.subscribe();
     let leading = async {
         let stop = async {
             let _ = readiness.wait_for(|ready| !ready).await;
         };
-        leader::run(&client, &state, &install, stop).await;
+        leader::run(&client, &state, &store, &install, stop).await;
     };
     let stop = async {
         any_of(&mut signals).await;
@@ -127,7 +128,7 @@ pub async fn run(
         ready.send_replace(false);
         sleep(shutdown_delay).await;
     };
-    let serving = Router::new(&client, &state, front_proxy, ready.subscribe()).serve(
+    let serving = Router::new(&client, &state, &store, front_proxy, ready.subscribe()).serve(
         socket,
         Arc::new(tls),
         stop,

@@ -21,10 +21,10 @@ use crate::{
         client::Client,
         objects::{Partial, Pod},
     },
+    names::NODE_LEASES,
     runtime::lease::own_pod_name,
 };
 
-pub const NODE_LEASES: &str = "kube-node-lease";
 const TICK: Duration = Duration::from_secs(1);
 /// A kubelet renews its Lease after a quarter of that Lease's duration, which by default is this.
 const USUAL_PERIOD: Duration = Duration::from_secs(10);

@@ -2,7 +2,6 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::peers::NODE_LEASES;
 use crate::{
     k8s::{
         client::{
@@ -51,7 +50,7 @@ fn needed(install: &Install, keeps_certificate: bool) -> Vec<Permission<'_>> {
         Permission::to(&["get", "patch"], Resource::LEASES)
             .within(namespace)
             .named(names::APP),
-        Permission::to(&["get"], Resource::LEASES).within(NODE_LEASES),
+        Permission::to(&["get"], Resource::LEASES).within(names::NODE_LEASES),
         Permission::to(&["patch"], Resource::PODS)
             .subresource("status")
             .within(namespace),
@@ -86,7 +85,10 @@ fn needed(install: &Install, keeps_certificate: bool) -> Vec<Permission<'_>> {
     }
     if install.guard_drains {
         needed.extend([
-            Permission::to(&["get", "create", "delete"], Resource::PODS).within(namespace),
+            Permission::to(&["create", "patch", "delete"], Resource::PODS).within(namespace),
+            Permission::to(&["create"], Resource::PODS)
+                .subresource("binding")
+                .within(namespace),
             Permission::to(KEEP, Resource::CONFIG_MAPS)
                 .within(namespace)
                 .named(names::GUARD),

@@ -15,10 +15,10 @@ use tower::{
 use tracing::debug;
 
 use crate::{
-    cache::State,
+    cache::{ReservationStore, State},
     eviction::webhook::EvictionWebhook,
     fallback::webhook::FallbackWebhook,
-    guard::webhook::GuardWebhook,
+    guard::{rollout::RolloutWebhook, webhook::GuardWebhook},
     k8s::client::Client,
     link::{cordon_webhook::CordonWebhook, owners_webhook::OwnersWebhook},
     metrics::METRICS,
@@ -41,6 +41,7 @@ pub struct Router {
     fallback: FallbackWebhook,
     guard: GuardWebhook,
     owners: OwnersWebhook,
+    rollout: RolloutWebhook,
     /// `None` in the webhook-only install, which serves no API.
     front_proxy: Option<FrontProxy>,
     is_ready: watch::Receiver<bool>,
@@ -50,6 +51,7 @@ impl Router {
     pub fn new(
         client: &Client,
         state: &State,
+        store: &ReservationStore,
         front_proxy: Option<FrontProxy>,
         is_ready: watch::Receiver<bool>,
     ) -> Self {
@@ -86,10 +88,11 @@ impl Router {
             api: BoxCloneSyncService::new(layers),
             admission: Admission::new(),
             cordon: CordonWebhook::new(client, state),
-            eviction: EvictionWebhook::new(client, state),
+            eviction: EvictionWebhook::new(client, state, store),
             fallback: FallbackWebhook::new(client, state),
-            guard: GuardWebhook::new(client, state),
+            guard: GuardWebhook::new(client, state, store),
             owners: OwnersWebhook::new(client, state),
+            rollout: RolloutWebhook::new(state, store),
             front_proxy,
             is_ready,
         }
@@ -140,6 +143,7 @@ impl Router {
             "fallback" => Box::pin(self.admission.answer(&self.fallback, request)).await,
             "guard" => Box::pin(self.admission.answer(&self.guard, request)).await,
             "owners" => Box::pin(self.admission.answer(&self.owners, request)).await,
+            "rollout" => Box::pin(self.admission.answer(&self.rollout, request)).await,
             "scale" => self
                 .call_api(peer, request, limits::SCALE_TIME)
                 .await
@@ -210,6 +214,7 @@ fn route_label(path: &str) -> &'static str {
         ["fallback"] => "fallback",
         ["guard"] => "guard",
         ["owners"] => "owners",
+        ["rollout"] => "rollout",
         ["openapi", ..] => "openapi",
         _ => "other",
     }

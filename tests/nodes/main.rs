@@ -3,6 +3,7 @@
 mod bench;
 mod image;
 mod node_loss;
+mod waves;
 
 use serde_json::json;
 use testbed::{

@@ -27,7 +27,7 @@ fn shared(nodes: usize) -> Scene {
 
 /// The default install, on a cluster that this scenario may damage.
 fn own(nodes: usize) -> Scene {
-    Scene::new(Lease::pooled(options(), "manifests").for_good(), nodes)
+    Scene::new(with_an_idle_guard().for_good(), nodes)
 }
 
 const HANDS_OFF: &str = "manifests/overlays/hands-off";
@@ -35,11 +35,19 @@ const WEBHOOK_ONLY: &str = "manifests/overlays/webhook-only";
 
 /// The default install, once the drain guard has nothing left of an earlier scene.
 fn with_guard(nodes: usize) -> Scene {
+    Scene::new(with_an_idle_guard(), nodes)
+}
+
+fn with_an_idle_guard() -> Lease {
     let cluster = Lease::pooled(options(), "manifests");
-    testbed::eventually("what an earlier scene left", (0, 0), || {
-        (cluster.guard_pods().len(), cluster.reserved().len())
+    testbed::eventually("what an earlier scene left", (0, true), || {
+        let stored = cluster.admin.get(&format!(
+            "{}/daemonset-scale-guard",
+            testbed::guard::CONFIG_MAPS
+        ));
+        (cluster.guard_pods().len(), stored["data"].is_null())
     });
-    Scene::new(cluster, nodes)
+    cluster
 }
 
 /// Another install, on a cluster that later scenarios use again.

@@ -12,7 +12,7 @@ objectSelector: {}
 
 {{/* The annotations by which a PDB's owner chooses what we do. */}}
 {{- define "daemonset-scale.choices" -}}
-['daemonset-scale.io/link', 'daemonset-scale.io/guard-drains']
+['link', 'guard-drains', 'one-at-a-time', 'limit-per', 'replacement-timeout'].map(name, 'daemonset-scale.io/' + name)
 {{- end }}
 
 {{- define "daemonset-scale.onlyOurAccount" -}}
@@ -58,8 +58,14 @@ spec:
   variables:
     - {name: new, expression: dyn(object)}
     - {name: old, expression: dyn(oldObject)}
+    - name: isGuardPod
+      expression: >-
+        request.kind.kind == 'Pod' && request.namespace == '{{ .Release.Namespace }}' &&
+        variables.old.metadata.name.startsWith('daemonset-scale-guard-')
     - name: updated
-      expression: "request.operation == 'UPDATE' ? request.kind.kind + (request.?subResource.orValue('') == 'status' ? '/status' : '') : ''"
+      expression: >-
+        request.operation != 'UPDATE' ? '' : (variables.isGuardPod ? 'GuardPod' : request.kind.kind) +
+        (request.?subResource.orValue('') == 'status' ? '/status' : '')
     - {name: newOwners, expression: "variables.new.metadata.?ownerReferences.orValue([])"}
     - {name: oldOwners, expression: "variables.old.metadata.?ownerReferences.orValue([])"}
     - name: daemonSets
@@ -78,6 +84,14 @@ spec:
         ] : variables.updated == 'Pod/status' ? [
           [variables.old.metadata, variables.new.metadata, dyn(['managedFields'])],
           [variables.old.status, variables.new.status, dyn(['conditions'])]
+        ] : variables.updated == 'GuardPod' ? [
+          [variables.old.spec, variables.new.spec, dyn(['schedulingGates'])],
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'generation', 'annotations'])],
+          [variables.old.metadata.?annotations.orValue({}), variables.new.metadata.?annotations.orValue({}),
+            dyn(['cluster-autoscaler.kubernetes.io/safe-to-evict', 'karpenter.sh/do-not-disrupt'])]
+        ] : variables.updated == 'GuardPod/status' ? [
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields'])],
+          [variables.old.status, variables.new.status, dyn(['phase', 'nominatedNodeName'])]
         ] : variables.updated == 'PodDisruptionBudget/status' ? [
           [variables.old, variables.new, dyn(['metadata', 'status'])],
           [variables.old.status, variables.new.status,
@@ -95,9 +109,7 @@ spec:
   validations:
     - message: daemonset-scale may not delete a pod, apart from its guard pods
       reason: Forbidden
-      expression: >-
-        request.operation != 'DELETE' ||
-        request.namespace == '{{ .Release.Namespace }}' && variables.old.metadata.name.startsWith('daemonset-scale-guard-')
+      expression: request.operation != 'DELETE' || variables.isGuardPod
     - message: daemonset-scale may only mark one of its own replicas as not Ready
       reason: Forbidden
       expression: |-
@@ -108,7 +120,7 @@ spec:
     - message: daemonset-scale may only create an Opaque Secret
       reason: Forbidden
       expression: request.operation != 'CREATE' || variables.new.type == 'Opaque'
-    - message: daemonset-scale may only link or unlink a pod, nudge a budget, or set a caBundle
+    - message: daemonset-scale may only link or unlink a pod, nudge a budget, place a guard pod, or set a caBundle
       reason: Forbidden
       expression: |-
         variables.comparisons.all(maps, [maps[0], maps[1]].all(side, side.all(key,

@@ -68,7 +68,7 @@ metadata:
 webhooks:
   # Checks an eviction as the Eviction API takes its place in the status. It fails closed.
   - {{ include "daemonset-scale.webhook" (list . "eviction" 5) | indent 4 | trim }}
-    sideEffects: None
+    sideEffects: NoneOnDryRun
     rules:
       - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets/status], operations: [UPDATE], scope: Namespaced}
     matchConditions:
@@ -79,7 +79,7 @@ webhooks:
           object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue() &&
           ({{ include "daemonset-scale.needsScale" . }} ||
           object.metadata.?annotations[?'daemonset-scale.io/guard-drains'].orValue('') == 'true' ||
-          object.metadata.?annotations[?'daemonset-scale.io/guarded-by'].hasValue()) ||
+          ['guarded-by', 'one-at-a-time', 'limit-per'].exists(name, 'daemonset-scale.io/' + name in object.metadata.annotations)) ||
           request.?dryRun.orValue(false) && object.metadata.?annotations[?'daemonset-scale.io/probe'].hasValue()
       {{- include "daemonset-scale.inScope" . | trim | nindent 6 }}
   {{- if include "daemonset-scale.links" . }}

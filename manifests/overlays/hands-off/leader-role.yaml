@@ -18,7 +18,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # To notice that the node of another replica has fallen silent.
+  # To notice that the node of another replica has fallen silent, and that a drained node is back.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get]

@@ -76,6 +76,8 @@ pub struct BudgetSpec {
     pub limit: Option<Limit>,
     pub needs_scale: bool,
     pub left_out: bool,
+    /// Whether drains wait for it.
+    pub guarded: bool,
 }
 
 #[derive(Serialize)]
@@ -165,6 +167,7 @@ impl BudgetSpec {
             limit: analysis.pdb.limit(),
             needs_scale: analysis.pdb.needs_scale(),
             left_out: analysis.is_left_out(),
+            guarded: analysis.is_guarded(),
         }
     }
 }

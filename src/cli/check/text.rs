@@ -10,13 +10,20 @@ use crate::{
         },
         output::{Colour, Page},
     },
+    names::GUARD_ANNOTATION,
     pdb::numbers::Numbers,
-    text::counted,
+    text::{counted, some_of},
 };
 
 const SPEC_COLUMNS: [&str; 4] = ["NAMESPACE", "NAME", "DAEMONSETS", "LIMIT"];
-const LIVE_COLUMNS: [&str; 6] = [
-    "STATE", "EXPECTED", "HEALTHY", "DESIRED", "ALLOWED", "LINKED",
+const LIVE_COLUMNS: [&str; 7] = [
+    "STATE",
+    "EXPECTED",
+    "HEALTHY",
+    "DESIRED",
+    "ALLOWED",
+    "LINKED",
+    "DRAINS-WAIT",
 ];
 const WIDE_COLUMNS: [&str; 2] = ["LIMIT-ALLOWS", "COMPUTED-BY"];
 const ARROW: &str = "->";
@@ -33,7 +40,10 @@ pub fn write(report: &Report, page: &mut Page) {
     page.heading("Install");
     page.table("  ", &install(&report.install));
     match &report.guard {
-        Some(guard) => guard.write(page),
+        Some(guard) => {
+            guard.write(page);
+            unguarded(report.budgets.as_deref().unwrap_or_default(), page);
+        }
         None if report.install.flags_known => {
             page.line("  With --guard-drains=false, a drain does not wait for these PDBs.")
         }
@@ -49,16 +59,31 @@ pub fn write(report: &Report, page: &mut Page) {
     );
 }
 
+fn unguarded(budgets: &[BudgetReport], page: &mut Page) {
+    let specs = budgets
+        .iter()
+        .map(|budget| &budget.spec)
+        .filter(|spec| !spec.guarded && !spec.left_out);
+    let names = Vec::from_iter(specs.map(|spec| format!("{}/{}", spec.namespace, spec.name)));
+    if !names.is_empty() {
+        page.line(&format!("  Drains do not wait for {}.", some_of(&names)));
+        page.line(&format!(
+            "  If other nodes depend on such pods, annotate the PDB with {GUARD_ANNOTATION}=true."
+        ));
+        page.line(&format!("  {}", findings::COST_OF_GUARDING));
+    }
+}
+
 pub fn write_for_files(report: &FilesReport, page: &mut Page) {
     let heading = SPEC_COLUMNS
         .into_iter()
-        .chain(["NEEDS-DAEMONSET-SCALE"])
+        .chain(["NEEDS-DAEMONSET-SCALE", "DRAINS-WAIT"])
         .map(String::from)
         .collect();
     let row = |budget: &BudgetSpec| {
         spec_cells(budget)
             .into_iter()
-            .chain([if budget.needs_scale { "yes" } else { "no" }.into()])
+            .chain([budget.needs_scale, budget.guarded].map(yes_or_no))
             .collect()
     };
     if report.budgets.is_empty() {
@@ -123,6 +148,10 @@ fn table(budgets: &[BudgetReport], has_namespaces: bool, page: &mut Page) {
     }
 }
 
+fn yes_or_no(holds: bool) -> String {
+    if holds { "yes" } else { "no" }.into()
+}
+
 fn spec_cells(spec: &BudgetSpec) -> [String; 4] {
     [
         spec.namespace.clone(),
@@ -145,6 +174,7 @@ fn row(budget: &BudgetReport) -> Vec<String> {
         budget
             .pods_linked
             .map_or_else(unknown, |linked| change(linked, budget.pods_to_link)),
+        yes_or_no(budget.spec.guarded),
         budget
             .accounting
             .as_ref()

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use k8s_openapi::{api::core::v1::Toleration, jiff::Timestamp};
 use serde::Serialize;
 
+use super::room::RoomReport;
 use crate::{
     cli::{
         global::Global,
@@ -100,6 +101,8 @@ pub struct BudgetReport {
     pub arithmetic: Option<String>,
     pub uses_fallback: bool,
     pub accounting: Option<Accounting>,
+    /// Only if it is guarded.
+    pub guard: Option<RoomReport>,
 }
 
 /// Pods with the same answer.
@@ -296,7 +299,7 @@ impl Pods {
             not_ready: names(&|pod| !pod.is_ready()),
             leaving: names(&is_leaving),
             ready_not_available: names(&|pod| {
-                pod.ready_since().is_some_and(is_young) && !is_leaving(pod)
+                pod.is_ready() && pod.readiness_changed().is_some_and(is_young) && !is_leaving(pod)
             }),
             placed: pods.iter().filter_map(place).collect(),
         }
@@ -321,6 +324,11 @@ impl BudgetReport {
             with_scale,
             uses_fallback: analysis.uses_fallback(),
             accounting: Accounting::of(analysis),
+            guard: if analysis.is_guarded() {
+                analysis.ask_room(RoomReport::of)
+            } else {
+                None
+            },
         }
     }
 }

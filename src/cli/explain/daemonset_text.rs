@@ -103,9 +103,7 @@ fn pods(pods: &Pods, page: &mut Page) {
             pods.min_ready_seconds,
             some_of(young)
         ));
-        page.line(
-            "  A budget counts Ready pods, not available ones, so these are already healthy to it.",
-        );
+        page.line("  A guarded PDB waits for that. To any other, these are already healthy.");
     }
     if !placed.is_empty() {
         let yes_no = |yes| if yes { "yes" } else { "no" }.to_owned();
@@ -167,6 +165,9 @@ pub fn budgets(budgets: &[BudgetReport], page: &mut Page) {
                     ""
                 }
             ));
+        }
+        if let Some(guard) = &budget.guard {
+            guard.write(page);
         }
     }
 }

@@ -5,6 +5,7 @@ mod daemonset_text;
 mod do_not_disrupt;
 mod node;
 mod pdb;
+mod room;
 
 use std::process::ExitCode;
 

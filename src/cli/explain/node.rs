@@ -21,10 +21,10 @@ use crate::{
     },
     k8s::{
         client::{Client, Query},
-        objects::{Node, Pdb, Pod, Resource, Taint},
+        objects::{Node, Pdb, Pod, Taint},
     },
     link::writes::OwnerPatch,
-    pdb::{owner_references, placement},
+    pdb::placement,
     server::flags::Flags,
     text::counted,
 };
@@ -189,7 +189,7 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<Option<
 /// `kubectl drain --ignore-daemonsets`, from 1.34. Older ones skip every DaemonSet pod.
 async fn drain(client: &Client, pod: &Pod, node: &Node, inventory: &Inventory) -> Outcome {
     if daemonset_of(pod).is_none() {
-        return if is_static(pod) {
+        return if pod.is_static() {
             Action::Skips.because("it is a static pod")
         } else {
             evict(pod, inventory)
@@ -240,7 +240,7 @@ fn karpenter(pod: &Pod, inventory: &Inventory) -> Outcome {
             "karpenter.sh/do-not-disrupt on it rules out consolidation and drift{until}"
         ));
     }
-    if is_static(pod) {
+    if pod.is_static() {
         return Action::Skips.because("it is a static pod");
     }
     if placement::tolerates(&pod.spec, &Taint::of_karpenter()) {
@@ -251,11 +251,6 @@ fn karpenter(pod: &Pod, inventory: &Inventory) -> Outcome {
         return Action::Skips.because("it is terminating already");
     }
     evict(pod, inventory)
-}
-
-fn is_static(pod: &Pod) -> bool {
-    owner_references::controller(&pod.metadata.owner_references)
-        .is_some_and(|owner| Resource::NODES.is_kind_of(owner))
 }
 
 fn evict(pod: &Pod, inventory: &Inventory) -> Outcome {

@@ -77,7 +77,7 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
         namespace: namespace.into(),
         budget: BudgetReport::of(&analysis),
         state: analysis.state(),
-        guarded: analysis.ask(&inventory.install, |coverage| coverage.is_guarded()),
+        guarded: analysis.is_guarded(),
         daemon_sets,
         evictions: inventory
             .pods

@@ -33,6 +33,8 @@ pub enum Cause {
     /// Not healthy, and its node is deleted.
     NodeGone,
     Unready,
+    /// Ready, and not yet for `minReadySeconds`.
+    Warming,
     /// Its drain was admitted.
     Reserved,
     Surge,
@@ -167,7 +169,12 @@ impl Ledger {
                     why_unhealthy(pod, analysis.pdb, inventory).unwrap_or((Cause::Unready, None));
                 self.add_pod(cause, -1, pod, detail);
             }
-            count::Cause::Reserved(node) => {
+            count::Cause::Warming(replica) => {
+                if let Some(pod) = pods.get(replica.name) {
+                    self.add_pod(Cause::Warming, -1, pod, None);
+                }
+            }
+            count::Cause::Reserved(node) | count::Cause::Replacing(node) => {
                 self.add(Cause::Reserved, -1, None, None).add_node(node)
             }
             count::Cause::NoPod(node) => {

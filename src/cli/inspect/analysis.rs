@@ -17,6 +17,7 @@ use crate::{
         install::Install,
         numbers::{Numbers, scaled},
         owner_references,
+        room::Room,
         sync_failure::NoScale,
     },
     text::counted,
@@ -120,8 +121,28 @@ impl<'a> PdbAnalysis<'a> {
         question(Under(self.inventory, install).coverage(self.pdb))
     }
 
+    /// The same of the room that a drain or an eviction would find now. `None` if the PDB cannot be counted.
+    pub fn ask_room<T>(&self, question: impl FnOnce(&Room) -> T) -> Option<T> {
+        let inventory = self.inventory;
+        inventory.pods.as_ref()?;
+        self.ask(&inventory.install, |coverage| {
+            let count = coverage
+                .count(&inventory.workloads, Purpose::Decision, inventory.now)
+                .ok()?;
+            Some(question(&Room::of(&count)))
+        })
+    }
+
+    pub fn is_guarded(&self) -> bool {
+        !self.daemonsets.is_empty()
+            && self
+                .inventory
+                .install
+                .guards_pdb(self.pdb, self.daemonsets.iter().copied())
+    }
+
     pub fn subject(&self) -> String {
-        format!("{}/{}", self.pdb.metadata.namespace, self.pdb.metadata.name)
+        self.pdb.metadata.key()
     }
 
     pub fn daemonset_names(&self) -> Vec<String> {

@@ -21,11 +21,12 @@ use super::{
     unseen::Unseen,
 };
 use crate::{
-    cache::{guard_pods, scales},
+    cache::{guard_pods::GuardPods, scales},
     k8s::{
         client::{
             ApiError, Client, Query,
             permissions::{Permission, missing},
+            watcher,
         },
         objects::{
             ConfigMap, DaemonSet, Kind, Meta, Node, ObjectRef, OwnerReference, Pdb, Pod, Resource,
@@ -33,7 +34,7 @@ use crate::{
     },
     link::writes::OwnerPatch,
     names,
-    pdb::{owner_references, reservations},
+    pdb::{owner_references, reservations::Reservations},
     server::flags::Flags,
 };
 
@@ -111,19 +112,19 @@ async fn read_guard(client: &Client, namespace: &str) -> Result<GuardObjects, Ap
         .get::<ConfigMap>(Some(namespace), names::GUARD)
         .await?
     {
-        Some(stored) => reservations::read(&stored),
+        Some(stored) => Reservations::read(&stored),
         None => Err(format!(
             "the ConfigMap {namespace}/{} is missing",
             names::GUARD
         )),
     };
-    let pods = client
-        .list::<Pod>(&Query::within(Some(namespace)), |_| true)
+    let mut pods = GuardPods::default();
+    let note = |pod| {
+        pods.apply(&watcher::Event::Apply(pod), namespace);
+    };
+    client
+        .for_each(&Query::within(Some(namespace)), note)
         .await?;
-    let pods = pods
-        .into_iter()
-        .filter_map(|pod| Some((guard_pods::guarded_node(&pod)?.to_owned(), pod)))
-        .collect();
 
     let query = Query::within(Some("default")).fields("reason=GuardPodFailed");
     let mut events = client

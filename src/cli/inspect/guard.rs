@@ -12,11 +12,16 @@ use super::{
 };
 use crate::{
     cli::output::Page,
-    guard::decision::{self, Decision},
+    guard::{
+        decision::{self, Decision},
+        other_pods,
+    },
     k8s::objects::{Node, Pod},
-    pdb::{coverage::Coverage, reservations::Reservations},
+    pdb::coverage::{Cluster, Coverage},
     text::{counted, some_of},
 };
+
+const MOST_LINES: usize = 10;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -24,13 +29,17 @@ pub struct GuardReport {
     pub webhook: Health,
     /// Each as namespace and name.
     pub budgets: Vec<String>,
-    /// These two are `None` in a preview, or if they could not be read.
-    pub reservations: Option<Vec<Reserved>>,
+    /// These three are `None` in a preview, or if they could not be read.
+    pub reservations: Option<Vec<NodeSince>>,
+    pub waits: Option<Vec<NodeSince>>,
     pub unguarded_nodes: Option<Vec<Unguarded>>,
+    /// The nodes that only a finished guard pod holds.
+    #[serde(skip)]
+    pub hidden_from_autoscalers: Vec<String>,
 }
 
 #[derive(Serialize)]
-pub struct Reserved {
+pub struct NodeSince {
     pub node: String,
     pub since: Timestamp,
 }
@@ -62,30 +71,37 @@ fn coverages<'a>(under: &'a Under, analyses: &[PdbAnalysis<'a>]) -> Vec<Coverage
         .collect()
 }
 
-fn subject(coverage: &Coverage) -> String {
-    format!(
-        "{}/{}",
-        coverage.pdb.metadata.namespace, coverage.pdb.metadata.name
-    )
+fn why_unguarded(node: &str, objects: &GuardObjects) -> String {
+    match objects.failures.get(node) {
+        Some(failure) => format!("its guard pod cannot be made: {failure}"),
+        None => "its guard pod has not been made yet".into(),
+    }
 }
 
-/// `None` if the node has a working guard pod.
-fn why_unguarded(node: &Node, objects: &GuardObjects) -> Option<String> {
-    let name = &node.metadata.name;
-    match objects.pods.get(name) {
-        Some(pod) => pod
-            .failure()
-            .map(|words| format!("its guard pod has failed ({words})")),
-        None if !node.is_in_service() => {
-            Some("it is cordoned or being removed, and gets no new guard pod".into())
+impl NodeSince {
+    pub fn new(node: &str, since: Timestamp) -> Self {
+        Self {
+            node: node.into(),
+            since,
         }
-        None => Some(
-            objects
-                .failures
-                .get(name)
-                .cloned()
-                .unwrap_or_else(|| "its guard pod has not been made yet".into()),
-        ),
+    }
+
+    /// One line for each of the first few. `state` is "reserved" or "waiting".
+    pub fn write_all(nodes: &[Self], state: &str, page: &mut Page) {
+        let most = if page.is_wide {
+            nodes.len()
+        } else {
+            MOST_LINES
+        };
+        for Self { node, since } in nodes.iter().take(most) {
+            page.line(&format!("  Node {node} has been {state} since {since:.0}."));
+        }
+        if nodes.len() > most {
+            page.line(&format!(
+                "  {} more are {state}; -o wide lists all.",
+                nodes.len() - most
+            ));
+        }
     }
 }
 
@@ -96,40 +112,52 @@ impl GuardReport {
         let guarded = coverages(&under, analyses);
         let mut report = Self {
             webhook: inventory.observed().guard_webhook,
-            budgets: guarded.iter().map(subject).collect(),
+            budgets: guarded
+                .iter()
+                .map(|coverage| coverage.pdb.metadata.key())
+                .collect(),
             reservations: None,
+            waits: None,
+            hidden_from_autoscalers: Vec::new(),
             unguarded_nodes: None,
         };
 
         if let Some((objects, nodes)) = inventory.guard.as_ref().zip(inventory.nodes.as_ref())
             && let Ok(reservations) = &objects.reservations
         {
-            let held = reservations
-                .iter()
-                .filter(|(node, _)| nodes.contains_key(*node));
-            report.reservations = Some(
-                held.map(|(node, reservation)| Reserved {
-                    node: node.clone(),
-                    since: reservation.since,
-                })
-                .collect(),
-            );
-            let to_guard = decision::nodes_to_guard(&guarded);
-            let exposed = nodes.iter().filter(|(name, _)| {
-                to_guard.contains(name.as_str()) && !reservations.contains_key(*name)
+            let held = reservations.nodes.iter().filter(|(name, _)| {
+                nodes
+                    .get(*name)
+                    .is_some_and(|node| reservations.of(node).is_some())
             });
-            let unguarded = |(name, node): (&String, &_)| {
-                Some(Unguarded {
-                    node: name.clone(),
-                    reason: why_unguarded(node, objects)?,
-                })
-            };
-            report.unguarded_nodes = Some(
-                exposed
-                    .map(|(name, node)| (name, &**node))
-                    .filter_map(unguarded)
+            report.reservations = Some(
+                held.map(|(node, reservation)| NodeSince::new(node, reservation.since))
                     .collect(),
             );
+            report.waits = Some(
+                reservations
+                    .waits
+                    .iter()
+                    .map(|(node, wait)| NodeSince::new(node, wait.since))
+                    .collect(),
+            );
+
+            let to_guard = decision::nodes_to_guard(&guarded);
+            let mut unguarded = Vec::new();
+            for (name, node) in nodes {
+                if !to_guard.contains(name.as_str()) || reservations.of(node).is_some() {
+                    continue;
+                }
+                if !objects.pods.hold(name) {
+                    unguarded.push(Unguarded {
+                        node: name.clone(),
+                        reason: why_unguarded(name, objects),
+                    });
+                } else if !objects.pods.has_live_one(name) {
+                    report.hidden_from_autoscalers.push(name.clone());
+                }
+            }
+            report.unguarded_nodes = Some(unguarded);
         }
         inventory.install.guard_drains.then_some(report)
     }
@@ -158,11 +186,49 @@ impl GuardReport {
                 some_of(&self.budgets)
             ),
         });
-        for Reserved { node, since } in self.reservations.iter().flatten() {
-            page.line(&format!(
-                "  Node {node} has been reserved since {since:.0}."
-            ));
-        }
+        NodeSince::write_all(
+            self.reservations.as_deref().unwrap_or_default(),
+            "reserved",
+            page,
+        );
+        NodeSince::write_all(self.waits.as_deref().unwrap_or_default(), "waiting", page);
+    }
+}
+
+/// Whether a drain waits, and why.
+fn as_the_server_decides(
+    node: &Node,
+    pods: &[Pod],
+    under: &Under,
+    guarded: &[Coverage],
+) -> (Option<bool>, String) {
+    let (name, inventory, reservations) = (&node.metadata.name, under.0, under.reservations());
+    if inventory.nodes.is_none() || inventory.pdbs.is_none() || inventory.pods.is_none() {
+        return (None, "The nodes, PDBs or pods could not be read.".into());
+    }
+    if decision::is_let_through(node, reservations) {
+        return (
+            Some(false),
+            "It is reserved already, or annotated to go without waiting.".into(),
+        );
+    }
+    let remaining = other_pods::remaining(node, pods, |pod| inventory.pdbs_of(pod));
+    match decision::decide(
+        guarded,
+        node,
+        reservations,
+        &inventory.workloads,
+        inventory.now,
+    ) {
+        Decision::Wait(refusal) => (Some(true), refusal.message(name)),
+        Decision::Read(..) => (
+            None,
+            "The scale of another workload could not be read.".into(),
+        ),
+        Decision::Go(_) => match remaining.iter().find(|pod| !pod.answer.allowed) {
+            Some(pod) => (Some(true), pod.message(name)),
+            None => (Some(false), "Every guarded PDB has room for it.".into()),
+        },
     }
 }
 
@@ -184,80 +250,53 @@ impl NodeGuard {
         let under = Under(inventory, &inventory.install);
         let guarded = coverages(&under, analyses);
         let objects = inventory.guard.as_ref();
-        let reservations = objects.and_then(|objects| objects.reservations.as_ref().ok());
+        let guard_pod = objects.and_then(|objects| objects.pods.holder(name));
+        let reserved_since = under
+            .reservations()
+            .of(node)
+            .map(|reservation| reservation.since);
         let is_preview = inventory
             .source
             .installed()
             .is_none_or(|install| !install.guard_drains);
-        let pod = objects.and_then(|objects| objects.pods.get(name));
-        let reserved_since = reservations
-            .and_then(|all| all.get(name))
-            .map(|reservation| reservation.since);
+        let webhook = inventory.observed().guard_webhook;
 
-        let none = Reservations::new();
-        let decision = decision::decide(
-            &guarded,
-            name,
-            reservations.unwrap_or(&none),
-            &inventory.workloads,
-            inventory.now,
-        );
-        let (drain_waits, reason) = match (objects, decision) {
-            (None, _) if !is_preview => (
+        let (drain_waits, reason) = match objects {
+            None if !is_preview => (
                 None,
                 "The guard pods and reservations could not be read.".into(),
             ),
-            (Some(_), _) if pod.is_none() && reserved_since.is_some() => {
+            Some(_) if guard_pod.is_none() && reserved_since.is_some() => {
                 (Some(false), "Its drain has been admitted.".into())
             }
-            _ if pod.is_none() && guarded.is_empty() => {
+            _ if guard_pod.is_none() && guarded.is_empty() => {
                 (Some(false), "No guarded PDB has a pod on it.".into())
             }
-            (Some(objects), _) if pod.is_none() => (
+            Some(objects) if guard_pod.is_none() => (
                 Some(false),
-                format!(
-                    "Nothing holds it: {}.",
-                    why_unguarded(node, objects).unwrap_or_default()
-                ),
+                format!("Nothing holds it: {}.", why_unguarded(name, objects)),
             ),
-            (
-                Some(GuardObjects {
-                    reservations: Err(cause),
-                    ..
-                }),
-                _,
-            ) => (Some(true), format!("No drain is admitted: {cause}.")),
-            (Some(_), _) if inventory.observed().guard_webhook == Health::Broken => (
+            Some(GuardObjects {
+                reservations: Err(cause),
+                ..
+            }) => (Some(true), format!("No drain is admitted: {cause}.")),
+            Some(_) if webhook == Health::Broken => (
                 Some(true),
                 "The guard's webhook does not answer, and it fails closed.".into(),
             ),
-            (Some(_), _) if inventory.observed().guard_webhook == Health::Absent => (
+            Some(_) if webhook == Health::Absent => (
                 Some(false),
                 "Nothing holds it: the guard's webhook is missing.".into(),
             ),
-            _ if inventory.nodes.is_none()
-                || inventory.pdbs.is_none()
-                || inventory.pods.is_none() =>
-            {
-                (None, "The nodes, PDBs or pods could not be read.".into())
-            }
-            (_, Decision::Wait(message)) => (Some(true), message),
-            (_, Decision::Go(1..))
-                if let Some(message) =
-                    decision::waits_for_own_replica(node, pods, &inventory.install.namespace) =>
-            {
-                (Some(true), message)
-            }
-            (_, Decision::Go(_)) => (Some(false), "Every guarded PDB has room for it.".into()),
-            (_, Decision::Read(..)) => (
-                None,
-                "The scale of another workload could not be read.".into(),
-            ),
+            _ => as_the_server_decides(node, pods, &under, &guarded),
         };
-        let budgets = guarded.iter().map(subject).collect();
+        let budgets = guarded
+            .iter()
+            .map(|coverage| coverage.pdb.metadata.key())
+            .collect();
         let report = Self {
             budgets,
-            guard_pod: pod.map(|pod| pod.name().into()),
+            guard_pod,
             reserved_since,
             drain_waits,
             reason,

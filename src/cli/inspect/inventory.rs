@@ -13,11 +13,13 @@ use super::{
     unseen::Unseen,
 };
 use crate::{
-    eviction::decision::{self, Answer},
+    cache::guard_pods::GuardPods,
+    eviction::decision,
     k8s::objects::{DaemonSet, Node, Nodes, OwnerReference, Pdb, Pod},
     pdb::{
         count::Purpose,
         coverage::{Cluster, Coverage, Uncounted, Workloads},
+        eviction_api::{self, Answer},
         install::Install,
         owner_references,
         pod_group::{PodGroup, Shape},
@@ -54,8 +56,8 @@ pub struct Inventory {
 pub struct GuardObjects {
     /// The `Err` says why the server cannot read them either.
     pub reservations: Result<Reservations, String>,
-    /// These two are by node: its guard pod, and the message of its last `GuardPodFailed` Event.
-    pub pods: HashMap<String, Pod>,
+    pub pods: GuardPods,
+    /// The message of each node's last `GuardPodFailed` Event.
     pub failures: HashMap<String, String>,
 }
 
@@ -92,12 +94,18 @@ impl Cluster for Under<'_> {
     }
 
     fn reservations(&self) -> &Reservations {
-        static NONE: Reservations = Reservations::new();
         self.0
             .guard
             .as_ref()
             .and_then(|guard| guard.reservations.as_ref().ok())
-            .unwrap_or(&NONE)
+            .unwrap_or(Reservations::NONE)
+    }
+
+    fn has_live_guard_pod(&self, node: &str) -> bool {
+        self.0
+            .guard
+            .as_ref()
+            .is_some_and(|guard| guard.pods.has_live_one(node))
     }
 }
 
@@ -208,7 +216,7 @@ impl Inventory {
                 }
                 _ => None,
             };
-            answers.push(decision::answer(pod, &pdbs, refusal));
+            answers.push(eviction_api::answer(pod, &pdbs, refusal));
         }
         answers
     }

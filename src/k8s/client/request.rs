@@ -8,7 +8,7 @@ use kube::{
     client::Body,
     core::{
         Request,
-        params::{DeleteParams, GetParams, Patch, PatchParams, PostParams},
+        params::{DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions},
     },
 };
 use serde::{Serialize, de::DeserializeOwned, de::IgnoredAny};
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use super::error::ApiError;
 use crate::{
-    k8s::objects::{Kind, Resource},
+    k8s::objects::{Kind, ObjectRef, Resource},
     names,
 };
 
@@ -179,6 +179,25 @@ impl Client {
         let requests = requests(T::RESOURCE, Some(namespace));
         self.exchange(requests.patch_subresource("status", name, &params, patch))
             .await
+    }
+
+    /// Spares a later object of the same name. One that is gone already is no error.
+    pub async fn delete_exactly(
+        &self,
+        resource: Resource,
+        object: &ObjectRef,
+    ) -> Result<(), ApiError> {
+        let params = DeleteParams::default().preconditions(Preconditions {
+            uid: Some(object.uid.clone()),
+            resource_version: None,
+        });
+        let request = requests(resource, Some(&object.namespace)).delete(&object.name, &params);
+        match self.exchange::<IgnoredAny>(request).await {
+            Err(error) if !error.is(StatusCode::CONFLICT) && !error.is(StatusCode::NOT_FOUND) => {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// An object that is gone already is no error.

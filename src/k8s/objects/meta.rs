@@ -55,6 +55,13 @@ pub struct Meta {
     pub owner_references: Vec<OwnerReference>,
 }
 
+impl Meta {
+    /// "namespace/name".
+    pub fn key(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+}
+
 /// The order of two resource versions of one resource. `None` if they differ, and either is no number.
 pub fn compare_versions(first: &str, second: &str) -> Option<Ordering> {
     match (first.parse::<u64>(), second.parse::<u64>()) {
@@ -78,6 +85,14 @@ pub struct Annotations {
     pub guard_drains: Option<Box<str>>,
     #[serde(rename = "daemonset-scale.io/min-replicas")]
     pub min_replicas: Option<Box<str>>,
+    #[serde(rename = "daemonset-scale.io/one-at-a-time")]
+    pub one_at_a_time: Option<Box<str>>,
+    #[serde(rename = "daemonset-scale.io/limit-per")]
+    pub limit_per: Option<Box<str>>,
+    #[serde(rename = "daemonset-scale.io/replacement-timeout")]
+    pub replacement_timeout: Option<Box<str>>,
+    #[serde(rename = "daemonset-scale.io/node")]
+    pub node: Option<Box<str>>,
     #[serde(rename = "karpenter.sh/do-not-disrupt")]
     pub do_not_disrupt: Option<String>,
 }

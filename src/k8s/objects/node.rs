@@ -9,8 +9,22 @@ use super::meta::{Meta, object};
 pub struct Node {
     pub metadata: Meta,
     pub spec: NodeSpec,
+    status: NodeStatus,
 }
 object!(Node, NODES);
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct NodeStatus {
+    node_info: NodeInfo,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct NodeInfo {
+    #[serde(rename = "bootID")]
+    boot_id: Box<str>,
+}
 
 /// By name.
 pub type Nodes = BTreeMap<String, Arc<Node>>;
@@ -49,6 +63,24 @@ impl Node {
         self.metadata.deletion_timestamp.is_some() || self.hard_taints().any(Taint::marks_removal)
     }
 
+    /// Karpenter launched it.
+    pub fn is_karpenters(&self) -> bool {
+        self.metadata.labels.get("karpenter.sh/nodepool").is_some()
+    }
+
+    pub fn is_tainted_by_karpenter(&self) -> bool {
+        self.hard_taints().any(Taint::is_karpenters)
+    }
+
+    pub fn is_windows(&self) -> bool {
+        self.metadata.labels.get("kubernetes.io/os") == Some("windows")
+    }
+
+    /// It changes with each reboot.
+    pub fn boot_id(&self) -> &str {
+        &self.status.node_info.boot_id
+    }
+
     /// The node lifecycle controller taints a node that is NotReady or unreachable.
     pub fn is_dead(&self) -> bool {
         self.hard_taints().any(Taint::marks_dead_node)
@@ -56,15 +88,19 @@ impl Node {
 }
 
 impl Taint {
-    /// Karpenter's before and since its version 1, cluster-autoscaler's, and Kubernetes' own for a node that is shut down.
     pub fn marks_removal(&self) -> bool {
-        const KEYS: [&str; 4] = [
-            "karpenter.sh/disruption",
-            "karpenter.sh/disrupted",
-            "ToBeDeletedByClusterAutoscaler",
-            "node.kubernetes.io/out-of-service",
-        ];
-        KEYS.contains(&self.key.as_str())
+        match self.key.as_str() {
+            "ToBeDeletedByClusterAutoscaler" | "node.kubernetes.io/out-of-service" => true,
+            // Gardener's.
+            "node.machine.sapcloud.io/preserved" => true,
+            "eks.amazonaws.com/nodegroup" => self.value == "unschedulable",
+            _ => self.is_karpenters(),
+        }
+    }
+
+    /// Before and since its version 1.
+    fn is_karpenters(&self) -> bool {
+        ["karpenter.sh/disruption", "karpenter.sh/disrupted"].contains(&self.key.as_str())
     }
 
     /// The one that Karpenter puts on a node before it evicts from it.

@@ -1,8 +1,11 @@
 use std::{collections::BTreeMap, fmt};
 
-use k8s_openapi::apimachinery::pkg::{
-    apis::meta::v1::{Condition, Time},
-    util::intstr::IntOrString,
+use k8s_openapi::{
+    apimachinery::pkg::{
+        apis::meta::v1::{Condition, Time},
+        util::intstr::IntOrString,
+    },
+    jiff::Timestamp,
 };
 use serde::{Deserialize, Serialize};
 
@@ -87,6 +90,11 @@ impl PdbStatus {
     pub fn sync_failure(&self) -> Option<&str> {
         let condition = self.condition()?;
         (condition.reason == "SyncFailed").then_some(&condition.message)
+    }
+
+    /// When it last turned from allowing a disruption to allowing none, or back.
+    pub fn last_transition(&self) -> Option<Timestamp> {
+        Some(self.condition()?.last_transition_time.0)
     }
 
     pub fn message(&self) -> &str {

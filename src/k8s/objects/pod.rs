@@ -7,6 +7,7 @@ use super::{
     container_status::ContainerStatus,
     labels::Labels,
     meta::{Condition, Meta, object},
+    resource::Resource,
     selector::{Requirement, Selector},
 };
 
@@ -244,21 +245,30 @@ impl Pod {
             .chain(&self.status.container_statuses)
     }
 
-    pub fn is_preempted(&self) -> bool {
-        Condition::find(&self.status.conditions, "DisruptionTarget")
-            .is_some_and(|condition| condition.reason == "PreemptionByScheduler")
+    /// The kubelet makes it from a file, and no drain evicts it.
+    pub fn is_static(&self) -> bool {
+        let mut owners = self.metadata.owner_references.iter();
+        owners.any(|owner| owner.controller == Some(true) && Resource::NODES.is_kind_of(owner))
+    }
+
+    pub fn is_unschedulable(&self) -> bool {
+        Condition::find(&self.status.conditions, "PodScheduled")
+            .is_some_and(|condition| condition.reason == "Unschedulable")
+    }
+
+    pub fn created(&self) -> Timestamp {
+        let created = self.metadata.creation_timestamp.as_ref();
+        created.map_or(Timestamp::MIN, |time| time.0)
+    }
+
+    /// When it last turned Ready or unready.
+    pub fn readiness_changed(&self) -> Option<Timestamp> {
+        let ready = Condition::find(&self.status.conditions, "Ready")?;
+        ready.last_transition_time.as_ref()?.parse().ok()
     }
 
     pub fn is_ready(&self) -> bool {
         self.readiness().is_some()
-    }
-
-    pub fn ready_since(&self) -> Option<Timestamp> {
-        self.readiness()?
-            .last_transition_time
-            .as_ref()?
-            .parse()
-            .ok()
     }
 
     /// The scheduler's words, while it cannot place the pod.

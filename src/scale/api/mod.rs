@@ -2,6 +2,7 @@
 
 mod accept;
 mod discovery;
+mod disruptions;
 mod document;
 mod openapi;
 mod table;
@@ -14,7 +15,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::core::params::VersionMatch;
 use tokio::sync::Semaphore;
 
-use self::{accept::Form, table::Table};
+use self::{accept::Form, disruptions::Disruptions, table::Table};
 use crate::{
     cache::State,
     k8s::{
@@ -95,7 +96,10 @@ impl Api {
             Form::Metadata(version) => {
                 json_reply(&view::partial(version, view::metadata(&daemonset)))
             }
-            _ => json_reply(&view::parent(&daemonset)),
+            _ => json_reply(&view::parent(
+                &daemonset,
+                Disruptions::of(&daemonset, &self.state),
+            )),
         })
     }
 
@@ -115,7 +119,7 @@ impl Api {
             Form::MetadataList(version) => {
                 json_reply(&view::partial_list(version, page, &daemonsets))
             }
-            _ => json_reply(&view::parent_list(page, &daemonsets)),
+            _ => json_reply(&view::parent_list(page, &daemonsets, &self.state)),
         })
     }
 

@@ -9,7 +9,7 @@ use k8s_openapi::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::view;
+use super::{disruptions::Disruptions, view};
 use crate::{
     cache::{State, Store},
     k8s::objects::{DaemonSet, Pdb},
@@ -21,6 +21,16 @@ type Column = (&'static str, &'static str, &'static str);
 
 const NAME: Column = ("Name", "string", "The name of the DaemonSet.");
 const SELECTOR: Column = ("Selector", "string", "The labels of its pods.");
+const ROOM: Column = (
+    "Room",
+    "string",
+    "How many of its pods its PodDisruptionBudgets would let go now.",
+);
+const RESERVED: Column = (
+    "Reserved",
+    "string",
+    "The nodes that count as down, because their drain was admitted.",
+);
 const DAEMONSET_COLUMNS: &[Column] = &[
     NAME,
     ("Desired", "integer", "Nodes that should run its pod."),
@@ -46,7 +56,12 @@ const DAEMONSET_COLUMNS: &[Column] = &[
     ),
     ("Age", "string", "The time since it was created."),
     SELECTOR,
+    ROOM,
+    RESERVED,
 ];
+const WIDE_COLUMNS: [Column; 3] = [SELECTOR, ROOM, RESERVED];
+/// Of the reserved nodes, as many as a cell names.
+const MOST_NODES: usize = 5;
 const SCALE_COLUMNS: &[Column] = &[
     NAME,
     ("Desired", "integer", "The scale's spec.replicas."),
@@ -108,6 +123,10 @@ impl Table {
                 metadata, status, ..
             } = daemonset;
             let created = metadata.creation_timestamp.as_ref();
+            let disruptions = Disruptions::of(daemonset, state);
+            let [room, reserved] = disruptions
+                .as_ref()
+                .map_or(["<unknown>"; 2].map(String::from), room_and_reserved);
             let cells = json!([
                 metadata.name,
                 status.desired_number_scheduled,
@@ -122,8 +141,14 @@ impl Table {
                     |at| age(Timestamp::now().duration_since(at.0).as_secs())
                 ),
                 daemonset.selector_text(),
+                room,
+                reserved,
             ]);
-            self.row(cells, &view::metadata(daemonset), view::parent(daemonset))
+            self.row(
+                cells,
+                &view::metadata(daemonset),
+                view::parent(daemonset, disruptions),
+            )
         };
         self.with_rows(DAEMONSET_COLUMNS, page, daemonsets.iter().map(row))
     }
@@ -166,7 +191,7 @@ impl Table {
             let (name, kind, description) = column;
             let (format, priority) = (
                 if *column == NAME { "name" } else { "" },
-                u8::from(*column == SELECTOR),
+                u8::from(WIDE_COLUMNS.contains(column)),
             );
             json!({"name": name, "type": kind, "format": format, "description": description, "priority": priority})
         };
@@ -176,6 +201,26 @@ impl Table {
         };
         view::typed("Table", self.api_version, page, content)
     }
+}
+
+fn room_and_reserved(
+    Disruptions {
+        room,
+        reserved_nodes,
+        ..
+    }: &Disruptions,
+) -> [String; 2] {
+    let named =
+        Vec::from_iter(reserved_nodes.iter().take(MOST_NODES).map(String::as_str)).join(",");
+    let reserved = match reserved_nodes.len() {
+        0 => "<none>".into(),
+        1..=MOST_NODES => named,
+        all => format!("{named},+{}", all - MOST_NODES),
+    };
+    [
+        room.map_or("<none>".into(), |room| room.to_string()),
+        reserved,
+    ]
 }
 
 fn selecting(pdbs: &Store<Pdb>, daemonset: &DaemonSet) -> String {

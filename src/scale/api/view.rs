@@ -3,7 +3,9 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ListMeta, ObjectMeta};
 use serde::Serialize;
 
+use super::disruptions::Disruptions;
 use crate::{
+    cache::State,
     k8s::objects::{DaemonSet, DaemonSetStatus, Selector},
     names,
 };
@@ -21,7 +23,15 @@ pub struct Typed<Metadata, Rest> {
 #[derive(Serialize)]
 struct Content<'a> {
     spec: Spec<'a>,
-    status: &'a DaemonSetStatus,
+    status: Status<'a>,
+}
+
+#[derive(Serialize)]
+struct Status<'a> {
+    #[serde(flatten)]
+    counts: &'a DaemonSetStatus,
+    #[serde(flatten)]
+    disruptions: Option<Disruptions>,
 }
 
 #[derive(Serialize)]
@@ -69,12 +79,15 @@ pub fn list_meta(resource_version: &str) -> ListMeta {
     }
 }
 
-pub fn parent(daemonset: &DaemonSet) -> impl Serialize {
+pub fn parent(daemonset: &DaemonSet, disruptions: Option<Disruptions>) -> impl Serialize {
     let rest = Content {
         spec: Spec {
             selector: daemonset.spec.selector.as_ref(),
         },
-        status: &daemonset.status,
+        status: Status {
+            counts: &daemonset.status,
+            disruptions,
+        },
     };
     Typed {
         kind: names::KIND,
@@ -84,9 +97,11 @@ pub fn parent(daemonset: &DaemonSet) -> impl Serialize {
     }
 }
 
-pub fn parent_list(metadata: ListMeta, daemonsets: &[DaemonSet]) -> impl Serialize {
+pub fn parent_list(metadata: ListMeta, daemonsets: &[DaemonSet], state: &State) -> impl Serialize {
     let rest = List {
-        items: daemonsets.iter().map(parent),
+        items: daemonsets
+            .iter()
+            .map(|daemonset| parent(daemonset, Disruptions::of(daemonset, state))),
     };
     Typed {
         kind: "DaemonSetList",

@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
 use serde_json::{Value, json};
 
 use crate::{
@@ -21,7 +22,19 @@ pub const CONFIG_MAPS: &str = "/api/v1/namespaces/daemonset-scale/configmaps";
 
 /// The metadata that asks for the guard.
 pub fn annotated() -> Value {
-    json!({"metadata": {"annotations": {"daemonset-scale.io/guard-drains": "true"}}})
+    annotation("guard-drains", "true")
+}
+
+/// The metadata with one of our annotations, named without its prefix.
+pub fn annotation(name: &str, value: impl Into<Value>) -> Value {
+    json!({"metadata": {"annotations": {format!("daemonset-scale.io/{name}"): value.into()}}})
+}
+
+pub const ZONE: &str = "topology.kubernetes.io/zone";
+
+/// The metadata of a node in this zone.
+pub fn in_zone(zone: &str) -> Value {
+    json!({"metadata": {"labels": {ZONE: zone}}})
 }
 
 /// A DaemonSet that tolerates everything, as most CNI, CSI and log agents do.
@@ -44,6 +57,13 @@ impl Cluster {
     pub fn guard_pods(&self) -> Vec<Value> {
         self.admin
             .list("/api/v1/pods?labelSelector=app.kubernetes.io/name=daemonset-scale-guard")
+    }
+
+    /// Those that a drain of this node would find.
+    pub fn guard_pods_on(&self, node: &str) -> Vec<Value> {
+        let mut pods = self.guard_pods();
+        pods.retain(|pod| pod["spec"]["nodeName"] == node);
+        pods
     }
 
     pub fn guard_pod(&self, node: &str) -> Option<Value> {
@@ -89,15 +109,90 @@ impl Cluster {
 }
 
 impl Scene {
-    /// The tolerant DaemonSet "agent" on that many nodes, under a guarded PDB "agent".
+    /// The DaemonSet "agent" on that many nodes, under a guarded PDB "agent".
     #[track_caller]
     pub fn guarded_agent(&self, pods: usize, limit: Value) {
-        self.daemonset("agent", pods, tolerant());
+        self.daemonset("agent", pods, json!({}));
+        self.guard("agent", limit, annotated());
+        self.await_guard_pods(pods);
+    }
+
+    /// Makes a PDB with this metadata, and waits until its evictions are checked.
+    #[track_caller]
+    pub fn guard(&self, name: &str, limit: Value, metadata: Value) {
         self.create(
             "poddisruptionbudgets",
-            &merged(objects::budget("agent", limit), annotated()),
+            &merged(objects::budget(name, limit), metadata),
         );
-        self.await_guard_pods(pods);
+        eventually("the mark and the status", true, || {
+            let pdb = self.get(&format!("poddisruptionbudgets/{name}"));
+            pdb["metadata"]["annotations"]["daemonset-scale.io/nudged-at"].is_string()
+                && self.numbers(name).is_some()
+        });
+    }
+
+    /// Asks to drain the node, which must be refused, until the refusal has these words. Returns all of it.
+    #[track_caller]
+    pub fn await_refusal(&self, node: &str, words: &str) -> String {
+        crate::wait_for(&format!("a refusal with {words:?}"), || {
+            let answer = self.ask_to_drain(node);
+            assert_eq!(answer.code, 429, "{node} was not held: {answer:?}");
+            let message = answer.message().to_owned();
+            if message.contains(words) {
+                Ok(message)
+            } else {
+                Err(message)
+            }
+        })
+    }
+
+    /// Waits until a drain of the node would be refused with these words, and reserves nothing meanwhile.
+    #[track_caller]
+    pub fn await_closed(&self, node: &str, words: &str) {
+        crate::wait_for(&format!("{node} to be refused with {words:?}"), || {
+            let answer = self.evict_guard_pod(node, "dryRun=All");
+            answer.message().contains(words).then_some(()).ok_or(answer)
+        });
+    }
+
+    /// A replica may act on a cache that is up to 15 s old, so a change counts only once all have it.
+    pub fn await_caches(&self) {
+        let now = Timestamp::now().as_second() as f64;
+        for replica in self.replicas() {
+            for resource in ["pods", "nodes"] {
+                let series = format!("cache_confirmed_timestamp_seconds{{resource={resource:?}");
+                eventually("a replica's cache", true, || {
+                    replica.try_metric(&series).is_some_and(|at| at > now)
+                });
+            }
+        }
+    }
+
+    /// Changes the pod template.
+    pub fn start_rollout(&self, daemonset: &str) {
+        let annotations = json!({"revision": fastrand::u64(..).to_string()});
+        self.merge(
+            &format!("daemonsets/{daemonset}"),
+            json!({"spec": {"template": {"metadata": {"annotations": annotations}}}}),
+        );
+    }
+
+    pub fn merge_node(&self, node: &str, patch: Value) -> Value {
+        self.admin.merge(&format!("/api/v1/nodes/{node}"), &patch)
+    }
+
+    /// As its kubelet would. A simulated node has no Lease otherwise.
+    pub fn renew_lease(&self, node: &str) {
+        let uid = self
+            .admin
+            .get(&format!("/api/v1/nodes/{node}"))
+            .uid()
+            .to_owned();
+        let owner = json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid});
+        let lease = json!({"metadata": {"name": node, "ownerReferences": [owner]}, "spec": {"renewTime": MicroTime(Timestamp::now())}});
+        if self.admin.call("POST", NODE_LEASES, &lease).code == 409 {
+            self.admin.merge(&format!("{NODE_LEASES}/{node}"), &lease);
+        }
     }
 
     /// Drains the nodes all at once. Whenever `refusals` shows that every unfinished drain is waiting, the drained nodes
@@ -130,6 +225,19 @@ impl Scene {
                         refusals_then = Some(refusals());
                     }
                     thread::sleep(Duration::from_millis(100));
+                }
+                // A drain that was admitted has yet to exit.
+                let reserved = reserved_in(
+                    &self
+                        .admin
+                        .fetch(&format!("{CONFIG_MAPS}/daemonset-scale-guard"))
+                        .body,
+                );
+                for (node, drain) in
+                    drains.extract_if(.., |(node, _)| reserved.iter().any(|name| name == node))
+                {
+                    assert!(drain.join().expect("kubectl").success().contains("drained"));
+                    out.push(node.to_owned());
                 }
                 for node in out.iter() {
                     self.set_cordoned(node, false);

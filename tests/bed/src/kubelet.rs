@@ -92,11 +92,7 @@ impl Kubelets {
             );
             RUNTIME.spawn(async move {
                 let _turn = this.writers.acquire().await;
-                if is_new && is_guard_pod && this.plane.options.is_observed && is_full(&this.plane.admin, &pod).await {
-                    let status = json!({"phase": "Failed", "reason": "OutOfpods", "message": "Node didn't have enough resource: pods"});
-                    let patch = json!({"metadata": {"uid": pod.uid()}, "status": status});
-                    insist(&this.plane.admin, "PATCH", &format!("{}/status", pod_path(&pod)), STRATEGIC, &patch).await
-                } else if is_new {
+                if is_new {
                     report(&this.plane.admin, &pod, "Running", is_ready).await
                 } else {
                     finish(&this.plane.admin, &pod).await
@@ -155,28 +151,6 @@ async fn follow(api: Client, kubelets: Weak<Kubelets>) {
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
-}
-
-/// A pod that names its node has bypassed the scheduler, so it is the kubelet that finds no slot for it.
-async fn is_full(api: &Client, pod: &Value) -> bool {
-    let name = pod["spec"]["nodeName"].text();
-    let node = api
-        .exchange("GET", &format!("/api/v1/nodes/{name}"), "", &Value::Null)
-        .await
-        .body;
-    let pods = api
-        .exchange(
-            "GET",
-            &format!("/api/v1/pods?fieldSelector=spec.nodeName={name}"),
-            "",
-            &Value::Null,
-        )
-        .await
-        .body;
-    node["status"]["allocatable"]["pods"]
-        .text()
-        .parse()
-        .is_ok_and(|slots: usize| pods["items"].items().len() > slots)
 }
 
 /// Writes a pod's status. Its address is never dialled, but an endpoint may not be a loopback one.

@@ -158,6 +158,22 @@ impl Scene {
             .list(&self.path(&format!("pods?fieldSelector=spec.nodeName={node}")))
     }
 
+    /// Waits until the node has just one pod in this namespace, which has started, and returns that.
+    #[track_caller]
+    pub fn only_pod_on(&self, node: &str) -> Value {
+        crate::wait_for(&format!("one started pod on {node}"), || {
+            match self.pods_on(node).as_slice() {
+                [pod]
+                    if pod["status"]["phase"] == "Running"
+                        && pod["metadata"]["deletionTimestamp"].is_null() =>
+                {
+                    Ok(pod.clone())
+                }
+                pods => Err(pods.len()),
+            }
+        })
+    }
+
     pub fn set_taints(&self, node: &str, taints: Value) {
         self.admin.merge(
             &format!("/api/v1/nodes/{node}"),

@@ -49,8 +49,7 @@ fn it_works_before_during_and_after_a_healthy_install() {
     let install = json!({"apiService": "Healthy", "webhook": "Healthy", "certificateExpiry": null, "link": "all",
         "flagsKnown": true, "guardDrains": true, "evictionCheck": "Healthy", "includeNamespaces": [], "excludeNamespaces": [],
         "podsLeftLinked": 0});
-    let guard =
-        json!({"webhook": "Healthy", "budgets": [], "reservations": [], "unguardedNodes": []});
+    let guard = json!({"webhook": "Healthy", "budgets": [], "reservations": [], "waits": [], "unguardedNodes": []});
     let budget = json!({"namespace": scene.namespace, "name": "agent", "daemonSets": ["agent"], "limit": {"maxUnavailable": "30%"},
         "state": "Synced", "now": predicted, "withScale": predicted, "podsLinked": 5, "podsToLink": 5,
         "needsScale": true, "leftOut": false, "usesFallback": false, "accounting": {"limitAllows": 2, "causes": []}});

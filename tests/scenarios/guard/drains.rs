@@ -1,16 +1,14 @@
 //! A guarded PDB holds against drains and node removal.
 
-use std::thread;
-
 use serde_json::{Value, json};
 use testbed::{
     Json, Scene, eventually,
     guard::{CONFIG_MAPS, PODS, annotated, reserved_in, tolerant},
     holds_for,
-    objects::{budget, merged, template, workload},
+    objects::{merged, workload},
 };
 
-use crate::{assert_has, check, codes, snippet, with_guard};
+use crate::{assert_has, check, with_guard};
 
 pub const FOUR: [&str; 4] = ["worker-0", "worker-1", "worker-2", "worker-3"];
 
@@ -49,22 +47,6 @@ pub fn drain_all(scene: &Scene, most: usize) -> Vec<Vec<String>> {
     waves
 }
 
-/// One of the manual's worked examples, on a DaemonSet of its name.
-fn follow_example(scene: &Scene, name: &str) {
-    scene.daemonset(name, 4, tolerant());
-    let in_the_namespace = format!(
-        "kubectl() {{ command kubectl -n {} \"$@\"; }}",
-        scene.namespace
-    );
-    scene
-        .shell(&format!(
-            "{in_the_namespace}\n{}",
-            snippet("docs/usage.md", name)
-        ))
-        .success();
-    scene.await_guard_pods(4);
-}
-
 fn explain_node(scene: &Scene, node: &str) -> Value {
     scene.cli(&format!("explain node/{node} -o json")).json()["guard"].take()
 }
@@ -72,10 +54,14 @@ fn explain_node(scene: &Scene, node: &str) -> Value {
 #[test]
 fn four_drains_go_as_each_kind_of_limit_allows_and_nothing_is_written_at_rest() {
     let scene = with_guard(4);
-    follow_example(&scene, "storage");
+    scene.daemonset("storage", 4, tolerant());
+    scene.guard("storage", json!({"maxUnavailable": 1}), annotated());
+    scene.await_guard_pods(4);
     drain_all(&scene, 1);
-    eventually("the Events", ["NodeReserved", "ReservationEnded"], || {
-        scene.node_events("worker-0")
+    eventually("the Events", true, || {
+        scene
+            .node_events("worker-0")
+            .ends_with(&["NodeReserved".into(), "ReservationEnded".into()])
     });
 
     for (limit, numbers, most) in [
@@ -196,41 +182,27 @@ fn a_place_is_taken_only_by_a_real_eviction_and_freed_when_its_node_is_back_or_g
     });
     assert!(leader.metric("oldest_reservation_timestamp_seconds") > 0.0);
 
-    // The first drain is given up. Then the second node is deleted, while its pod still looks Ready.
+    // The first drain is given up. Then the second node is replaced, while its pod still looks Ready.
     scene.set_cordoned("worker-0", false);
     scene.await_admission("worker-1");
     assert!(scene.guard_pod("worker-0").is_some());
     assert_eq!(scene.ask_to_drain("worker-2").code, 429);
     scene.admin.delete("/api/v1/nodes/worker-1");
+    scene.add_node(json!({}));
     scene.await_admission("worker-2");
     assert_eq!(scene.ask_to_drain("worker-3").code, 429);
     eventually("reservations", ["worker-2"], || scene.reserved());
 }
 
 #[test]
-fn a_broken_node_can_always_be_drained_and_other_workloads_count() {
+fn the_pods_of_other_workloads_count() {
     let scene = with_guard(4);
     scene.guarded_agent(4, json!({"maxUnavailable": 1}));
     let pods = FOUR.map(|node| scene.pods_on(node).remove(0));
     for pod in pods[..2].iter() {
         scene.set_ready(pod, false);
     }
-    eventually("the refusal", true, || {
-        scene
-            .decided_eviction("worker-3", "dryRun=All")
-            .message()
-            .contains("Not healthy: agent-")
-    });
-    for node in FOUR[..2].iter() {
-        assert_has(&scene.drain(node, 60).success(), "drained");
-    }
-
-    // A node that is back counts by its pod's readiness again.
-    for node in FOUR[..2].iter() {
-        scene.set_cordoned(node, false);
-    }
-    eventually("reservations", 0, || scene.reserved().len());
-    assert_eq!(scene.ask_to_drain("worker-3").code, 429);
+    scene.await_closed("worker-3", "Not healthy: agent-");
 
     // Three replicas that cannot be scheduled use up a PDB that would otherwise have room.
     let nowhere =
@@ -241,125 +213,7 @@ fn a_broken_node_can_always_be_drained_and_other_workloads_count() {
         json!({"spec": {"maxUnavailable": 5, "selector": {"matchLabels": null}}}),
     );
     scene.await_numbers("agent", [7, 2, 2, 0]);
-    eventually("the refusal", true, || {
-        scene
-            .decided_eviction("worker-3", "dryRun=All")
-            .message()
-            .contains("needs 2 healthy")
-    });
+    scene.await_closed("worker-3", "needs 2 healthy");
     scene.set_ready(&pods[0], true);
     scene.await_admission("worker-3");
-}
-
-#[test]
-fn a_full_node_is_reported_and_a_guard_pod_gives_way_to_a_users_pod() {
-    let scene = with_guard(1);
-    let slots =
-        |pods: &str| json!({"status": {"capacity": {"pods": pods}, "allocatable": {"pods": pods}}});
-    let [full, tight] = ["1", "2"].map(|pods| scene.add_node(slots(pods)));
-    scene.daemonset(
-        "agent",
-        3,
-        merged(
-            tolerant(),
-            json!({"spec": {"template": {"spec": {"priorityClassName": "system-node-critical"}}}}),
-        ),
-    );
-    scene.create(
-        "poddisruptionbudgets",
-        &merged(budget("agent", json!({"maxUnavailable": 1})), annotated()),
-    );
-
-    eventually("the finding", true, || {
-        check(&scene, "").stdout.contains(&format!(
-            "does not hold 1 node ({full}), because its guard pod has failed (OutOfpods"
-        ))
-    });
-    eventually("the gauge", 1.0, || {
-        scene.leader().metric("unguarded_nodes")
-    });
-    eventually("the Events", ["GuardPodFailed"], || {
-        scene.node_events(&full)
-    });
-    scene
-        .admin
-        .merge(&format!("/api/v1/nodes/{full}/status"), &slots("10"));
-    scene.await_guard_pods(3);
-
-    let urgent = json!({"metadata": {"name": "urgent"}, "spec": {"priorityClassName": "system-cluster-critical", "nodeSelector": {"kubernetes.io/hostname": tight}}});
-    scene.create("pods", &merged(template("urgent"), urgent));
-    scene.await_pods("urgent", 1);
-    assert!(scene.guard_pod(&tight).is_none());
-    assert_eq!(
-        codes(&check(&scene, "-o json").json(), "install"),
-        ["UnguardedNodes"]
-    );
-}
-
-/// One pass of Karpenter's termination controller over a tainted node: ordinary pods, then daemons, then the node.
-fn terminate(scene: &Scene, node: &str) -> bool {
-    let is_daemon = |pod: &Value| {
-        pod["metadata"]["ownerReferences"]
-            .items()
-            .iter()
-            .any(|owner| owner["kind"] == "DaemonSet")
-    };
-    let tolerates =
-        |toleration: &Value| toleration["key"].is_null() && toleration["effect"] != "NoExecute";
-    let mut pods = scene.admin.list(&format!(
-        "/api/v1/pods?fieldSelector=spec.nodeName={node},status.phase!=Failed"
-    ));
-    pods.retain(|pod| !pod["spec"]["tolerations"].items().iter().any(tolerates));
-    let Some(tier) = pods.iter().map(is_daemon).min() else {
-        scene.admin.delete(&format!("/api/v1/nodes/{node}"));
-        return true;
-    };
-    assert!(
-        pods.iter()
-            .filter(|pod| is_daemon(pod) == tier)
-            .all(|pod| [201, 404, 429].contains(&scene.evict(pod)))
-    );
-    false
-}
-
-#[test]
-fn karpenter_replaces_three_nodes_one_at_a_time_under_a_floor() {
-    let scene = with_guard(4);
-    follow_example(&scene, "ingress");
-    scene.hold_new_pods();
-    let mut leaving = FOUR[..3].to_vec();
-    thread::scope(|scope| {
-        for node in &leaving {
-            scope.spawn(|| {
-                scene.set_taints(
-                    node,
-                    json!([{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]),
-                )
-            });
-        }
-    });
-    let mut pass = || {
-        leaving.retain(|node| !terminate(&scene, node));
-        leaving.len()
-    };
-
-    for left in [2, 1, 0] {
-        eventually("nodes left", left, &mut pass);
-        holds_for(2, "nodes left with no replacement", left, &mut pass);
-        let new = scene.add_node(json!({}));
-        eventually("its pod", "Running", || {
-            scene
-                .pods_on(&new)
-                .first()
-                .map_or(String::new(), |pod| pod["status"]["phase"].text().into())
-        });
-        holds_for(
-            2,
-            "nodes left while the replacement is not Ready",
-            left,
-            &mut pass,
-        );
-        scene.set_ready(&scene.pods_on(&new)[0], true);
-    }
-    scene.await_guard_pods(4);
 }

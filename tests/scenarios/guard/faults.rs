@@ -69,6 +69,10 @@ fn a_lagging_cache_neither_ends_a_reservation_nor_lets_a_node_go_for_free() {
 
     // The follower still takes a pod for unready that is Ready again.
     let pod = scene.pods_on("worker-1").remove(0);
+    scene.merge(
+        "poddisruptionbudgets/agent",
+        json!({"spec": {"unhealthyPodEvictionPolicy": "AlwaysAllow"}}),
+    );
     scene.set_ready(&pod, false);
     eventually("a free drain", 201, || {
         scene.evict_guard_pod("worker-1", "dryRun=All").code
@@ -149,20 +153,19 @@ fn reservations_survive_restarts_and_no_guarded_node_drains_meanwhile() {
         &scene
             .shell(&format!(
                 "NODE=worker-2\n{}",
-                snippet("docs/operations.md", "way-out")
+                snippet("docs/runbook.md", "way-out")
             ))
             .success(),
         "drained",
     );
     scene.end_outage();
     assert_remembered();
-    eventually("the gauge", 1.0, || {
-        scene.leader().metric("unguarded_nodes")
+    eventually("a new guard pod on the cordoned node", true, || {
+        scene.guard_pod("worker-2").is_some()
     });
-    assert!(scene.guard_pod("worker-2").is_none());
 
     // A later release's format is neither guessed at nor overwritten.
-    let later = json!({"data": {"reservations": r#"{"version":2}"#}});
+    let later = json!({"data": {"reservations": r#"{"version":3,"nodes":{}}"#}});
     scene
         .admin
         .merge(&format!("{CONFIG_MAPS}/daemonset-scale-guard"), &later);
@@ -170,7 +173,7 @@ fn reservations_survive_restarts_and_no_guarded_node_drains_meanwhile() {
         scene
             .evict_guard_pod("worker-1", "")
             .message()
-            .contains("is not in format 1")
+            .contains("is not in format 1 or 2")
     });
 }
 

@@ -3,7 +3,10 @@
 use std::process::Command;
 
 use serde_json::{Value, json};
-use testbed::{Json, NAMESPACE, Scene, eventually, guard::PODS, objects::merged, process::Process};
+use testbed::{
+    Json, NAMESPACE, Scene, client::MERGE, eventually, guard::PODS, objects::merged,
+    process::Process,
+};
 
 use super::drains::drain_all;
 use crate::{
@@ -12,7 +15,7 @@ use crate::{
 };
 
 fn leftovers(scene: &Scene) -> Vec<String> {
-    let kinds = "pods,configmaps,daemonsets.apps,validatingwebhookconfigurations,validatingadmissionpolicies,clusterroles,roles";
+    let kinds = "pods,configmaps,daemonsets.apps,validatingwebhookconfigurations,validatingadmissionpolicies,priorityclasses,clusterroles,roles";
     let all = scene.kubectl(&format!("get {kinds} -A -o name")).success();
     all.lines()
         .filter(|name| name.contains("scale-guard") || name.contains("scale:guard"))
@@ -84,6 +87,8 @@ fn the_policy_admits_the_guard_pod_and_no_other() {
         json!({"spec": {"volumes": [{"name": "host", "hostPath": {"path": "/"}}]}}),
         json!({"spec": {"priorityClassName": "system-node-critical", "priority": null, "preemptionPolicy": null}}),
         json!({"spec": {"tolerations": [{"operator": "Exists"}]}}),
+        json!({"spec": {"priorityClassName": null, "priority": null, "preemptionPolicy": null}}),
+        json!({"spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "zone", "labelSelector": {}}]}}}}),
         json!({"spec": {"initContainers": [{"name": "first", "image": "other.invalid/other"}]}}),
         json!({"spec": {"securityContext": {"runAsNonRoot": false}}}),
         json!({"spec": {"securityContext": {"sysctls": [{"name": "kernel.shm_rmid_forced", "value": "0"}]}}}),
@@ -109,6 +114,40 @@ fn the_policy_admits_the_guard_pod_and_no_other() {
         us.call("DELETE", &replica, &Value::Null).message(),
         "may not delete a pod",
     );
+
+    let guard_pod = format!("{PODS}/{}", stored.name());
+    let patch = |path: &str, change: Value| us.patch(&format!("{path}?dryRun=All"), MERGE, &change);
+    let hint = json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}});
+    patch(&guard_pod, hint.clone()).ok();
+    for (path, change) in [
+        (
+            guard_pod.clone(),
+            container(json!({"image": "other.invalid/other"})),
+        ),
+        (
+            guard_pod.clone(),
+            json!({"metadata": {"labels": {"app.kubernetes.io/name": "daemonset-scale"}}}),
+        ),
+        (
+            guard_pod.clone(),
+            json!({"metadata": {"annotations": {"other": "x"}}}),
+        ),
+        (
+            format!("{guard_pod}/status"),
+            json!({"status": {"podIP": "10.0.0.1", "podIPs": null}}),
+        ),
+        (format!("{PODS}/{}", scene.leader().name()), hint),
+    ] {
+        assert_has(patch(&path, change).message(), "daemonset-scale may only");
+    }
+    let binding =
+        json!({"metadata": {"name": scene.leader().name()}, "target": {"name": "worker-0"}});
+    let bound = us.call(
+        "POST",
+        &format!("{PODS}/{}/binding?dryRun=All", scene.leader().name()),
+        &binding,
+    );
+    assert_has(bound.message(), "may only bind a guard pod");
 }
 
 #[test]
@@ -159,6 +198,7 @@ fn kubectl_removes_all_of_it_by_annotation_and_by_uninstall() {
 
     reserve();
     set_annotation(Value::Null);
+    scene.set_cordoned("worker-0", false);
     eventually("guard pods and stored state", (0, Value::Null), stored);
 
     scene.merge("daemonsets/agent", testbed::guard::annotated());
@@ -182,7 +222,10 @@ fn helm_installs_it_under_restricted_pod_security_and_removes_it() {
     );
     let values = "--set link=off,imagePullSecrets[0].name=pull,image.repository=registry.invalid/daemonset-scale";
     helm_install(&scene, NAMESPACE, values);
-    assert_eq!(webhooks(&scene), ["fallback", "eviction", "guard"]);
+    assert_eq!(
+        webhooks(&scene),
+        ["fallback", "eviction", "guard", "rollout"]
+    );
     scene.guarded_agent(4, json!({"maxUnavailable": 1}));
     let (guard, server) = (
         scene.guard_pods().remove(0)["spec"].take(),

@@ -103,6 +103,7 @@ fn state(scene: &Scene) -> (Vec<Value>, Value) {
 fn assert_upgrades(scene: &Scene, install: Install, upgrade: &str) {
     store_what_its_server_would(scene, install);
     let (before, pods) = (state(scene), scene.admin.record(&scene.path("pods")));
+    let (our_pods, old_guard_pods) = (scene.admin.record(PODS), scene.guard_pods());
     scene.end_outage();
     scene.shell(upgrade).success();
     scene.await_install();
@@ -111,16 +112,34 @@ fn assert_upgrades(scene: &Scene, install: Install, upgrade: &str) {
     if install == Install::Default {
         assert_eq!(
             webhooks(scene),
-            ["fallback", "eviction", "cordon", "owners", "guard"]
+            [
+                "fallback", "eviction", "cordon", "owners", "guard", "rollout"
+            ]
         );
         scene.await_agent(3);
         eventually("the leader's count", 3.0, || leader.metric("linked_pods"));
     } else {
-        assert_eq!(webhooks(scene), ["fallback", "eviction", "guard"]);
+        assert_eq!(
+            webhooks(scene),
+            ["fallback", "eviction", "guard", "rollout"]
+        );
         scene.await_numbers("agent", [3, 2, 2, 0]);
         eventually("the leader's count", 1.0, || {
             leader.metric("reserved_nodes")
         });
+        eventually("the guard pods' priorities", [1_000_000_000; 2], || {
+            Vec::from_iter(
+                scene
+                    .guard_pods()
+                    .iter()
+                    .map(|pod| pod["spec"]["priority"].int()),
+            )
+        });
+        crate::guard::pods::assert_always_held(
+            old_guard_pods,
+            our_pods.states(),
+            &["worker-1", "worker-2"],
+        );
         assert_has(
             scene.ask_to_drain("worker-1").message(),
             "Being drained: worker-0.",

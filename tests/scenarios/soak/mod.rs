@@ -3,6 +3,7 @@
 //! `SOAK_SEED` and `SOAK_ROUNDS` steer it; `scripts/soak` sets them for a long run.
 
 mod drains;
+mod history;
 mod model;
 
 use std::{collections::BTreeSet, env, thread};

@@ -78,7 +78,8 @@ pub fn allows_everything(analysis: &PdbAnalysis) -> Option<Finding> {
     };
     let message =
         format!("It protects nothing, because {limit} lets every pod be evicted at once.");
-    allows_all.then(|| {
+    let has_turns = analysis.pdb.metadata.annotations.one_at_a_time.is_some();
+    (allows_all && !has_turns).then(|| {
         Warning.finding(
             "ProtectsNothing",
             message,
@@ -103,7 +104,7 @@ pub fn wide_rollout(analysis: &PdbAnalysis) -> Option<Finding> {
         })?;
 
         let message = format!(
-            "A rollout ignores PDBs. On {}, that of DaemonSet {} takes down {} at once, where this PDB allows {allowed}.",
+            "A rollout waits for a PDB only during a drain. On {}, that of DaemonSet {} takes down {} at once, where this PDB allows {allowed}.",
             counted(nodes, "node"),
             daemonset.metadata.name,
             counted(taken, "pod"),

@@ -1,6 +1,6 @@
 //! Findings about the drain guard and the floor.
 
-use k8s_openapi::jiff::SignedDuration;
+use k8s_openapi::{apimachinery::pkg::util::intstr::IntOrString, jiff::SignedDuration};
 
 use super::finding::{
     Finding,
@@ -10,14 +10,17 @@ use crate::{
     cli::inspect::{
         analysis::PdbAnalysis, guard::GuardReport, inventory::Inventory, observed::Health,
     },
-    k8s::objects::Taint,
-    names::{APP, FLOOR_ANNOTATION, GUARD, GUARD_ANNOTATION},
-    pdb::{install::asks_for_guard, placement, scale},
+    k8s::objects::{DaemonSet, Limit, Taint},
+    names::{APP, FLOOR_ANNOTATION, GUARD, GUARD_ANNOTATION, NAME_LABEL},
+    pdb::{guard_settings, install::is_guard_asked_for, placement, scale},
     text::{counted, some_of},
 };
 
 /// As in the alert.
 const LONG_RESERVATION: SignedDuration = SignedDuration::from_hours(1);
+
+/// No advice to guard a PDB goes without it.
+pub const COST_OF_GUARDING: &str = "Each of its nodes then runs one more pod, and an unhealthy pod that uses up its limit stops the drain of every healthy node.";
 
 pub fn of_guard(report: &GuardReport, inventory: &Inventory) -> Vec<Finding> {
     let namespace = inventory.observed().namespace.as_deref().unwrap_or(APP);
@@ -29,7 +32,7 @@ pub fn of_guard(report: &GuardReport, inventory: &Inventory) -> Vec<Finding> {
         .is_some_and(|install| install.guard_drains)
     {
         let way_out = format!(
-            "To let one node go meanwhile, cordon it and run kubectl -n {namespace} delete pod {GUARD}-NODE."
+            "While no replica runs, one node can go after kubectl -n {namespace} delete pod -l {NAME_LABEL}={GUARD} --field-selector spec.nodeName=NODE."
         );
         found.extend(match report.webhook {
             Health::Broken => Some(Error.finding(
@@ -66,11 +69,25 @@ pub fn of_guard(report: &GuardReport, inventory: &Inventory) -> Vec<Finding> {
         let these = format!("{} ({})", counted(nodes.len(), "node"), some_of(&nodes));
         let message = format!("The drain guard does not hold {these}, because {reason}.");
         let remedy = format!(
-            "A guard pod needs a free pod slot on a node that is in service. See kubectl -n {namespace} get pods -l app.kubernetes.io/name={GUARD}."
+            "Remove the cause that it names, or see kubectl -n {namespace} get pods -l {NAME_LABEL}={GUARD}."
         );
         found.push(Finding {
             nodes,
             ..Warning.finding("UnguardedNodes", message, remedy)
+        });
+    }
+
+    let nodes = report.hidden_from_autoscalers.clone();
+    if !nodes.is_empty() {
+        let message = format!(
+            "Only a finished guard pod holds {} ({}). Drains wait for it, but Karpenter and cluster-autoscaler ignore it.",
+            counted(nodes.len(), "node"),
+            some_of(&nodes)
+        );
+        let remedy = "Free a pod slot there, and a running one follows within ten minutes. A Windows node never gets one.";
+        found.push(Finding {
+            nodes,
+            ..Warning.finding("FinishedGuardPods", message, remedy)
         });
     }
 
@@ -102,10 +119,7 @@ pub fn unguarded(analysis: &PdbAnalysis) -> Option<Finding> {
         daemonsets,
         ..
     } = analysis;
-    let is_annotated = asks_for_guard(&pdb.metadata)
-        || daemonsets
-            .iter()
-            .any(|daemonset| asks_for_guard(&daemonset.metadata));
+    let is_annotated = is_guard_asked_for(pdb, daemonsets.iter().copied());
     let turn_on = "Run the server with --guard-drains=true (chart value guardDrains=true), with this namespace in its scope.";
     if is_annotated {
         // Files do not say how the server runs, so the annotation is taken at its word.
@@ -124,7 +138,7 @@ pub fn unguarded(analysis: &PdbAnalysis) -> Option<Finding> {
         daemonset.metadata.name
     );
     let annotate = format!(
-        "Annotate the PDB with {GUARD_ANNOTATION}=true, so that the drain guard holds nodes for it."
+        "That suits an agent that only serves its own node. Otherwise annotate the PDB with {GUARD_ANNOTATION}=true. {COST_OF_GUARDING}"
     );
     let remedy = if inventory.install.guard_drains {
         annotate
@@ -132,6 +146,91 @@ pub fn unguarded(analysis: &PdbAnalysis) -> Option<Finding> {
         format!("{annotate} {turn_on}")
     };
     Some(Warning.finding("PacesNothing", message, remedy))
+}
+
+pub fn invalid_annotation(analysis: &PdbAnalysis) -> Option<Finding> {
+    if !analysis.is_guarded() {
+        return None;
+    }
+    let mistake = guard_settings::mistake(analysis.pdb)
+        .or_else(|| analysis.ask_room(|room| room.mistake.clone())?)?;
+    let message = format!("It allows no drain and no eviction, because {mistake}.");
+    Some(Error.finding(
+        "InvalidAnnotation",
+        message,
+        "Correct or remove that annotation, or label the nodes.",
+    ))
+}
+
+/// For a limit that allows something, but never all that some node takes down.
+pub fn nodes_never_drain(analysis: &PdbAnalysis) -> Option<Finding> {
+    let limit = analysis.pdb.limit().filter(|_| analysis.is_guarded())?;
+    let remedy = "Widen the limit, or give each DaemonSet a PDB of its own.";
+    if analysis.inventory.source.is_files() {
+        let Limit::MaxUnavailable(IntOrString::Int(most @ 1..)) = limit else {
+            return None;
+        };
+        let pods = most_on_one_node(&analysis.daemonsets);
+        let message = format!(
+            "A node has {pods} of its pods, and {limit} never lets them go at once, so no healthy node can be drained."
+        );
+        return (pods > most.try_into().ok()?)
+            .then(|| Warning.finding("NodesNeverDrain", message, remedy));
+    }
+
+    let mut stuck = analysis.ask_room(|room| {
+        let mut costs = room.count.costs();
+        costs.retain(|node, cost| {
+            room.mistake.is_none()
+                && room.when_whole(None) > 0
+                && *cost > room.when_whole(Some(node))
+        });
+        Vec::from_iter(
+            costs
+                .into_iter()
+                .map(|(node, cost)| (node.to_owned(), cost)),
+        )
+    })?;
+    stuck.sort();
+    let (nodes, costs): (Vec<_>, Vec<_>) = stuck.into_iter().unzip();
+    let (cause, remedy) = match costs.into_iter().max()? {
+        1 => (
+            format!("{limit} leaves no room in that zone"),
+            "Widen the limit, or add nodes to that zone.",
+        ),
+        pods => (
+            format!("a node has {pods} of its pods, and {limit} never lets them go at once"),
+            remedy,
+        ),
+    };
+    let message = format!(
+        "While healthy, {} ({}) can never be drained: {cause}.",
+        counted(nodes.len(), "node"),
+        some_of(&nodes)
+    );
+    Some(Finding {
+        nodes,
+        ..Warning.finding("NodesNeverDrain", message, remedy)
+    })
+}
+
+/// Those that surely share a node, by their node selectors.
+fn most_on_one_node(daemonsets: &[&DaemonSet]) -> usize {
+    let follows = |other: &DaemonSet, leader: &DaemonSet| {
+        let (other, leader) = (other.pod_spec(), leader.pod_spec());
+        other.required_terms().is_none()
+            && other
+                .node_selector
+                .iter()
+                .all(|(key, value)| leader.node_selector.get(key) == Some(value))
+    };
+    let followers = |leader: &&DaemonSet| {
+        daemonsets
+            .iter()
+            .filter(|other| follows(other, leader))
+            .count()
+    };
+    daemonsets.iter().map(followers).max().unwrap_or(0)
 }
 
 pub fn invalid_floor(analysis: &PdbAnalysis) -> Option<Finding> {

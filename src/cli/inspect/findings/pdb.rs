@@ -54,6 +54,8 @@ pub fn of_pdb(analysis: &PdbAnalysis) -> Vec<Finding> {
         design::stuck_surge,
         odd_annotation,
         guard::unguarded,
+        guard::invalid_annotation,
+        guard::nodes_never_drain,
         guard::invalid_floor,
     ];
     found.extend(checks.into_iter().filter_map(|check| check(analysis)));

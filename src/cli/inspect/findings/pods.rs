@@ -6,8 +6,8 @@ use crate::{
         accounting::{Cause, Entry},
         analysis::PdbAnalysis,
     },
-    eviction::decision,
     names::FLOOR_ANNOTATION,
+    pdb::eviction_api,
     text::{counted, first_of},
 };
 
@@ -119,7 +119,12 @@ pub fn of_entry(entry: &Entry, analysis: &PdbAnalysis) -> Finding {
         (Cause::Reserved, _) => (
             "ReservedNodes",
             format!("Counted as down for a drain: {}{named}", counted(number, "node")),
-            "This ends when those nodes are back in service, or deleted.".into(),
+            "This ends when those nodes are uncordoned and back, or deleted and replaced.".into(),
+        ),
+(Cause::Warming, _) => (
+            "WarmingPods",
+            format!("Ready, and not yet for the DaemonSet's minReadySeconds: {these}"),
+            "This ends by itself if they stay Ready.".into(),
         ),
         (Cause::Surge, _) => (
             "SurgePods",
@@ -167,5 +172,5 @@ fn always_allow_would_help(entry: &Entry, analysis: &PdbAnalysis) -> bool {
         .pods
         .iter()
         .filter(|pod| entry.pods.iter().any(|name| name == pod.name()));
-    unready.any(|pod| !decision::answer(pod, &[analysis.pdb], None).allowed)
+    unready.any(|pod| !eviction_api::answer(pod, &[analysis.pdb], None).allowed)
 }

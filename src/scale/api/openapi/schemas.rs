@@ -81,6 +81,31 @@ fn daemonset() -> Schema {
                 "The generation that these numbers were computed from.",
             ),
         ),
+        (
+            "room",
+            integer(
+                "int64",
+                "How many pods its PodDisruptionBudgets would let go now. Absent without one, or if that is not known.",
+            ),
+        ),
+        (
+            "zone",
+            string("Under one-at-a-time, the zone whose turn it is."),
+        ),
+        (
+            "reservedNodes",
+            array(
+                "The nodes that count as down, because their drain was admitted.",
+                inline(string("A node's name.")),
+            ),
+        ),
+        (
+            "waitingNodes",
+            array(
+                "The nodes whose drain its PodDisruptionBudgets are refusing.",
+                inline(string("A node's name.")),
+            ),
+        ),
     ];
     typed(
         "A read-only view of the apps/v1 DaemonSet of the same name. It exists to carry the scale subresource, \
@@ -96,7 +121,10 @@ fn daemonset() -> Schema {
             ),
             (
                 "status",
-                object("The counts of the DaemonSet controller.", status),
+                object(
+                    "The counts of the DaemonSet controller, and what its PodDisruptionBudgets allow.",
+                    status,
+                ),
             ),
         ],
     )

@@ -9,7 +9,10 @@ use std::{
 
 use clap::Parser;
 use serde_json::{Value, json};
-use testbed::{Json, Lease, Options, Scene};
+use testbed::{
+    Json, Lease, Options, Scene,
+    guard::{ZONE, in_zone},
+};
 
 /// Shows a budget on a DaemonSet failing without daemonset-scale, and working with it.
 #[derive(Parser)]
@@ -21,7 +24,7 @@ struct Arguments {
     /// Use the hands-off install, which changes no pod
     #[arg(long)]
     hands_off: bool,
-    /// Show four drains at once instead, without the drain guard and with it
+    /// Show drains instead: without the drain guard, with it, and a zone at a time
     #[arg(long, conflicts_with = "hands_off")]
     drains: bool,
 }
@@ -63,9 +66,10 @@ fn show_drains() -> Scene {
     });
     scene.daemonset("agent", 4, testbed::guard::tolerant());
     scene.budget("agent", json!({"maxUnavailable": 1}));
-    let drain = |refusals: &dyn Fn() -> f64| {
-        let nodes = ["worker-0", "worker-1", "worker-2", "worker-3"];
-        let (waves, printed) = waiting("running kubectl drain on all four at once", || {
+    let drain = |count: usize, refusals: &dyn Fn() -> f64| {
+        let names = Vec::from_iter((0..count).map(|at| format!("worker-{at}")));
+        let nodes = Vec::from_iter(names.iter().map(String::as_str));
+        let (waves, printed) = waiting("running kubectl drain on all nodes at once", || {
             scene.drain_together(&nodes, refusals)
         });
         printed
@@ -79,7 +83,7 @@ fn show_drains() -> Scene {
         waves.len()
     };
     assert!(
-        drain(&|| 0.0) == 1,
+        drain(4, &|| 0.0) == 1,
         "without the guard, no drain should have waited"
     );
 
@@ -92,8 +96,42 @@ fn show_drains() -> Scene {
     );
     waiting("waiting for the guard pods", || scene.await_guard_pods(4));
     assert!(
-        drain(&|| scene.guard_refusals()) == 4,
+        drain(4, &|| scene.guard_refusals()) == 4,
         "with the guard, one node should have gone at a time"
+    );
+
+    heading("Four more nodes, so that there are two in each of four zones, and one zone at a time");
+    for (at, zone) in ["a", "b", "c", "d", "a", "b", "c", "d"]
+        .into_iter()
+        .enumerate()
+    {
+        if at >= 4 {
+            scene.add_node(json!({}));
+        }
+        scene.merge_node(&format!("worker-{at}"), in_zone(zone));
+    }
+    kubectl(
+        &scene,
+        &format!(
+            "get nodes -l pool=worker -o custom-columns=NAME:.metadata.name,ZONE:.metadata.labels.{}",
+            ZONE.replace('.', r"\.")
+        ),
+    );
+    kubectl(
+        &scene,
+        &format!("annotate pdb agent -n demo daemonset-scale.io/one-at-a-time={ZONE}"),
+    );
+    kubectl(
+        &scene,
+        r#"patch pdb agent -n demo -p {"spec":{"maxUnavailable":"100%"}}"#,
+    );
+    waiting("waiting for the guard pods", || {
+        scene.await_guard_pods(8);
+        scene.await_numbers("agent", [8, 8, 0, 8]);
+    });
+    assert!(
+        drain(8, &|| scene.guard_refusals()) == 4,
+        "one zone should have gone at a time"
     );
     scene
 }

@@ -148,15 +148,21 @@ impl RealCluster {
         let answers = |pod: &Value| {
             let address = pod["status"]["podIP"].text().parse::<IpAddr>();
             address.is_ok_and(|ip| {
-                plain_get_within((ip, 8080).into(), "/", Duration::from_secs(1)).is_some()
+                plain_get_within((ip, 8080).into(), "/", Duration::from_secs(2)).is_some()
             })
         };
-        let mut nodes = Vec::from_iter(
-            self.pods(app)
+        // All at once, so that the answers are of one moment.
+        let pods = self.pods(app);
+        let mut nodes = std::thread::scope(|scope| {
+            let asks = Vec::from_iter(
+                pods.iter()
+                    .map(|pod| scope.spawn(move || answers(pod).then_some(pod))),
+            );
+            let serving = asks
                 .into_iter()
-                .filter(answers)
-                .map(|pod| pod["spec"]["nodeName"].text().to_owned()),
-        );
+                .filter_map(|ask| ask.join().expect("an answer"));
+            Vec::from_iter(serving.map(|pod| pod["spec"]["nodeName"].text().to_owned()))
+        });
         nodes.sort();
         nodes.dedup();
         nodes

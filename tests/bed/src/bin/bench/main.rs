@@ -11,6 +11,7 @@ mod pdbs;
 mod plot;
 mod size;
 mod speed;
+mod waves;
 mod workloads;
 
 use std::{fs, path::PathBuf};
@@ -23,7 +24,7 @@ use testbed::{Lease, Options, Scene};
 #[command(name = "scripts/bench")]
 struct Arguments {
     /// Run only one part; churn runs only this way
-    #[arg(long, value_parser = ["speed", "pdbs", "faults", "reaction", "size", "churn"])]
+    #[arg(long, value_parser = ["speed", "pdbs", "faults", "reaction", "waves", "size", "churn"])]
     only: Option<String>,
     /// Interleaved rounds of the speed part
     #[arg(long, default_value_t = 24, value_parser = clap::value_parser!(u8).range(1..))]
@@ -64,6 +65,9 @@ fn main() -> std::io::Result<()> {
         size::measure_reaction(&scene, arguments.nodes.into());
         fallback::measure(&scene);
         guard::measure(&scene, arguments.nodes.into());
+    }
+    if is_wanted("waves") {
+        waves::measure(&scene());
     }
     if arguments.only.as_deref() == Some("churn") {
         churn::measure(&scene(), arguments.churn);

@@ -5,7 +5,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
 
 use super::*;
-use crate::{cache::fixture::Fixture, pdb::install::Install};
+use crate::{
+    cache::fixture::Fixture,
+    names,
+    pdb::{install::Install, numbers::Numbers, room::Room},
+};
+use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Pod {
@@ -74,8 +79,10 @@ impl Model {
 
     /// How many more nodes may go down.
     fn room(&self) -> i64 {
-        let present =
-            self.places(|place| !place.is_deleted && (!place.is_tainted || place.has_bound_pod()));
+        let is_counted = |place: &Place| {
+            !place.is_tainted || place.has_bound_pod() || self.is_guarded && place.is_reserved
+        };
+        let present = self.places(|place| !place.is_deleted && is_counted(place));
         let lost =
             self.places(|place| place.is_deleted && place.has_bound_pod() && !place.serves());
         let up = self.places(|place| {
@@ -168,10 +175,12 @@ fn the_room_is_the_limit_less_the_nodes_that_are_down() {
             room,
             "seed {seed}: {model:#?}"
         );
+        let shortage = |cost| Room::of(&count).shortage(None, cost);
         assert!(
-            count.shortage(room + 1).is_some() && (room == 0 || count.shortage(room).is_none()),
+            shortage(room + 1).is_some() && (room == 0 || shortage(room).is_none()),
             "seed {seed}"
         );
+        assert_eq!(Room::of(&count).size(), room, "seed {seed}");
 
         let size = |gap: &Gap| match gap.cause {
             Cause::BelowFloor(nodes) | Cause::Unseen(nodes) => nodes,

@@ -1,0 +1,264 @@
+//! Makes the guard visible: Events on nodes and PDBs, and the gauges of reservations and waits.
+
+use std::{collections::HashMap, convert::Infallible, time::Duration};
+
+use k8s_openapi::jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::decision::{self, Decision, Refusal};
+use crate::{
+    cache::{Revisions, Snapshot},
+    k8s::{
+        client::{ApiError, Client},
+        objects::{Meta, ObjectRef, Resource},
+    },
+    metrics::{METRICS, gauge_value},
+    pdb::{
+        coverage::{Cluster, Coverage, Workloads},
+        guard_settings,
+        room::Room,
+    },
+    runtime::{
+        driver::{Planner, Round},
+        events::Event,
+    },
+    text::{counted, some_of},
+};
+
+/// Between two Events about one wait. With many waits it is a second for each of them.
+const SHORTEST_GAP: Duration = Duration::from_secs(30);
+/// An Event lasts an hour.
+const REPEAT_AFTER: Duration = Duration::from_secs(1800);
+/// Each takes a count, and requests are served in between.
+const MOST_EXPLAINED: usize = 5;
+const RECHECK: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Announcer {
+    /// The reserved nodes, by uid. Those at the start of a term are no news.
+    reserved: Option<HashMap<String, ObjectRef>>,
+    /// By the object's uid and the Event's reason.
+    said: HashMap<(String, &'static str), Said>,
+}
+
+struct Said {
+    message: String,
+    at: Instant,
+    checked_at: Instant,
+}
+
+/// Something that lasts, and has an Event while it does.
+enum Topic<'a> {
+    WaitingNode(&'a str),
+    RefusingPdb(Vec<&'a str>),
+    Annotations(&'a Coverage<'a>),
+}
+
+impl Planner for Announcer {
+    type Job = Infallible;
+    type Done = ();
+
+    const TICK: Duration = Duration::from_millis(200);
+
+    fn revision(revisions: Revisions) -> u64 {
+        revisions.guard + revisions.links
+    }
+
+    fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Infallible> {
+        report(snapshot);
+        let mut round = Round {
+            events: self.announce_reservations(snapshot),
+            ..Round::default()
+        };
+
+        let guarded = snapshot.guarded();
+        let waits = snapshot.reservations().waits.len();
+        let gap = SHORTEST_GAP.max(Duration::from_secs(waits as u64));
+        let mut earlier = std::mem::take(&mut self.said);
+        let mut explained = 0;
+        for (about, topic) in topics(&snapshot, &guarded) {
+            round.run_again_at(now + RECHECK);
+            let key = (about.uid.clone(), topic.reason());
+            let mut said = earlier.remove(&key);
+            if explained < MOST_EXPLAINED
+                && said
+                    .as_ref()
+                    .is_none_or(|said| now >= said.checked_at + gap)
+            {
+                explained += 1;
+                let message = topic.message(snapshot, &guarded).unwrap_or_default();
+                let same =
+                    said.filter(|said| said.message == message && now < said.at + REPEAT_AFTER);
+                if same.is_none() && !message.is_empty() {
+                    round
+                        .events
+                        .push(topic.event(about.into(), message.clone()));
+                }
+                said = Some(Said {
+                    message,
+                    at: same.map_or(now, |said| said.at),
+                    checked_at: now,
+                });
+            }
+            self.said.extend(said.map(|said| (key, said)));
+        }
+        round
+    }
+
+    async fn send(_: &Client, job: &Infallible) -> Result<(), ApiError> {
+        match *job {}
+    }
+
+    fn record(&mut self, job: Infallible, _: Result<(), ApiError>, _: Instant) -> Option<Event> {
+        match job {}
+    }
+}
+
+fn report(snapshot: Snapshot) {
+    let stored = snapshot.reservations();
+    let held = || {
+        stored
+            .nodes
+            .keys()
+            .filter_map(|name| stored.of(snapshot.node(name)?))
+    };
+    METRICS.reserved_nodes.set(gauge_value(held().count()));
+    METRICS.oldest_reservation.set(
+        held()
+            .map(|reservation| reservation.since.as_second())
+            .min()
+            .unwrap_or(0),
+    );
+    METRICS.waiting_drains.set(gauge_value(stored.waits.len()));
+}
+
+fn topics<'a>(
+    snapshot: &'a Snapshot<'a>,
+    guarded: &'a [Coverage<'a>],
+) -> Vec<(&'a Meta, Topic<'a>)> {
+    let waits = || snapshot.reservations().waits.iter();
+    let mut topics = Vec::new();
+    for coverage in guarded {
+        let pdb = &coverage.pdb.metadata;
+        let key = pdb.key();
+        let nodes = Vec::from_iter(
+            waits()
+                .filter(|(_, wait)| wait.pdb == key)
+                .map(|(node, _)| node.as_str()),
+        );
+        if !nodes.is_empty() {
+            topics.push((pdb, Topic::RefusingPdb(nodes)));
+        }
+        if guard_settings::zone_labels(coverage.pdb).next().is_some()
+            || pdb.annotations.replacement_timeout.is_some()
+        {
+            topics.push((pdb, Topic::Annotations(coverage)));
+        }
+    }
+    for node in waits().filter_map(|(name, _)| snapshot.node(name)) {
+        topics.push((&node.metadata, Topic::WaitingNode(&node.metadata.name)));
+    }
+    topics
+}
+
+impl Topic<'_> {
+    fn reason(&self) -> &'static str {
+        match self {
+            Self::WaitingNode(_) | Self::RefusingPdb(_) => "DrainWaiting",
+            Self::Annotations(_) => "InvalidAnnotation",
+        }
+    }
+
+    fn event(&self, about: ObjectRef, message: String) -> Event {
+        match self {
+            Self::WaitingNode(_) => Event::normal(Resource::NODES, about, self.reason(), message),
+            Self::RefusingPdb(_) => Event::normal(Resource::PDBS, about, self.reason(), message),
+            Self::Annotations(_) => Event::warning(Resource::PDBS, about, self.reason(), message),
+        }
+    }
+
+    /// `None` if there is nothing to say.
+    fn message(&self, snapshot: Snapshot, guarded: &[Coverage]) -> Option<String> {
+        match self {
+            Self::WaitingNode(node) => Some(refusal(snapshot, guarded, node)?.message(node)),
+            Self::RefusingPdb(nodes) => {
+                let cause = refusal(snapshot, guarded, nodes.first()?)?.cause;
+                Some(format!(
+                    "It holds {} ({}). {cause}",
+                    counted(nodes.len(), "drain"),
+                    some_of(nodes)
+                ))
+            }
+            Self::Annotations(coverage) => {
+                let count = coverage.estimate(snapshot.reservations(), Timestamp::now())?;
+                Some(format!(
+                    "It allows no drain and no eviction, because {}.",
+                    Room::of(&count).mistake?
+                ))
+            }
+        }
+    }
+}
+
+fn refusal(snapshot: Snapshot, guarded: &[Coverage], node: &str) -> Option<Refusal> {
+    let reservations = snapshot.reservations();
+    match decision::decide(
+        guarded,
+        snapshot.node(node)?,
+        reservations,
+        &Workloads::new(),
+        Timestamp::now(),
+    ) {
+        Decision::Wait(refusal) => Some(refusal),
+        Decision::Go(_) => None,
+        Decision::Read(..) => Some(Refusal {
+            pdb: reservations.waits.get(node)?.pdb.clone(),
+            cause:
+                "It also counts other workloads; daemonset-scale explain pdb says what uses it up."
+                    .into(),
+            is_for_turn: false,
+        }),
+    }
+}
+
+impl Announcer {
+    fn announce_reservations(&mut self, snapshot: Snapshot) -> Vec<Event> {
+        let mut current = HashMap::new();
+        for (name, reservation) in &snapshot.reservations().nodes {
+            let node = ObjectRef {
+                namespace: String::new(),
+                name: name.clone(),
+                uid: reservation.uid.clone(),
+            };
+            current.insert(reservation.uid.clone(), node);
+        }
+        let Some(earlier) = self.reserved.replace(current.clone()) else {
+            return Vec::new();
+        };
+        let mut events = Vec::new();
+        for (nodes, except, reason, message) in [
+            (
+                &current,
+                &earlier,
+                "NodeReserved",
+                "Its drain was admitted, so its guarded pods count as down",
+            ),
+            (
+                &earlier,
+                &current,
+                "ReservationEnded",
+                "It is back in service, or deleted and no longer waited for",
+            ),
+        ] {
+            let changed = nodes
+                .values()
+                .filter(|node| !except.contains_key(&node.uid));
+            events.extend(
+                changed.map(|node| {
+                    Event::normal(Resource::NODES, node.clone(), reason, message.into())
+                }),
+            );
+        }
+        events
+    }
+}

@@ -1,0 +1,341 @@
+//! Ends the reservations of nodes that are back or replaced, and drops the other entries when they have served.
+//!
+//! Only a node's own state ends its reservation, and never that of a PDB.
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
+
+use futures::future::try_join_all;
+use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
+use tokio::time::Instant;
+use tracing::warn;
+
+use super::proof::{Evidence, Return};
+use crate::{
+    cache::{
+        ReservationStore, Revisions, Snapshot,
+        guard_pods::{Phase, Slot},
+    },
+    k8s::{
+        client::{ApiError, Client},
+        objects::Node,
+    },
+    names,
+    pdb::{
+        coverage::{Cluster, Coverage},
+        guard_settings::DEFAULT_REPLACEMENT_TIMEOUT,
+        reservations::{Reservation, Reservations},
+    },
+    runtime::{
+        driver::{Planner, Round},
+        events::Event,
+    },
+    timings::{GUARD_DEADLINE, POD_ENTRY_LIFETIME, STALENESS_BOUND, WAIT_LIFETIME},
+};
+
+/// The most Leases, and the most nodes, that one round reads.
+const BATCH: usize = 20;
+/// While anything is stored, since time alone can end it.
+const RECHECK: Duration = Duration::from_secs(1);
+
+pub struct Releaser {
+    store: ReservationStore,
+    returns: HashMap<Stay, Return>,
+    reading: HashSet<Stay>,
+    /// `None` while an update is in flight.
+    next_update: Option<Instant>,
+}
+
+/// A node on one boot, under one admission of its drain.
+#[derive(Clone, Eq, Hash, PartialEq)]
+pub struct Stay {
+    node: String,
+    admitted_at: Timestamp,
+    boot_id: String,
+}
+
+pub enum Job {
+    ReadLease(Stay),
+    Update(ReservationStore, Update),
+}
+
+#[derive(Default)]
+pub struct Update {
+    /// Each with the reservation that it was planned for.
+    nodes: Vec<(String, Reservation, Fate)>,
+    ended_waits: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Fate {
+    /// On this boot.
+    Back(String),
+    Deleted,
+    Replaced,
+}
+
+impl Planner for Releaser {
+    type Job = Job;
+    /// When the Lease was renewed, if one was read.
+    type Done = Option<Timestamp>;
+
+    const TICK: Duration = Duration::from_millis(200);
+
+    fn revision(revisions: Revisions) -> u64 {
+        revisions.guard
+    }
+
+    fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Job> {
+        let wall = Timestamp::now();
+        let mut round = Round::default();
+        let mut earlier_returns = std::mem::take(&mut self.returns);
+        let stored = snapshot.reservations();
+        if stored == Reservations::NONE {
+            return round;
+        }
+        round.run_again_at(now + RECHECK);
+
+        let guarded = snapshot.guarded();
+        let mut update = Update::default();
+        let mut deleted = Vec::new();
+        for (name, reservation) in &stored.nodes {
+            let Some(node) = snapshot
+                .node(name)
+                .filter(|node| node.metadata.uid == reservation.uid)
+            else {
+                deleted.push((name, reservation));
+                continue;
+            };
+            if !can_serve(node) {
+                continue;
+            }
+            let stay = Stay {
+                node: name.clone(),
+                admitted_at: reservation.admitted_at,
+                boot_id: node.boot_id().into(),
+            };
+            let back = earlier_returns.remove(&stay).unwrap_or(Return::new(now));
+            if back.is_proven(&evidence(snapshot, &guarded, node, reservation), now) {
+                update.nodes.push((
+                    name.clone(),
+                    reservation.clone(),
+                    Fate::Back(stay.boot_id.clone()),
+                ));
+            } else if back.is_lease_worth_reading(now)
+                && self.reading.len() < BATCH
+                && self.reading.insert(stay.clone())
+            {
+                round.jobs.push(Job::ReadLease(stay.clone()));
+            }
+            self.returns.insert(stay, back);
+        }
+        update
+            .nodes
+            .extend(fates_of_deleted(snapshot, &guarded, deleted, wall));
+        update.nodes.truncate(BATCH);
+
+        let has_ended = |node: &&String| snapshot.node(node).is_none_or(Node::is_in_service);
+        update.ended_waits = stored.waits.keys().filter(has_ended).cloned().collect();
+        let mut due = stored.clone();
+        update.apply(&mut due, wall);
+        if due != *stored && self.next_update.is_some_and(|next| next <= now) {
+            self.next_update = None;
+            round.jobs.push(Job::Update(self.store.clone(), update));
+        }
+        round
+    }
+
+    async fn send(client: &Client, job: &Job) -> Result<Option<Timestamp>, ApiError> {
+        match job {
+            Job::ReadLease(stay) => {
+                let lease = client
+                    .get::<Lease>(Some(names::NODE_LEASES), &stay.node)
+                    .await?;
+                Ok(lease.and_then(|lease| Some(lease.spec?.renew_time?.0)))
+            }
+            Job::Update(store, update) => update.send(client, store).await.map(|()| None),
+        }
+    }
+
+    fn record(
+        &mut self,
+        job: Job,
+        outcome: Result<Option<Timestamp>, ApiError>,
+        now: Instant,
+    ) -> Option<Event> {
+        if let Err(error) = &outcome {
+            warn!(%error, "cannot end reservations now");
+        }
+        match job {
+            Job::ReadLease(stay) => {
+                self.reading.remove(&stay);
+                if let (Some(back), Ok(renewed)) = (self.returns.get_mut(&stay), outcome) {
+                    back.note_lease(renewed, now);
+                }
+            }
+            Job::Update(..) => {
+                self.next_update = Some(if outcome.is_ok() { now } else { now + RECHECK })
+            }
+        }
+        None
+    }
+}
+
+impl Releaser {
+    pub fn new(store: &ReservationStore) -> Self {
+        Self {
+            store: store.clone(),
+            returns: HashMap::new(),
+            reading: HashSet::new(),
+            next_update: Some(Instant::now()),
+        }
+    }
+}
+
+fn can_serve(node: &Node) -> bool {
+    node.is_in_service() && !node.is_dead()
+}
+
+fn evidence(
+    snapshot: Snapshot,
+    guarded: &[Coverage],
+    node: &Node,
+    reservation: &Reservation,
+) -> Evidence {
+    let name = &node.metadata.name;
+    // Objects have their times in whole seconds.
+    let is_new = |moment: Timestamp| moment.as_second() >= reservation.admitted_at.as_second();
+    let pods = snapshot.guard_pods();
+    let guard_pod = pods.on(name).find(|pod| pod.holds_its_node());
+    let has_rebooted = !reservation.boot_id.is_empty() && node.boot_id() != reservation.boot_id;
+    let mut guarded_pods = guarded.iter().flat_map(|coverage| coverage.pods_on(name));
+    Evidence {
+        guard_pod: guard_pod.map(|pod| pod.phase),
+        needs_guard_pod: guarded.iter().any(|coverage| {
+            coverage.expects_a_pod_on(node) || coverage.pods_on(name).next().is_some()
+        }),
+        has_reported_a_reboot: has_rebooted
+            && pods
+                .get(name, Slot::Main)
+                .is_some_and(|pod| pod.phase == Phase::Running && is_new(pod.created))
+            && guarded_pods.all(|pod| !pod.is_healthy() || is_new(pod.since)),
+    }
+}
+
+fn fates_of_deleted(
+    snapshot: Snapshot,
+    guarded: &[Coverage],
+    deleted: Vec<(&String, &Reservation)>,
+    now: Timestamp,
+) -> Vec<(String, Reservation, Fate)> {
+    if deleted.is_empty() {
+        return Vec::new();
+    }
+    let counts = Vec::from_iter(
+        guarded
+            .iter()
+            .filter_map(|coverage| coverage.estimate(snapshot.reservations(), now)),
+    );
+    let with_a_place: HashSet<_> = counts
+        .iter()
+        .flat_map(|count| count.reserved_nodes())
+        .collect();
+    let counted: HashSet<_> = counts
+        .iter()
+        .flat_map(|count| &count.sizes)
+        .map(|(daemonset, _)| daemonset.metadata.key())
+        .collect();
+    let lacks_its_pdb = |daemonset: &String| {
+        let exists = daemonset
+            .split_once('/')
+            .is_some_and(|(namespace, name)| snapshot.daemonsets().get(namespace, name).is_some());
+        exists && !counted.contains(daemonset)
+    };
+
+    let mut fates = Vec::new();
+    for (name, reservation) in deleted {
+        let Some(deleted_at) = reservation.deleted_at else {
+            fates.push((name.clone(), reservation.clone(), Fate::Deleted));
+            continue;
+        };
+        let gone_for = now.duration_since(deleted_at);
+        // Another replica may still have the node and its Ready pods.
+        let is_news = gone_for.unsigned_abs() < STALENESS_BOUND;
+        let awaits_pdb = gone_for < DEFAULT_REPLACEMENT_TIMEOUT
+            && reservation.place.counts.keys().any(lacks_its_pdb);
+        if !is_news && !awaits_pdb && !with_a_place.contains(name.as_str()) {
+            fates.push((name.clone(), reservation.clone(), Fate::Replaced));
+        }
+    }
+    fates
+}
+
+impl Update {
+    /// Checks each fate by a live read: an eviction can arrive before our watch shows the node, or its cordon.
+    async fn send(&self, client: &Client, store: &ReservationStore) -> Result<(), ApiError> {
+        let live = try_join_all(
+            self.nodes
+                .iter()
+                .map(|(name, ..)| client.get::<Node>(None, name)),
+        )
+        .await?;
+        let mut confirmed = Self {
+            nodes: Vec::new(),
+            ended_waits: self.ended_waits.clone(),
+        };
+        for ((name, reservation, fate), node) in self.nodes.iter().zip(live) {
+            let holds = match (
+                fate,
+                node.filter(|node| node.metadata.uid == reservation.uid),
+            ) {
+                (Fate::Back(boot_id), Some(node)) => can_serve(&node) && node.boot_id() == boot_id,
+                (Fate::Deleted | Fate::Replaced, None) => true,
+                _ => false,
+            };
+            if holds {
+                confirmed
+                    .nodes
+                    .push((name.clone(), reservation.clone(), fate.clone()));
+            }
+        }
+
+        let failure = |cause: String| ApiError::without_answer(&cause);
+        let mut draft = store
+            .open(Instant::now() + GUARD_DEADLINE)
+            .await
+            .map_err(failure)?;
+        let before = draft.reservations.clone();
+        confirmed.apply(&mut draft.reservations, Timestamp::now());
+        if draft.reservations != before {
+            // After a conflict, the next round plans it again.
+            draft.commit().await.map_err(failure)?;
+        }
+        Ok(())
+    }
+
+    fn apply(&self, stored: &mut Reservations, now: Timestamp) {
+        for (name, planned_for, fate) in &self.nodes {
+            let Some(reservation) = stored
+                .nodes
+                .get_mut(name)
+                .filter(|stored| *stored == planned_for)
+            else {
+                continue;
+            };
+            if *fate == Fate::Deleted {
+                reservation.deleted_at = Some(now);
+            } else {
+                stored.nodes.remove(name);
+            }
+        }
+        let age = |moment: Timestamp| now.duration_since(moment).unsigned_abs();
+        stored
+            .pods
+            .retain(|_, let_go| age(*let_go) < POD_ENTRY_LIFETIME);
+        stored.waits.retain(|node, wait| {
+            age(wait.asked_at) < WAIT_LIFETIME && !self.ended_waits.contains(node)
+        });
+    }
+}

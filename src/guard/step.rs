@@ -1,0 +1,149 @@
+//! What to do next with one node's guard pods. A pod that holds the node goes only when another does.
+
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+
+use crate::cache::guard_pods::{GuardPod, Phase, Slot};
+
+/// A pod that is still unbound after this time is given up, as when the scheduler is down.
+pub const TIME_TO_SCHEDULE: SignedDuration = SignedDuration::from_secs(15);
+
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub enum Step {
+    /// A pod that runs.
+    Start(Slot),
+    /// A spare that has finished before it is bound, and so needs no room.
+    AddFinished,
+    Delete(Slot),
+    /// Deletes a pod that has found no room.
+    GiveUp(Slot),
+    /// For the scheduler.
+    Wait,
+    Rest,
+}
+
+pub struct Situation<'a> {
+    pub main: Option<&'a GuardPod>,
+    pub spare: Option<&'a GuardPod>,
+    /// False on Windows, and for a while after a pod has found no room.
+    pub can_run_a_pod: bool,
+    /// Whether it has just lost the pod that held it, so that each moment counts.
+    pub is_exposed: bool,
+    /// Whether the main pod differs from a new one.
+    pub is_outdated: bool,
+    pub now: Timestamp,
+}
+
+impl Situation<'_> {
+    pub fn next_step(&self) -> Step {
+        match self.spare {
+            Some(spare) if self.has_no_room(spare) => return Step::GiveUp(Slot::Spare),
+            Some(spare) if !spare.holds_its_node() => return Step::Wait,
+            _ => {}
+        }
+        let has_spare = self.spare.is_some();
+        let Some(main) = self.main else {
+            return match (has_spare, self.can_run_a_pod) {
+                (false, false) => Step::AddFinished,
+                (false, true) if self.is_exposed => Step::AddFinished,
+                (_, true) => Step::Start(Slot::Main),
+                (true, false) => Step::Rest,
+            };
+        };
+
+        if self.has_no_room(main) || main.phase == Phase::Finished {
+            if has_spare {
+                Step::GiveUp(Slot::Main)
+            } else {
+                Step::AddFinished
+            }
+        } else if main.phase == Phase::Unbound {
+            Step::Wait
+        } else if !self.is_outdated {
+            if has_spare {
+                Step::Delete(Slot::Spare)
+            } else {
+                Step::Rest
+            }
+        } else if has_spare {
+            Step::Delete(Slot::Main)
+        } else if self.can_run_a_pod {
+            Step::Start(Slot::Spare)
+        } else {
+            Step::AddFinished
+        }
+    }
+
+    fn has_no_room(&self, pod: &GuardPod) -> bool {
+        let is_overdue = self.now.duration_since(pod.created) > TIME_TO_SCHEDULE;
+        pod.phase == Phase::Unplaced || pod.phase == Phase::Unbound && is_overdue
+    }
+}
+
+#[test]
+fn from_any_state_it_comes_to_rest_with_one_pod_and_never_opens_a_node() {
+    let now = Timestamp::now();
+    let pod = |phase| GuardPod {
+        uid: "".into(),
+        phase,
+        created: now,
+        generation: None,
+        has_daemonset_owner: false,
+        has_hints: false,
+    };
+    let phases = [
+        None,
+        Some(Phase::Unplaced),
+        Some(Phase::Starting),
+        Some(Phase::Running),
+        Some(Phase::Finished),
+    ];
+    for (main, spare) in phases
+        .into_iter()
+        .flat_map(|main| phases.map(|spare| (main, spare)))
+    {
+        for flags in 0..8 {
+            let [is_full, is_exposed, mut is_outdated] = [1, 2, 4].map(|bit| flags & bit != 0);
+            let mut pods = [main.map(pod), spare.map(pod)];
+            let mut can_run_a_pod = true;
+            let holders = |pods: &[Option<GuardPod>]| {
+                pods.iter()
+                    .flatten()
+                    .filter(|pod| pod.holds_its_node())
+                    .count()
+            };
+            let rests = (0..10).any(|_| {
+                let [main, spare] = pods.each_ref().map(Option::as_ref);
+                let step = Situation {
+                    main,
+                    spare,
+                    can_run_a_pod,
+                    is_exposed,
+                    is_outdated,
+                    now,
+                }
+                .next_step();
+                let was_held = holders(&pods) > 0;
+                match step {
+                    Step::Start(slot) => {
+                        pods[slot as usize] = Some(pod(if is_full {
+                            Phase::Unplaced
+                        } else {
+                            Phase::Running
+                        }))
+                    }
+                    Step::AddFinished => pods[1] = Some(pod(Phase::Finished)),
+                    Step::Delete(slot) | Step::GiveUp(slot) => pods[slot as usize] = None,
+                    Step::Wait | Step::Rest => {}
+                }
+                can_run_a_pod &= !matches!(step, Step::GiveUp(_));
+                is_outdated &= pods[0].is_some();
+                assert!(!was_held || holders(&pods) > 0, "{step:?} opens the node");
+                step == Step::Rest
+            });
+            assert!(
+                rests && holders(&pods) == 1 && pods.iter().flatten().count() == 1,
+                "{main:?} {spare:?} {flags}"
+            );
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! A count, split by the values of one node label.
+
+use std::{collections::BTreeMap, fmt};
+
+use super::count::Count;
+
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub enum Zone<'a> {
+    Value(&'a str),
+    /// A node without the label is a zone of its own.
+    Node(&'a str),
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub up: i64,
+    pub down: i64,
+}
+
+pub struct Zones<'a> {
+    count: &'a Count<'a>,
+    pub label: &'a str,
+    tallies: BTreeMap<Zone<'a>, Tally>,
+    /// Those in which a replica is down.
+    pub disrupted: Vec<Zone<'a>>,
+}
+
+impl<'a> Zones<'a> {
+    pub fn of(count: &'a Count<'a>, label: &'a str) -> Self {
+        let mut zones = Self {
+            count,
+            label,
+            tallies: BTreeMap::new(),
+            disrupted: Vec::new(),
+        };
+        for node in count.up.iter().filter_map(|replica| replica.node()) {
+            zones.tallies.entry(zones.zone_of(node)).or_default().up += 1;
+        }
+        for node in count.gaps.iter().filter_map(|gap| gap.node()) {
+            for zone in zones.zones_down_with(node) {
+                zones.tallies.entry(zone).or_default().down += 1;
+            }
+        }
+        let disrupted = zones.tallies.iter().filter(|(_, tally)| tally.down > 0);
+        zones.disrupted = disrupted.map(|(zone, _)| *zone).collect();
+        zones
+    }
+
+    pub fn zone_of(&self, node: &'a str) -> Zone<'a> {
+        self.current_value(node)
+            .map_or(Zone::Node(node), Zone::Value)
+    }
+
+    /// A reserved node stays in its zone. If its label has changed, nobody knows which is true, so it is down in both.
+    pub fn zones_down_with(&self, node: &'a str) -> Vec<Zone<'a>> {
+        let recorded = self
+            .count
+            .reservations
+            .nodes
+            .get(node)
+            .and_then(|reservation| reservation.place.zones.get(self.label));
+        match (recorded, self.current_value(node)) {
+            (Some(recorded), Some(current)) if recorded != current => {
+                vec![Zone::Value(recorded), Zone::Value(current)]
+            }
+            (Some(recorded), _) => vec![Zone::Value(recorded)],
+            (None, _) => vec![self.zone_of(node)],
+        }
+    }
+
+    pub fn tally(&self, zone: Zone<'a>) -> Tally {
+        self.tallies.get(&zone).copied().unwrap_or_default()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (Zone<'a>, Tally)> {
+        self.tallies.iter().map(|(zone, tally)| (*zone, *tally))
+    }
+
+    /// Whether there are nodes, and none of them has the label.
+    pub fn is_label_unknown(&self) -> bool {
+        !self.tallies.is_empty()
+            && self
+                .tallies
+                .keys()
+                .all(|zone| matches!(zone, Zone::Node(_)))
+    }
+
+    fn current_value(&self, node: &str) -> Option<&'a str> {
+        self.count
+            .cluster
+            .nodes()?
+            .get(node)?
+            .metadata
+            .labels
+            .get(self.label)
+    }
+}
+
+impl fmt::Display for Zone<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Value(value) => out.write_str(value),
+            Self::Node(node) => write!(out, "{node} (no label)"),
+        }
+    }
+}
