@@ -28,7 +28,7 @@ pub enum Slot {
 }
 
 impl Slot {
-    const BOTH: [Self; 2] = [Self::Main, Self::Spare];
+    pub const BOTH: [Self; 2] = [Self::Main, Self::Spare];
 
     pub fn pod_name(self, node: &str) -> String {
         let suffix = if self == Self::Spare {
@@ -75,6 +75,8 @@ pub fn node_named_by<'a>(pod: &'a str, nodes: &'a Nodes) -> Option<&'a str> {
 pub struct GuardPod {
     pub uid: Box<str>,
     pub phase: Phase,
+    /// Whether a kubelet has written its status.
+    pub is_reported: bool,
     pub created: Timestamp,
     /// Of the template that it was made from.
     pub generation: Option<i64>,
@@ -118,6 +120,7 @@ impl GuardPod {
         let guard_pod = Self {
             uid: metadata.uid.as_str().into(),
             phase,
+            is_reported: phase == Phase::Running || pod.start_time().is_some(),
             created: pod.created(),
             generation: metadata
                 .labels

@@ -78,10 +78,7 @@ pub fn decide(
     let name = node.metadata.name.as_str();
     let is_let_through = is_let_through(node, reservations);
     let mut place = Place::default();
-    for coverage in guarded {
-        if !coverage.expects_a_pod_on(node) && coverage.pods_on(name).next().is_none() {
-            continue;
-        }
+    for coverage in guarded.iter().filter(|coverage| coverage.concerns(node)) {
         let count = match Count::of(coverage, reservations, Purpose::Decision, now) {
             Ok(count) => count,
             Err(_) if is_let_through => continue,

@@ -12,15 +12,12 @@ use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::proof::{Evidence, Return};
+use super::proof::{Evidence, Return, Verdict};
 use crate::{
-    cache::{
-        ReservationStore, Revisions, Snapshot,
-        guard_pods::{Phase, Slot},
-    },
+    cache::{ReservationStore, Revisions, Snapshot, guard_pods::Slot},
     k8s::{
         client::{ApiError, Client},
-        objects::Node,
+        objects::{Node, ObjectRef, Resource},
     },
     names,
     pdb::{
@@ -35,7 +32,7 @@ use crate::{
     timings::{GUARD_DEADLINE, POD_ENTRY_LIFETIME, STALENESS_BOUND, WAIT_LIFETIME},
 };
 
-/// The most Leases, and the most nodes, that one round reads.
+/// The most requests of each kind in one round.
 const BATCH: usize = 20;
 /// While anything is stored, since time alone can end it.
 const RECHECK: Duration = Duration::from_secs(1);
@@ -43,7 +40,8 @@ const RECHECK: Duration = Duration::from_secs(1);
 pub struct Releaser {
     store: ReservationStore,
     returns: HashMap<Stay, Return>,
-    reading: HashSet<Stay>,
+    /// Those with a read or a deletion in flight.
+    busy: HashSet<Stay>,
     /// `None` while an update is in flight.
     next_update: Option<Instant>,
 }
@@ -57,7 +55,8 @@ pub struct Stay {
 }
 
 pub enum Job {
-    ReadLease(Stay),
+    FindLease(Stay),
+    DeleteGuardPod(Stay, ObjectRef),
     Update(ReservationStore, Update),
 }
 
@@ -78,8 +77,8 @@ enum Fate {
 
 impl Planner for Releaser {
     type Job = Job;
-    /// When the Lease was renewed, if one was read.
-    type Done = Option<Timestamp>;
+    /// Whether a Lease was found.
+    type Done = bool;
 
     const TICK: Duration = Duration::from_millis(200);
 
@@ -116,18 +115,31 @@ impl Planner for Releaser {
                 admitted_at: reservation.admitted_at,
                 boot_id: node.boot_id().into(),
             };
-            let back = earlier_returns.remove(&stay).unwrap_or(Return::new(now));
-            if back.is_proven(&evidence(snapshot, &guarded, node, reservation), now) {
-                update.nodes.push((
-                    name.clone(),
-                    reservation.clone(),
-                    Fate::Back(stay.boot_id.clone()),
-                ));
-            } else if back.is_lease_worth_reading(now)
-                && self.reading.len() < BATCH
-                && self.reading.insert(stay.clone())
+            let evidence = evidence(snapshot, &guarded, node, reservation);
+            let mut back = earlier_returns
+                .remove(&stay)
+                .unwrap_or_else(|| Return::new(&evidence, now));
+            back.advance(&evidence, now);
+            let job = match back.verdict(&evidence, now) {
+                Verdict::Back => {
+                    update.nodes.push((
+                        name.clone(),
+                        reservation.clone(),
+                        Fate::Back(stay.boot_id.clone()),
+                    ));
+                    None
+                }
+                Verdict::Renew(uid) => guard_pod(snapshot, name, &uid)
+                    .map(|pod| Job::DeleteGuardPod(stay.clone(), pod)),
+                Verdict::NotYet if back.has_lease.is_none() => Some(Job::FindLease(stay.clone())),
+                Verdict::NotYet => None,
+            };
+            if let Some(job) = job
+                && self.busy.len() < BATCH
+                && !self.busy.contains(&stay)
             {
-                round.jobs.push(Job::ReadLease(stay.clone()));
+                self.busy.insert(stay.clone());
+                round.jobs.push(job);
             }
             self.returns.insert(stay, back);
         }
@@ -147,33 +159,33 @@ impl Planner for Releaser {
         round
     }
 
-    async fn send(client: &Client, job: &Job) -> Result<Option<Timestamp>, ApiError> {
+    async fn send(client: &Client, job: &Job) -> Result<bool, ApiError> {
         match job {
-            Job::ReadLease(stay) => {
-                let lease = client
-                    .get::<Lease>(Some(names::NODE_LEASES), &stay.node)
-                    .await?;
-                Ok(lease.and_then(|lease| Some(lease.spec?.renew_time?.0)))
-            }
-            Job::Update(store, update) => update.send(client, store).await.map(|()| None),
+            Job::FindLease(stay) => Ok(client
+                .get::<Lease>(Some(names::NODE_LEASES), &stay.node)
+                .await?
+                .is_some()),
+            Job::DeleteGuardPod(_, pod) => client
+                .delete_exactly(Resource::PODS, pod)
+                .await
+                .map(|()| false),
+            Job::Update(store, update) => update.send(client, store).await.map(|()| false),
         }
     }
 
-    fn record(
-        &mut self,
-        job: Job,
-        outcome: Result<Option<Timestamp>, ApiError>,
-        now: Instant,
-    ) -> Option<Event> {
+    fn record(&mut self, job: Job, outcome: Result<bool, ApiError>, now: Instant) -> Option<Event> {
         if let Err(error) = &outcome {
             warn!(%error, "cannot end reservations now");
         }
         match job {
-            Job::ReadLease(stay) => {
-                self.reading.remove(&stay);
-                if let (Some(back), Ok(renewed)) = (self.returns.get_mut(&stay), outcome) {
-                    back.note_lease(renewed, now);
+            Job::FindLease(stay) => {
+                self.busy.remove(&stay);
+                if let Some(back) = self.returns.get_mut(&stay) {
+                    back.has_lease = outcome.ok();
                 }
+            }
+            Job::DeleteGuardPod(stay, _) => {
+                self.busy.remove(&stay);
             }
             Job::Update(..) => {
                 self.next_update = Some(if outcome.is_ok() { now } else { now + RECHECK })
@@ -188,7 +200,7 @@ impl Releaser {
         Self {
             store: store.clone(),
             returns: HashMap::new(),
-            reading: HashSet::new(),
+            busy: HashSet::new(),
             next_update: Some(Instant::now()),
         }
     }
@@ -198,30 +210,35 @@ fn can_serve(node: &Node) -> bool {
     node.is_in_service() && !node.is_dead()
 }
 
-fn evidence(
-    snapshot: Snapshot,
+fn evidence<'a>(
+    snapshot: Snapshot<'a>,
     guarded: &[Coverage],
-    node: &Node,
+    node: &'a Node,
     reservation: &Reservation,
-) -> Evidence {
+) -> Evidence<'a> {
     let name = &node.metadata.name;
-    // Objects have their times in whole seconds.
-    let is_new = |moment: Timestamp| moment.as_second() >= reservation.admitted_at.as_second();
-    let pods = snapshot.guard_pods();
-    let guard_pod = pods.on(name).find(|pod| pod.holds_its_node());
     let has_rebooted = !reservation.boot_id.is_empty() && node.boot_id() != reservation.boot_id;
     let mut guarded_pods = guarded.iter().flat_map(|coverage| coverage.pods_on(name));
     Evidence {
-        guard_pod: guard_pod.map(|pod| pod.phase),
-        needs_guard_pod: guarded.iter().any(|coverage| {
-            coverage.expects_a_pod_on(node) || coverage.pods_on(name).next().is_some()
-        }),
+        guard_pods: snapshot.guard_pods().on(name).collect(),
+        needs_guard_pod: guarded.iter().any(|coverage| coverage.concerns(node)),
         has_reported_a_reboot: has_rebooted
-            && pods
-                .get(name, Slot::Main)
-                .is_some_and(|pod| pod.phase == Phase::Running && is_new(pod.created))
-            && guarded_pods.all(|pod| !pod.is_healthy() || is_new(pod.since)),
+            && guarded_pods.all(|pod| !pod.is_healthy() || pod.since > reservation.admitted_at),
     }
+}
+
+fn guard_pod(snapshot: Snapshot, node: &str, uid: &str) -> Option<ObjectRef> {
+    let has_it = |slot: &Slot| {
+        snapshot
+            .guard_pods()
+            .get(node, *slot)
+            .is_some_and(|pod| *pod.uid == *uid)
+    };
+    Some(ObjectRef {
+        namespace: snapshot.guard_config_map()?.metadata.namespace.clone(),
+        name: Slot::BOTH.into_iter().find(has_it)?.pod_name(node),
+        uid: uid.into(),
+    })
 }
 
 fn fates_of_deleted(

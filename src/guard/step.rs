@@ -85,6 +85,7 @@ fn from_any_state_it_comes_to_rest_with_one_pod_and_never_opens_a_node() {
     let pod = |phase| GuardPod {
         uid: "".into(),
         phase,
+        is_reported: false,
         created: now,
         generation: None,
         has_daemonset_owner: false,

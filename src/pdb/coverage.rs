@@ -203,6 +203,11 @@ impl<'a> Coverage<'a> {
             .any(|daemonset| placement::is_wanted_in_service(daemonset.pod_spec(), node))
     }
 
+    /// Whether it has a pod on this node, or should have.
+    pub fn concerns(&self, node: &Node) -> bool {
+        self.expects_a_pod_on(node) || self.pods_on(&node.metadata.name).next().is_some()
+    }
+
     pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &'a Member> {
         let pods = self.groups.iter().flat_map(|group| group.pods().values());
         pods.filter(move |pod| pod.node.as_deref() == Some(node))

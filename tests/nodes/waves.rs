@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use testbed::{
     Json, eventually,
@@ -18,14 +19,19 @@ use crate::{guarded_storage, nodes};
 fn wave(cluster: &RealCluster, maintain: impl Fn(&str) + Sync) {
     let all = cluster.nodes.len();
     let is_over = AtomicBool::new(false);
-    let fewest = thread::scope(|scope| {
+    let timeline = thread::scope(|scope| {
         let watcher = scope.spawn(|| {
-            let mut fewest = all;
+            let mut timeline = Vec::new();
             while !is_over.load(Ordering::Relaxed) {
-                fewest = fewest.min(cluster.serving_nodes("storage").len());
+                timeline.push((
+                    Timestamp::now(),
+                    cluster.serving_nodes("storage"),
+                    cluster.reserved(),
+                ));
                 sleep(Duration::from_millis(200));
             }
-            fewest
+            timeline.dedup_by_key(|(_, serving, reserved)| (serving.clone(), reserved.clone()));
+            timeline
         });
         let upgrades = Vec::from_iter(cluster.nodes.iter().map(|node| {
             scope.spawn(|| {
@@ -39,7 +45,8 @@ fn wave(cluster: &RealCluster, maintain: impl Fn(&str) + Sync) {
         assert_eq!(outcomes, vec![true; all]);
         watcher.join().unwrap()
     });
-    assert_eq!(fewest, all - 1);
+    let fewest = timeline.iter().map(|(_, serving, _)| serving.len()).min();
+    assert_eq!(fewest, Some(all - 1), "serving and reserved: {timeline:?}");
     eventually("serving pods and reservations", (all, 0), || {
         (
             cluster.serving_nodes("storage").len(),

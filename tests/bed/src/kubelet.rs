@@ -34,6 +34,8 @@ pub struct Kubelets {
     pub replicas: Mutex<BTreeMap<String, Arc<Replica>>>,
     /// Namespaces whose new pods start but stay unready.
     pub held: Mutex<HashSet<String>>,
+    /// The nodes whose kubelet does nothing.
+    pub silent: Mutex<HashSet<String>>,
     /// While set, our containers are not started.
     pub outage: AtomicBool,
     /// While set, a failed liveness probe kills nothing.
@@ -53,6 +55,7 @@ impl Kubelets {
             plane,
             replicas,
             held,
+            silent: Mutex::default(),
             outage,
             spares_frozen,
             routing,
@@ -64,10 +67,11 @@ impl Kubelets {
         (kubelets, task)
     }
 
-    fn observe(self: &Arc<Self>, event: &str, pod: Value) {
+    pub fn observe(self: &Arc<Self>, event: &str, pod: Value) {
         let is_ending = event == "DELETED" || !pod["metadata"]["deletionTimestamp"].is_null();
         let is_new = pod["status"]["phase"] == "Pending" && !is_ending;
-        if pod["spec"]["nodeName"].is_null() {
+        let node = pod["spec"]["nodeName"].text();
+        if node.is_empty() || self.silent.lock().unwrap().contains(node) {
             return;
         }
         let container = &pod["spec"]["containers"][0];

@@ -144,6 +144,21 @@ impl Scene {
         );
     }
 
+    /// Silences a node's kubelet, as a power cut does before Kubernetes notices.
+    pub fn power_off(&self, node: &str) {
+        self.kubelets.silent.lock().unwrap().insert(node.into());
+    }
+
+    pub fn power_on(&self, node: &str) {
+        self.kubelets.silent.lock().unwrap().remove(node);
+        for pod in self
+            .admin
+            .list(&format!("/api/v1/pods?fieldSelector=spec.nodeName={node}"))
+        {
+            self.kubelets.observe("MODIFIED", pod);
+        }
+    }
+
     /// What the node lifecycle controller does when a node stops reporting.
     pub fn kill_node(&self, node: &str) {
         let taint = |effect| json!({"key": "node.kubernetes.io/unreachable", "effect": effect});

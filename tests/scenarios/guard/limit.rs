@@ -181,12 +181,16 @@ fn a_reservation_ends_only_when_the_kubelet_is_heard_and_the_pod_is_available() 
     // Its Ready status and its guard pod say that it is back, and its kubelet falls silent a moment later.
     scene.set_cordoned("worker-0", false);
     scene.await_guard_pods(2);
-    scene.renew_lease("worker-0");
-    holds_for(22, "reservations", ["worker-0"], || scene.reserved());
+    scene.power_off("worker-0");
+    holds_for(20, "reservations", ["worker-0"], || {
+        // A kubelet that is still starting does this much.
+        scene.renew_lease("worker-0");
+        scene.reserved()
+    });
 
     scene.merge("daemonsets/agent", json!({"spec": {"minReadySeconds": 15}}));
     scene.set_ready(&scene.only_pod_on("worker-0"), true);
-    scene.renew_lease("worker-0");
+    scene.power_on("worker-0");
     scene.await_refusal("worker-1", "Within minReadySeconds: agent-");
     scene.await_numbers("agent", [2, 1, 1, 0]);
     scene.await_numbers("agent", [2, 2, 1, 1]);

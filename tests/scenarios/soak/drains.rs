@@ -283,7 +283,8 @@ impl Soak {
                 let node = self.rng.choice(state.down()).unwrap_or(any);
                 self.bring_back(&node);
             }
-            (Step::Evict, _) => {
+            (Step::Evict, drained) => {
+                self.free_a_place(drained);
                 self.begin_drains(&state);
                 let mut pods = self.scene.admin.list(&self.scene.path(AGENTS));
                 self.rng.shuffle(&mut pods);
@@ -291,7 +292,8 @@ impl Soak {
                 self.pass(pods);
                 self.await_whole_daemonset();
             }
-            (Step::Rollout { surge }, _) => {
+            (Step::Rollout { surge }, drained) => {
+                self.free_a_place(drained);
                 // The rollout's webhook fails open, so it needs replicas that work.
                 self.scene.await_install();
                 self.scene.await_caches();
@@ -338,6 +340,13 @@ impl Soak {
         self.let_drains_run();
     }
 
+    /// So that there is something to compete with the waiting drains for.
+    fn free_a_place(&mut self, drained: Option<String>) {
+        if let Some(node) = drained {
+            self.bring_back(&node);
+        }
+    }
+
     fn await_whole_daemonset(&self) {
         for node in self
             .scene
@@ -350,6 +359,7 @@ impl Soak {
 
     fn uncordon_while_off(&mut self, node: &str) {
         self.scene.renew_lease(node);
+        self.scene.power_off(node);
         self.scene.set_cordoned(node, false);
         self.pass_for(3);
         self.scene.admin.delete(&format!("{NODE_LEASES}/{node}"));
@@ -357,6 +367,7 @@ impl Soak {
         self.scene
             .admin
             .merge(&format!("/api/v1/nodes/{node}/status"), &booted);
+        self.scene.power_on(node);
         self.bring_back(node);
     }
 }
