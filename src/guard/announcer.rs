@@ -209,7 +209,7 @@ fn refusal(snapshot: Snapshot, guarded: &[Coverage], node: &str) -> Option<Refus
         &Workloads::new(),
         Timestamp::now(),
     ) {
-        Decision::Wait(refusal) => Some(refusal),
+        Decision::Wait(refusal, _) => Some(refusal),
         Decision::Go(_) => None,
         Decision::Read(..) => Some(Refusal {
             pdb: reservations.waits.get(node)?.pdb.clone(),

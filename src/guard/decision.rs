@@ -25,7 +25,8 @@ const TOGETHER: SignedDuration = SignedDuration::from_secs(20);
 #[derive(Debug, PartialEq)]
 pub enum Decision {
     Go(Place),
-    Wait(Refusal),
+    /// With where the node stands now.
+    Wait(Refusal, Place),
     /// The scales of these controllers, in this namespace, must be read first.
     Read(String, Vec<OwnerReference>),
 }
@@ -75,33 +76,53 @@ pub fn decide(
     workloads: &Workloads,
     now: Timestamp,
 ) -> Decision {
-    let name = node.metadata.name.as_str();
     let is_let_through = is_let_through(node, reservations);
     let mut place = Place::default();
+    let mut first_refusal = None;
     for coverage in guarded.iter().filter(|coverage| coverage.concerns(node)) {
-        let count = match Count::of(coverage, reservations, Purpose::Decision, now) {
-            Ok(count) => count,
-            Err(_) if is_let_through => continue,
-            Err(uncounted) => return without_a_count(coverage, uncounted),
-        };
-        note_place(&count, node, &mut place, now);
-
-        let cost = count.cost_of_node(name);
-        let mut own_gaps = count.gaps.iter().filter(|gap| gap.node() == Some(name));
-        if is_let_through
-            || cost == 0 && own_gaps.all(|gap| may_go_past_the_limit(&count, gap, now))
-        {
+        let count = Count::of(coverage, reservations, Purpose::Decision, now);
+        if let Ok(count) = &count {
+            note_place(count, node, &mut place, now);
+        }
+        if is_let_through || first_refusal.is_some() {
             continue;
         }
-        let count = match coverage.other_replicas(workloads) {
-            Ok(replicas) => count.with_other_replicas(replicas),
-            Err(uncounted) => return without_a_count(coverage, uncounted),
+        let pdb = &coverage.pdb.metadata;
+        first_refusal = match count
+            .and_then(|count| ask(coverage, count, &node.metadata.name, workloads, now))
+        {
+            Ok(refusal) => refusal,
+            Err(Uncounted::Unread(controllers)) => {
+                return Decision::Read(pdb.namespace.clone(), controllers);
+            }
+            Err(uncounted) => Some(Refusal {
+                pdb: pdb.key(),
+                cause: format!("The disruption budget cannot be computed: {uncounted}."),
+                is_for_turn: false,
+            }),
         };
-        if let Some(refusal) = refusal(&Room::of(&count), name, cost, now) {
-            return Decision::Wait(refusal);
-        }
     }
-    Decision::Go(place)
+    match first_refusal {
+        Some(refusal) => Decision::Wait(refusal, place),
+        None => Decision::Go(place),
+    }
+}
+
+/// Asks one PDB. A node that is lost anyway needs no other workload's scale.
+fn ask(
+    coverage: &Coverage,
+    count: Count,
+    node: &str,
+    workloads: &Workloads,
+    now: Timestamp,
+) -> Result<Option<Refusal>, Uncounted> {
+    let cost = count.cost_of_node(node);
+    let mut own_gaps = count.gaps.iter().filter(|gap| gap.node() == Some(node));
+    if cost == 0 && own_gaps.all(|gap| may_go_past_the_limit(&count, gap, now)) {
+        return Ok(None);
+    }
+    let count = count.with_other_replicas(coverage.other_replicas(workloads)?);
+    Ok(refusal(&Room::of(&count), node, cost, now))
 }
 
 /// Those for which this PDB has no room, all at once.
@@ -117,18 +138,6 @@ pub fn nodes_without_room<'a>(count: &Count<'a>, now: Timestamp) -> Vec<&'a str>
     let room = Room::of(count);
     costs.retain(|node, cost| room.shortage(Some(node), *cost).is_some());
     costs.into_keys().collect()
-}
-
-fn without_a_count(coverage: &Coverage, uncounted: Uncounted) -> Decision {
-    let pdb = &coverage.pdb.metadata;
-    match uncounted {
-        Uncounted::Unread(controllers) => Decision::Read(pdb.namespace.clone(), controllers),
-        uncounted => Decision::Wait(Refusal {
-            pdb: pdb.key(),
-            cause: format!("The disruption budget cannot be computed: {uncounted}."),
-            is_for_turn: false,
-        }),
-    }
 }
 
 fn note_place(count: &Count, node: &Node, place: &mut Place, now: Timestamp) {

@@ -16,7 +16,7 @@ use super::decision::Refusal;
 use crate::{
     cache::ReservationStore,
     k8s::client::Rewrite,
-    pdb::reservations::{MOST_WAITS, Reservations, Wait},
+    pdb::reservations::{MOST_WAITS, Place, Reservations, Wait},
     timings::{GUARD_DEADLINE, WAIT_RENEW},
 };
 
@@ -44,7 +44,7 @@ impl WaitRecorder {
         }
     }
 
-    pub fn note(&self, node: &str, refusal: &Refusal, cached: &Reservations) {
+    pub fn note(&self, node: &str, refusal: &Refusal, place: Place, cached: &Reservations) {
         let now = Timestamp::now();
         let mut gathered = self.lock();
         let earlier = gathered.waits.get(node).filter(|wait| is_recent(wait, now));
@@ -53,6 +53,7 @@ impl WaitRecorder {
             asked_at: now,
             pdb: refusal.pdb.clone(),
             is_for_turn: refusal.is_for_turn,
+            counts: earlier.map_or(place.counts, |earlier| earlier.counts.clone()),
         };
         let is_news = match cached.waits.get(node) {
             Some(stored) => {
@@ -107,17 +108,16 @@ fn add(reservations: &mut Reservations, node: &str, wait: &Wait) {
     if reservations.nodes.contains_key(node) {
         return;
     }
-    let since = match reservations.waits.get(node) {
+    let first = match reservations.waits.get(node) {
         Some(stored) if stored.asked_at > wait.asked_at => return,
-        Some(stored) => stored.since,
+        Some(stored) => stored,
         None if reservations.waits.len() >= MOST_WAITS => return,
-        None => wait.since,
+        None => wait,
     };
-    reservations.waits.insert(
-        node.into(),
-        Wait {
-            since,
-            ..wait.clone()
-        },
-    );
+    let wait = Wait {
+        since: first.since,
+        counts: first.counts.clone(),
+        ..wait.clone()
+    };
+    reservations.waits.insert(node.into(), wait);
 }

@@ -283,9 +283,9 @@ impl GuardWebhook {
             }
             Decision::Go(place) => Ok(Next::Reserve(place)),
             Decision::Read(namespace, controllers) => Ok(Next::Read(namespace, controllers)),
-            Decision::Wait(refusal) => {
+            Decision::Wait(refusal, place) => {
                 if !drain.is_dry_run && !node.is_in_service() {
-                    self.waits.note(&drain.node, &refusal, reservations);
+                    self.waits.note(&drain.node, &refusal, place, reservations);
                 }
                 Err(Refused::NoRoom(refusal.message(&drain.node)))
             }

@@ -71,6 +71,8 @@ pub struct Wait {
     pub pdb: String,
     /// Whether it waits for its zone's turn.
     pub is_for_turn: bool,
+    /// As in a [`Place`], when it began.
+    pub counts: BTreeMap<String, i64>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -137,6 +139,18 @@ impl Reservations {
 
     /// A node that is reserved already keeps its place.
     pub fn reserve(&mut self, node: &Node, mut place: Place, now: Timestamp) {
+        // A replacement that has come while it waited is its replacement.
+        for (daemonset, size_then) in self
+            .waits
+            .remove(&node.metadata.name)
+            .into_iter()
+            .flat_map(|wait| wait.counts)
+        {
+            place
+                .counts
+                .entry(daemonset)
+                .and_modify(|size| *size = size_then.min(*size));
+        }
         let mut since = now;
         if let Some(earlier) = self.of(node) {
             since = earlier.since;
@@ -151,7 +165,6 @@ impl Reservations {
             deleted_at: None,
             place,
         };
-        self.waits.remove(&node.metadata.name);
         self.nodes.insert(node.metadata.name.clone(), reservation);
     }
 }
@@ -165,7 +178,7 @@ mod tests {
         "nodes":{"a":{"uid":"u","since":"2026-01-01T00:00:00Z","admittedAt":"2026-01-01T00:00:05Z","bootId":"b",
             "deletedAt":"2026-01-01T00:00:09Z","counts":{"n/d":3},"zones":{"zone":"z"},"turnBegan":"2026-01-01T00:00:00Z"}},
         "pods":{"n/p":"2026-01-01T00:00:07Z"},
-        "waits":{"b":{"since":"2026-01-01T00:00:01Z","askedAt":"2026-01-01T00:00:06Z","pdb":"n/d","isForTurn":true}}}"#;
+        "waits":{"b":{"since":"2026-01-01T00:00:01Z","askedAt":"2026-01-01T00:00:06Z","pdb":"n/d","isForTurn":true,"counts":{"n/d":3}}}}"#;
 
     fn written_back(text: &str) -> Result<String, String> {
         let stored = ConfigMap {

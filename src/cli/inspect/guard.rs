@@ -220,7 +220,7 @@ fn as_the_server_decides(
         &inventory.workloads,
         inventory.now,
     ) {
-        Decision::Wait(refusal) => (Some(true), refusal.message(name)),
+        Decision::Wait(refusal, _) => (Some(true), refusal.message(name)),
         Decision::Read(..) => (
             None,
             "The scale of another workload could not be read.".into(),

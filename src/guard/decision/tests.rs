@@ -21,7 +21,7 @@ fn answer_after(seconds: i64, cluster: &Fixture, node: usize) -> String {
         now,
     ) {
         Decision::Go(_) => "go".into(),
-        Decision::Wait(refusal) => refusal.cause,
+        Decision::Wait(refusal, _) => refusal.cause,
         Decision::Read(..) => panic!("no other workload"),
     }
 }
@@ -281,6 +281,7 @@ fn a_late_arrival_queues_behind_another_zone_that_waits_for_its_turn() {
             asked_at: since,
             pdb: "n/a".into(),
             is_for_turn,
+            counts: Default::default(),
         };
         reservations.waits = nodes
             .iter()

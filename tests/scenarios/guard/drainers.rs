@@ -112,6 +112,28 @@ fn karpenter_keeps_three_of_four_pods_that_it_evicts() {
 }
 
 #[test]
+fn replacements_that_come_while_nodes_wait_count_as_theirs() {
+    let scene = with_guard(4);
+    scene.guarded_agent(4, json!({"maxUnavailable": 1}));
+    scene.await_admission("worker-0");
+    for node in &FOUR[1..] {
+        scene.await_refusal(node, "Being drained: worker-0.");
+        eventually("its Events", ["DrainWaiting"], || scene.node_events(node));
+    }
+    for _ in 0..2 {
+        scene.add_node(json!({}));
+    }
+    scene.await_pods("agent", 6);
+
+    for (gone, next) in [("worker-0", "worker-1"), ("worker-1", "worker-2")] {
+        scene.remove_node(gone);
+        scene.await_admission(next);
+    }
+    scene.remove_node("worker-2");
+    scene.await_refusal("worker-3", "Deleted and not yet replaced: worker-2.");
+}
+
+#[test]
 fn autoscalers_leave_a_node_alone_while_it_has_no_room() {
     let scene = with_guard(3);
     scene.guarded_agent(3, json!({"maxUnavailable": 1}));
