@@ -30,6 +30,7 @@ use crate::{
         events::Event,
         scheduler::{Outcome, Policy, Scheduler, Turn},
     },
+    timings::TIME_TO_REPLACE_A_PDB,
 };
 
 /// Steps begun in one round, which makes 50 a second.
@@ -68,9 +69,11 @@ enum Action {
 /// In the order in which they are served.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 enum Urgency {
-    Exposed,
-    Unheld,
-    Held,
+    /// A drain may be coming, or waiting.
+    Now,
+    Soon,
+    /// The node is held meanwhile.
+    Later,
 }
 
 pub struct GuardKeeper {
@@ -79,6 +82,8 @@ pub struct GuardKeeper {
     /// The nodes whose guard pod was refused. That has been reported.
     failing: HashSet<String>,
     without_room: HashMap<String, Retry>,
+    /// Until then, a PDB may have been deleted just before this replica started.
+    knows_the_past_from: Instant,
 }
 
 struct Retry {
@@ -105,9 +110,6 @@ impl Planner for GuardKeeper {
         let guarded = snapshot.guarded();
         let to_guard = decision::nodes_to_guard(&guarded);
         report(snapshot, &to_guard);
-        self.failing.retain(|node| to_guard.contains(node.as_str()));
-        self.without_room
-            .retain(|node, _| to_guard.contains(node.as_str()));
 
         let mut jobs = Vec::new();
         let mut kept = to_guard.clone();
@@ -117,6 +119,11 @@ impl Planner for GuardKeeper {
                     kept.insert(name);
                 }
                 Fate::Undecided(until) => round.run_again_at(until),
+                Fate::Unneeded
+                    if now < self.knows_the_past_from && snapshot.node(name).is_some() =>
+                {
+                    round.run_again_at(self.knows_the_past_from);
+                }
                 Fate::Unneeded => {
                     let node = ObjectRef {
                         namespace: String::new(),
@@ -124,8 +131,15 @@ impl Planner for GuardKeeper {
                         uid: String::new(),
                     };
                     let action = self.deletion(name, slot, pod);
+                    let is_awaited = snapshot
+                        .node(name)
+                        .is_some_and(|node| !node.is_in_service());
                     jobs.push((
-                        Urgency::Held,
+                        if is_awaited {
+                            Urgency::Now
+                        } else {
+                            Urgency::Later
+                        },
                         Job {
                             node,
                             step: Step::Delete(slot),
@@ -136,9 +150,18 @@ impl Planner for GuardKeeper {
             }
         }
 
+        self.failing.retain(|node| kept.contains(node.as_str()));
+        self.without_room
+            .retain(|node, _| kept.contains(node.as_str()));
+
         let mut may_replace = true;
         for node in kept.into_iter().filter_map(|name| snapshot.node(name)) {
-            let situation = self.situation(snapshot, node, now);
+            let situation = self.situation(
+                snapshot,
+                node,
+                to_guard.contains(node.metadata.name.as_str()),
+                now,
+            );
             let step = situation.next_step();
             let begins_replacement = situation.is_outdated && situation.spare.is_none();
             match step {
@@ -258,10 +281,17 @@ impl GuardKeeper {
             scheduler: Scheduler::new(POLICY),
             failing: HashSet::new(),
             without_room: HashMap::new(),
+            knows_the_past_from: Instant::now() + TIME_TO_REPLACE_A_PDB,
         }
     }
 
-    fn situation<'a>(&self, snapshot: Snapshot<'a>, node: &Node, now: Instant) -> Situation<'a> {
+    fn situation<'a>(
+        &self,
+        snapshot: Snapshot<'a>,
+        node: &Node,
+        has_guarded_pod: bool,
+        now: Instant,
+    ) -> Situation<'a> {
         let name = &node.metadata.name;
         let pods = snapshot.guard_pods();
         let main = pods.get(name, Slot::Main);
@@ -270,10 +300,14 @@ impl GuardKeeper {
             pod.generation != Some(template.metadata.generation)
                 || pod.has_daemonset_owner != node.is_karpenters()
         });
+        // On a full node, it would take the slot that the guarded pod's successor needs.
+        let spare = pods.get(name, Slot::Spare);
+        let may_block_a_pod = spare.is_some() && !has_guarded_pod;
         Situation {
             main,
-            spare: pods.get(name, Slot::Spare),
+            spare,
             can_run_a_pod: !node.is_windows()
+                && !may_block_a_pod
                 && self
                     .without_room
                     .get(name)
@@ -326,11 +360,11 @@ impl GuardKeeper {
             Step::Wait | Step::Rest => return None,
         };
         let urgency = if snapshot.guard_pods().hold(name) {
-            Urgency::Held
+            Urgency::Later
         } else if situation.is_exposed || !node.is_in_service() {
-            Urgency::Exposed
+            Urgency::Now
         } else {
-            Urgency::Unheld
+            Urgency::Soon
         };
         Some((
             urgency,

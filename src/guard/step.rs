@@ -24,7 +24,7 @@ pub enum Step {
 pub struct Situation<'a> {
     pub main: Option<&'a GuardPod>,
     pub spare: Option<&'a GuardPod>,
-    /// False on Windows, and for a while after a pod has found no room.
+    /// False on Windows, and while the node has no slot to spare.
     pub can_run_a_pod: bool,
     /// Whether it has just lost the pod that held it, so that each moment counts.
     pub is_exposed: bool,

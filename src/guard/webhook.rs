@@ -27,7 +27,7 @@ use crate::{
     },
     metrics::METRICS,
     pdb::{
-        coverage::{Cluster, Workloads},
+        coverage::{Cluster, Coverage, Workloads},
         owner_references,
         reservations::{MOST_RESERVATIONS, Place, Reservations},
     },
@@ -266,16 +266,11 @@ impl GuardWebhook {
         reservations: &Reservations,
         workloads: &Workloads,
     ) -> Result<Next, Refused> {
+        let guarded = snapshot.guarded();
         if !decision::is_let_through(node, reservations) {
-            ensure_nothing_is_missing(snapshot, node)?;
+            ensure_nothing_is_missing(snapshot, &guarded, node)?;
         }
-        match decision::decide(
-            &snapshot.guarded(),
-            node,
-            reservations,
-            workloads,
-            Timestamp::now(),
-        ) {
+        match decision::decide(&guarded, node, reservations, workloads, Timestamp::now()) {
             Decision::Go(place)
                 if place.counts.is_empty() && !snapshot.guard_pods().hold(&drain.node) =>
             {
@@ -343,17 +338,28 @@ impl GuardWebhook {
 }
 
 /// A tool that replaces our APIService, or a PDB, must not let every waiting drain through meanwhile.
-fn ensure_nothing_is_missing(snapshot: Snapshot, node: &Node) -> Result<(), Refused> {
+fn ensure_nothing_is_missing(
+    snapshot: Snapshot,
+    guarded: &[Coverage],
+    node: &Node,
+) -> Result<(), Refused> {
+    let name = &node.metadata.name;
     if !snapshot.is_registered() {
         return Err(doubt("it is being installed or removed"));
     }
-    match snapshot.awaited_pdb(node) {
-        Some((pdb, _)) => Err(Refused::NoRoom(format!(
-            "Node {} must wait for PodDisruptionBudget {}/{}. That disruption budget was just deleted, and has half a minute to come back.",
-            node.metadata.name, pdb.namespace, pdb.name
-        ))),
-        None => Ok(()),
+    if let Some((pdb, _)) = snapshot.awaited_pdb(node) {
+        return Err(Refused::NoRoom(format!(
+            "Node {name} must wait for PodDisruptionBudget {}/{}. That disruption budget was just deleted, and has half a minute to come back.",
+            pdb.namespace, pdb.name
+        )));
     }
+    // This replica may have started after the deletion. The keeper removes the pod when the time is up.
+    if snapshot.guard_pods().hold(name) && !guarded.iter().any(|coverage| coverage.concerns(node)) {
+        return Err(Refused::NoRoom(format!(
+            "Node {name} must wait for up to half a minute, in case the disruption budget that guarded it comes back."
+        )));
+    }
+    Ok(())
 }
 
 /// A node would pass as costing nothing if the cache lacked it, or a healthy guarded pod that is on it now.

@@ -22,8 +22,8 @@ fn it_works_before_during_and_after_a_healthy_install() {
     assert_eq!(
         rows(&before.stdout)[..2],
         [
-            "NAME DAEMONSETS LIMIT STATE EXPECTED HEALTHY DESIRED ALLOWED LINKED",
-            "agent agent maxUnavailable=30% SyncFailed 0->5 0->5 0->3 0->2 0->5"
+            "NAME DAEMONSETS LIMIT STATE EXPECTED HEALTHY DESIRED ALLOWED LINKED DRAINS-WAIT",
+            "agent agent maxUnavailable=30% SyncFailed 0->5 0->5 0->3 0->2 0->5 no"
         ]
     );
     assert_has(&before.stdout, "Install daemonset-scale.");
@@ -52,7 +52,7 @@ fn it_works_before_during_and_after_a_healthy_install() {
     let guard = json!({"webhook": "Healthy", "budgets": [], "reservations": [], "waits": [], "unguardedNodes": []});
     let budget = json!({"namespace": scene.namespace, "name": "agent", "daemonSets": ["agent"], "limit": {"maxUnavailable": "30%"},
         "state": "Synced", "now": predicted, "withScale": predicted, "podsLinked": 5, "podsToLink": 5,
-        "needsScale": true, "leftOut": false, "usesFallback": false, "accounting": {"limitAllows": 2, "causes": []}});
+        "needsScale": true, "leftOut": false, "guarded": false, "usesFallback": false, "accounting": {"limitAllows": 2, "causes": []}});
     assert_eq!(
         (code, healthy),
         (

@@ -80,9 +80,9 @@ fn it_says_which_pdbs_need_us_and_what_is_wrong_with_them() {
     assert_eq!(
         rows(&check_input(&list, "-n x fine counted").success())[..3],
         [
-            "NAMESPACE NAME DAEMONSETS LIMIT NEEDS-DAEMONSET-SCALE",
-            "x fine fine maxUnavailable=10% yes",
-            "x counted counted minAvailable=1 no"
+            "NAMESPACE NAME DAEMONSETS LIMIT NEEDS-DAEMONSET-SCALE DRAINS-WAIT",
+            "x fine fine maxUnavailable=10% yes no",
+            "x counted counted minAvailable=1 no no"
         ]
     );
 }
@@ -167,7 +167,7 @@ fn folders_comments_and_commit_hashes_are_read() {
         let text = run(&mut command(&format!("{arguments} --fail-on warning"))).success();
         assert_eq!(
             rows(&text)[1],
-            "default agent agent maxUnavailable=1 yes",
+            "default agent agent maxUnavailable=1 yes no",
             "{arguments}"
         );
     }

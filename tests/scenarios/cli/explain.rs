@@ -89,7 +89,7 @@ fn it_tells_of_young_misscheduled_and_returning_pods() {
     );
     let text = rows(&explain(&scene, "agent").success()).join("\n");
     for part in [
-        "A budget counts Ready pods, not available ones",
+        "To any other, these are already healthy",
         "worker-0 yes no example.com/busy:NoSchedule",
         "worker-1 no yes node.kubernetes.io/unschedulable:NoSchedule",
         "nodeSelector pool=worker",

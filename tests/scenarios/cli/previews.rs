@@ -76,7 +76,7 @@ fn budgets_are_chosen_by_name_or_label_and_printed_as_kubectl_would() {
                 .cli(&format!("{before_the_command} wide check"))
                 .success(),
         )[0],
-        "LINKED LIMIT-ALLOWS COMPUTED-BY",
+        "LINKED DRAINS-WAIT LIMIT-ALLOWS COMPUTED-BY",
     );
     let yaml = scene
         .cli(&format!("{before_the_command} yaml check"))

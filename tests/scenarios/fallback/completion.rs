@@ -153,7 +153,9 @@ fn hands_off_changes_no_pod_rests_and_fails_closed() {
     assert_eq!(
         (webhooks(&scene), scene.pods("agent")),
         (
-            ["fallback", "eviction", "guard"].map(String::from).to_vec(),
+            ["fallback", "eviction", "guard", "rollout"]
+                .map(String::from)
+                .to_vec(),
             pods.clone()
         )
     );
@@ -444,7 +446,11 @@ fn assert_no_eviction_too_many(scene: &Scene) {
             wake(scene, "agent");
             granted += race(scene);
         }
-        assert!(answered() > before);
+        eventually("a call of the lagging replica", true, || {
+            wake(scene, "agent");
+            granted += race(scene);
+            answered() > before
+        });
         assert_eq!(
             granted,
             1,

@@ -258,6 +258,10 @@ fn nodes_that_were_cordoned_first_are_held_and_nothing_that_goes_missing_lets_th
 
     scene.delete("poddisruptionbudgets/agent");
     assert_held("was just deleted");
+    for replica in scene.replicas() {
+        replica.signal("KILL");
+    }
+    assert_held("in case the disruption budget that guarded it comes back");
     guard();
     assert_held("Being drained: worker-0.");
     scene

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use testbed::{
     Json, Scene, eventually,
     guard::{PODS, annotated},
+    holds_for,
     objects::{merged, pod_path, template},
 };
 
@@ -98,7 +99,7 @@ fn a_full_node_a_windows_node_and_one_that_loses_its_guard_pod_all_hold_a_drain(
 }
 
 #[test]
-fn a_guard_pod_preempts_nothing() {
+fn a_guard_pod_preempts_nothing_and_leaves_a_guarded_pod_its_slot() {
     let scene = with_guard(0);
     let node = scene.add_node(slots("1"));
     scene.daemonset("agent", 1, json!({}));
@@ -107,6 +108,14 @@ fn a_guard_pod_preempts_nothing() {
     scene.guard("agent", json!({"maxUnavailable": 1}), annotated());
     await_phase(&scene, &node, "Succeeded");
     assert_eq!(scene.uids("agent"), uids);
+
+    // The slot is free for a while, because the pod's successor is held back.
+    let gates = |gates: Value| json!({"spec": {"template": {"spec": {"schedulingGates": gates}}}});
+    scene.merge("daemonsets/agent", gates(json!([{"name": "slow"}])));
+    eventually("pods on the node", 0, || scene.pods_on(&node).len());
+    holds_for(3, "guard pods", 1, || scene.guard_pods().len());
+    scene.merge("daemonsets/agent", gates(Value::Null));
+    scene.await_pods("agent", 1);
     let is_in_the_way =
         |pod: &Value| pod["spec"]["nodeName"] == node && pod["status"]["phase"] != "Succeeded";
     assert!(!guard_pods.states().iter().any(is_in_the_way));

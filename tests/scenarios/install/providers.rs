@@ -168,7 +168,10 @@ fn the_autopilot_values_need_no_webhook_on_nodes_or_in_kube_system() {
         NAMESPACE,
         "-f manifests/chart/values-gke-autopilot.yaml",
     );
-    assert_eq!(webhooks(&scene), ["fallback", "eviction", "guard"]);
+    assert_eq!(
+        webhooks(&scene),
+        ["fallback", "eviction", "guard", "rollout"]
+    );
     assert_has(
         &scene.admin.get(WEBHOOK)["webhooks"][0]["matchConditions"].to_string(),
         "kube-system",

@@ -110,7 +110,22 @@ fn exercise(scene: &Scene) {
         json!({"spec": {"maxUnavailable": 12}}),
     );
     scene.await_guard_pods(2);
+    scene.merge_node(
+        "worker-0",
+        testbed::guard::annotation("guard-drains", "false"),
+    );
     scene.await_admission("worker-0");
+    // A guard pod that is lost gets a spare.
+    scene.admin.delete(&format!(
+        "{}/daemonset-scale-guard-worker-1",
+        testbed::guard::PODS
+    ));
+    eventually("a binding", true, || {
+        scene
+            .audit()
+            .iter()
+            .any(|call| call.resource == "pods/binding")
+    });
 
     // The pod of a deleted DaemonSet makes the fallback look that DaemonSet up.
     drop(refusal);

@@ -18,7 +18,12 @@ fn pdbs_follow_the_count_drains_wait_and_an_outage_stops_no_namespace() {
         (scene.admin.fetch(API_SERVICE).code, webhooks(&scene)),
         (
             404,
-            vec!["fallback".into(), "eviction".into(), "guard".into()]
+            vec![
+                "fallback".into(),
+                "eviction".into(),
+                "guard".into(),
+                "rollout".into()
+            ]
         )
     );
     scene.guarded_agent(4, json!({"maxUnavailable": 1}));

@@ -82,9 +82,9 @@ fn kubectl_prints_the_view() {
         rows(&table).iter().map(cells).collect::<Vec<_>>()
     };
     let wide = [
-        "NAME DESIRED CURRENT READY MISSCHEDULED BUDGETS SELECTOR",
-        "agent 2 2 2 0 agent app=agent",
-        "free 2 2 2 0 <none> app=free",
+        "NAME DESIRED CURRENT READY MISSCHEDULED BUDGETS SELECTOR ROOM RESERVED",
+        "agent 2 2 2 0 agent app=agent 1 <none>",
+        "free 2 2 2 0 <none> app=free <none> <none>",
     ];
     eventually("the table", wide, || {
         without_age(kubectl(&scene, "get dsscale -o wide").success())

@@ -73,7 +73,10 @@ fn large_and_malformed_requests_are_refused() {
             &json!({"request": {"uid": "u", "object": {"spec": "x".repeat(1_000_000)}}}),
         )
         .ok();
-    assert_eq!(review["response"], json!({"uid": "u", "allowed": true}));
+    assert_eq!(
+        review["response"],
+        json!({"uid": "u", "allowed": true, "status": {}})
+    );
 
     let padded = |bytes| {
         format!(

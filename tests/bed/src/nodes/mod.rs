@@ -109,7 +109,7 @@ impl RealCluster {
             .replace("\\\n", "");
         let command = readme
             .lines()
-            .find_map(|line| line.strip_prefix("helm install "))
+            .find_map(|line| line.strip_prefix("$ helm install "))
             .expect("its helm command");
         self.helm(&format!("install {command} {arguments}"))
             .success();
