@@ -442,15 +442,22 @@ fn assert_no_eviction_too_many(scene: &Scene) {
         scene.route_to(Some(&lagging));
         let answered = || lagging.try_metric(CALLS).unwrap_or(0.0);
         let before = answered();
-        for _ in 0..10 {
-            wake(scene, "agent");
+        // Over linked pods, the controller writes only for a new generation. These two policies mean the same.
+        for policy in [json!("IfHealthyBudget"), Value::Null] {
+            let changed = scene.merge(
+                "poddisruptionbudgets/agent",
+                json!({"spec": {"unhealthyPodEvictionPolicy": policy}}),
+            );
+            eventually("the new generation's status", true, || {
+                wake(scene, "agent");
+                granted += race(scene);
+                let budget = scene.get("poddisruptionbudgets/agent");
+                budget["status"]["observedGeneration"] == changed["metadata"]["generation"]
+                    || testbed::objects::is_failed(&budget)
+            });
             granted += race(scene);
         }
-        eventually("a call of the lagging replica", true, || {
-            wake(scene, "agent");
-            granted += race(scene);
-            answered() > before
-        });
+        assert!(answered() > before);
         assert_eq!(
             granted,
             1,

@@ -109,6 +109,8 @@ fn a_guard_pod_preempts_nothing_and_leaves_a_guarded_pod_its_slot() {
     await_phase(&scene, &node, "Succeeded");
     assert_eq!(scene.uids("agent"), uids);
 
+    eventually("guard pods", 1, || scene.guard_pods().len());
+
     // The slot is free for a while, because the pod's successor is held back.
     let gates = |gates: Value| json!({"spec": {"template": {"spec": {"schedulingGates": gates}}}});
     scene.merge("daemonsets/agent", gates(json!([{"name": "slow"}])));
