@@ -114,62 +114,31 @@ impl Planner for GuardKeeper {
         let mut jobs = Vec::new();
         let mut kept = to_guard.clone();
         for (name, slot, pod) in snapshot.guard_pods().all() {
-            match fate(snapshot, &guarded, &to_guard, name, now) {
+            match self.fate(snapshot, &guarded, &to_guard, name, now) {
                 Fate::Needed => {
                     kept.insert(name);
                 }
                 Fate::Undecided(until) => round.run_again_at(until),
-                Fate::Unneeded
-                    if now < self.knows_the_past_from && snapshot.node(name).is_some() =>
-                {
-                    round.run_again_at(self.knows_the_past_from);
-                }
-                Fate::Unneeded => {
-                    let node = ObjectRef {
-                        namespace: String::new(),
-                        name: name.into(),
-                        uid: String::new(),
-                    };
-                    let action = self.deletion(name, slot, pod);
-                    let is_awaited = snapshot
-                        .node(name)
-                        .is_some_and(|node| !node.is_in_service());
-                    jobs.push((
-                        if is_awaited {
-                            Urgency::Now
-                        } else {
-                            Urgency::Later
-                        },
-                        Job {
-                            node,
-                            step: Step::Delete(slot),
-                            action,
-                        },
-                    ));
-                }
+                Fate::Unneeded => jobs.push(self.removal(snapshot, name, slot, pod)),
             }
         }
-
         self.failing.retain(|node| kept.contains(node.as_str()));
         self.without_room
             .retain(|node, _| kept.contains(node.as_str()));
 
         let mut may_replace = true;
-        for node in kept.into_iter().filter_map(|name| snapshot.node(name)) {
-            let situation = self.situation(
-                snapshot,
-                node,
-                to_guard.contains(node.metadata.name.as_str()),
-                now,
-            );
-            let step = situation.next_step();
+        for name in kept {
+            let Some(node) = snapshot.node(name) else {
+                continue;
+            };
+            let situation = self.situation(snapshot, node, to_guard.contains(name), now);
             let begins_replacement = situation.is_outdated && situation.spare.is_none();
-            match step {
-                Step::Rest => self.rest(&node.metadata.name, &situation, &mut round, now),
+            match situation.next_step() {
+                Step::Rest => self.rest(name, &situation, &mut round, now),
                 Step::Wait => round.run_again_at(now + RECHECK),
                 // One in each round.
                 _ if begins_replacement && !may_replace => round.run_again_at(now),
-                _ => {
+                step => {
                     let job = self.job(snapshot, node, step, &situation);
                     may_replace &= !(begins_replacement && job.is_some());
                     jobs.extend(job);
@@ -234,32 +203,6 @@ enum Fate {
     Unneeded,
 }
 
-fn fate(
-    snapshot: Snapshot,
-    guarded: &[Coverage],
-    to_guard: &HashSet<&str>,
-    name: &str,
-    now: Instant,
-) -> Fate {
-    let Some(node) = snapshot.node(name) else {
-        return Fate::Unneeded;
-    };
-    // They stay while the guarded pod is replaced.
-    if to_guard.contains(name)
-        || guarded
-            .iter()
-            .any(|coverage| coverage.expects_a_pod_on(node))
-    {
-        Fate::Needed
-    } else if snapshot.pods().has_unlisted_pdbs() {
-        Fate::Undecided(now + RECHECK)
-    } else if let Some((_, until)) = snapshot.awaited_pdb(node) {
-        Fate::Undecided(until)
-    } else {
-        Fate::Unneeded
-    }
-}
-
 fn report(snapshot: Snapshot, to_guard: &HashSet<&str>) {
     let pods = snapshot.guard_pods();
     let is_open = |node: &&Node| {
@@ -283,6 +226,61 @@ impl GuardKeeper {
             without_room: HashMap::new(),
             knows_the_past_from: Instant::now() + TIME_TO_REPLACE_A_PDB,
         }
+    }
+
+    fn fate(
+        &self,
+        snapshot: Snapshot,
+        guarded: &[Coverage],
+        to_guard: &HashSet<&str>,
+        name: &str,
+        now: Instant,
+    ) -> Fate {
+        let Some(node) = snapshot.node(name) else {
+            return Fate::Unneeded;
+        };
+        // They stay while the guarded pod is replaced.
+        if to_guard.contains(name)
+            || guarded
+                .iter()
+                .any(|coverage| coverage.expects_a_pod_on(node))
+        {
+            Fate::Needed
+        } else if snapshot.pods().has_unlisted_pdbs() {
+            Fate::Undecided(now + RECHECK)
+        } else if let Some((_, until)) = snapshot.awaited_pdb(node) {
+            Fate::Undecided(until)
+        } else if now < self.knows_the_past_from {
+            Fate::Undecided(self.knows_the_past_from)
+        } else {
+            Fate::Unneeded
+        }
+    }
+
+    fn removal(
+        &self,
+        snapshot: Snapshot,
+        name: &str,
+        slot: Slot,
+        pod: &GuardPod,
+    ) -> (Urgency, Job) {
+        let urgency = match snapshot.node(name) {
+            Some(node) if !node.is_in_service() => Urgency::Now,
+            _ => Urgency::Later,
+        };
+        let node = ObjectRef {
+            namespace: String::new(),
+            name: name.into(),
+            uid: String::new(),
+        };
+        (
+            urgency,
+            Job {
+                node,
+                step: Step::Delete(slot),
+                action: self.deletion(name, slot, pod),
+            },
+        )
     }
 
     fn situation<'a>(

@@ -13,6 +13,7 @@ mod proof;
 pub mod releaser;
 pub mod rollout;
 mod step;
+mod update;
 mod waits;
 pub mod webhook;
 mod writes;

@@ -70,7 +70,8 @@ impl Webhook for RolloutWebhook {
         match outcome.unwrap_or_else(|_| Err("it ran out of time".into())) {
             Ok(response) => response,
             Err(cause) if is_beside_a_drain => Response::TryLater(format!(
-                "A node is being drained, and daemonset-scale cannot count this pod's disruption budget, because {cause}."
+                "A node is being drained, and daemonset-scale cannot count this pod's disruption \
+                 budget, because {cause}."
             )),
             Err(_) => Response::Admit,
         }

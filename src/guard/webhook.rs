@@ -349,7 +349,8 @@ fn ensure_nothing_is_missing(
     }
     if let Some((pdb, _)) = snapshot.awaited_pdb(node) {
         return Err(Refused::NoRoom(format!(
-            "Node {name} must wait for PodDisruptionBudget {}/{}. That disruption budget was just deleted, and has half a minute to come back.",
+            "Node {name} must wait for PodDisruptionBudget {}/{}. That disruption budget was just \
+             deleted, and has half a minute to come back.",
             pdb.namespace, pdb.name
         )));
     }

@@ -36,7 +36,8 @@ pub fn too_many_owners(controllers: &[OwnerReference]) -> Option<String> {
         .count();
     (controllers.len() > MOST_OWNERS || custom > MOST_CUSTOM_OWNERS).then(|| {
         format!(
-            "{TOO_MANY} {MOST_OWNERS} other controllers for one PDB, of which {MOST_CUSTOM_OWNERS} may be custom resources"
+            "{TOO_MANY} {MOST_OWNERS} other controllers for one PDB, of which \
+             {MOST_CUSTOM_OWNERS} may be custom resources"
         )
     })
 }

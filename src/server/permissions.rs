@@ -26,7 +26,8 @@ pub async fn verify(client: &Client, install: &Install, keeps_certificate: bool)
         .context("cannot ask for our own permissions")?;
     ensure!(
         lacking.is_empty(),
-        "this account may not {}; apply the RBAC of the manifests or the chart, and check --namespace, --link, --api-service and --guard-drains",
+        "this account may not {}; apply the RBAC of the manifests or the chart, and check \
+         --namespace, --link, --api-service and --guard-drains",
         lacking.join(", ")
     );
     Ok(())

@@ -104,7 +104,8 @@ pub fn wide_rollout(analysis: &PdbAnalysis) -> Option<Finding> {
         })?;
 
         let message = format!(
-            "A rollout waits for a PDB only during a drain. On {}, that of DaemonSet {} takes down {} at once, where this PDB allows {allowed}.",
+            "A rollout waits for a PDB only during a drain. On {}, that of DaemonSet {} takes \
+             down {} at once, where this PDB allows {allowed}.",
             counted(nodes, "node"),
             daemonset.metadata.name,
             counted(taken, "pod"),

@@ -32,7 +32,8 @@ pub fn of_guard(report: &GuardReport, inventory: &Inventory) -> Vec<Finding> {
         .is_some_and(|install| install.guard_drains)
     {
         let way_out = format!(
-            "While no replica runs, one node can go after kubectl -n {namespace} delete pod -l {NAME_LABEL}={GUARD} --field-selector spec.nodeName=NODE."
+            "While no replica runs, one node can go after kubectl -n {namespace} delete pod -l \
+             {NAME_LABEL}={GUARD} --field-selector spec.nodeName=NODE."
         );
         found.extend(match report.webhook {
             Health::Broken => Some(Error.finding(
@@ -80,7 +81,8 @@ pub fn of_guard(report: &GuardReport, inventory: &Inventory) -> Vec<Finding> {
     let nodes = report.hidden_from_autoscalers.clone();
     if !nodes.is_empty() {
         let message = format!(
-            "Only a finished guard pod holds {} ({}). Drains wait for it, but Karpenter and cluster-autoscaler ignore it.",
+            "Only a finished guard pod holds {} ({}). Drains wait for it, but Karpenter and \
+             cluster-autoscaler ignore it.",
             counted(nodes.len(), "node"),
             some_of(&nodes)
         );
@@ -134,11 +136,13 @@ pub fn unguarded(analysis: &PdbAnalysis) -> Option<Finding> {
         .iter()
         .find(|daemonset| placement::tolerates(daemonset.pod_spec(), &Taint::of_karpenter()))?;
     let message = format!(
-        "It paces neither drains nor Karpenter: a drain skips the pods of DaemonSet {}, and they tolerate Karpenter's taint.",
+        "It paces neither drains nor Karpenter: a drain skips the pods of DaemonSet {}, and they \
+         tolerate Karpenter's taint.",
         daemonset.metadata.name
     );
     let annotate = format!(
-        "That suits an agent that only serves its own node. Otherwise annotate the PDB with {GUARD_ANNOTATION}=true. {COST_OF_GUARDING}"
+        "That suits an agent that only serves its own node. Otherwise annotate the PDB with \
+         {GUARD_ANNOTATION}=true. {COST_OF_GUARDING}"
     );
     let remedy = if inventory.install.guard_drains {
         annotate

@@ -334,10 +334,12 @@ fn unlink_refused(analysis: &PdbAnalysis) -> Option<Finding> {
         ))
     })?;
     let message = format!(
-        "Admission refuses to unlink the pods of DaemonSet {name}, so a drain would evict them and an uninstall would leave the link: {refusal}."
+        "Admission refuses to unlink the pods of DaemonSet {name}, so a drain would evict them \
+         and an uninstall would leave the link: {refusal}."
     );
     let remedy = format!(
-        "Exempt the ServiceAccount {APP} from that rule. Until then, drain with --pod-selector '!pod-template-generation'."
+        "Exempt the ServiceAccount {APP} from that rule. Until then, drain with --pod-selector \
+         '!pod-template-generation'."
     );
     Some(Warning.finding("UnlinkRefused", message, remedy))
 }
