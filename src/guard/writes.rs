@@ -1,22 +1,16 @@
 //! Makes and changes guard pods.
 
 use http::StatusCode;
-use k8s_openapi::api::{
-    apps::v1::DaemonSet,
-    core::v1::{
-        Affinity, NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, Pod, PodSchedulingGate,
-        PodSpec, PreferredSchedulingTerm, Toleration,
-    },
-};
+use k8s_openapi::DeepMerge;
 use kube::core::params::Patch;
-use serde::de::IgnoredAny;
-use serde_json::{Value, json};
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::{Map, Value, json};
 
 use crate::{
     cache::guard_pods::Slot,
     k8s::{
         client::{ApiError, Client, Rewrite, with_retries},
-        objects::{self, ConfigMap, Kind, Node, ObjectRef, OwnerReference, Partial, Resource},
+        objects::{ConfigMap, Kind, Meta, Node, ObjectRef, Partial, Pod, Resource},
     },
     names,
     pdb::reservations::Reservations,
@@ -25,7 +19,19 @@ use crate::{
 /// No scheduler has this name.
 const NO_SCHEDULER: &str = "daemonset-scale-no-scheduler";
 
-impl Kind for DaemonSet {
+/// Our DaemonSet. Its pod template is passed on as it is.
+#[derive(Deserialize)]
+struct Template {
+    metadata: Meta,
+    spec: TemplateSpec,
+}
+
+#[derive(Deserialize)]
+struct TemplateSpec {
+    template: Map<String, Value>,
+}
+
+impl Kind for Template {
     const RESOURCE: Resource = Resource::DAEMONSETS;
 }
 
@@ -46,7 +52,7 @@ pub async fn create_pod(
     let namespace = Some(config_map.namespace.as_str());
     let (node, template) = tokio::try_join!(
         client.get::<Node>(None, node),
-        client.get::<DaemonSet>(namespace, names::GUARD)
+        client.get::<Template>(namespace, names::GUARD)
     )?;
     let Some(node) = node else {
         return Ok(Rewrite::Outdated);
@@ -66,11 +72,10 @@ pub async fn create_pod(
     })?;
 
     let mut pod = from_template(template, config_map, &node, slot, form);
-    let spec = pod.spec.get_or_insert_default();
     let name = &node.metadata.name;
     match form {
         Form::Finished => {
-            spec.scheduler_name = Some(NO_SCHEDULER.into());
+            pod.merge_from(json!({"spec": {"schedulerName": NO_SCHEDULER}}));
             let Some(pod) = create(client, config_map, &pod).await? else {
                 return Ok(Rewrite::Outdated);
             };
@@ -79,11 +84,11 @@ pub async fn create_pod(
         }
         // Karpenter would not evict a pod that tolerates its taint, so the scheduler cannot be asked.
         Form::Running if node.is_tainted_by_karpenter() => {
-            spec.node_name = Some(name.clone());
+            pod.merge_from(json!({"spec": {"nodeName": name}}));
             create(client, config_map, &pod).await?;
         }
         Form::Running => {
-            aim_at(&node, spec);
+            aim_at(&node, &mut pod);
             let Some(pod) = create(client, config_map, &pod).await? else {
                 return Ok(Rewrite::Outdated);
             };
@@ -102,92 +107,54 @@ pub async fn create_pod(
 /// Drains evict a pod that a ConfigMap controls. With a DaemonSet as its second owner, Karpenter takes it for a daemon,
 /// and provisions nothing for it. Some other drainers would skip it then.
 fn from_template(
-    daemonset: DaemonSet,
+    template: Template,
     config_map: &ObjectRef,
     node: &Node,
     slot: Slot,
     form: Form,
-) -> Pod {
-    let owner = |resource: Resource, uid: String, is_controller| OwnerReference {
-        api_version: resource.api_version.into(),
-        kind: resource.kind.into(),
-        name: names::GUARD.into(),
-        uid,
-        controller: Some(is_controller),
-        block_owner_deletion: None,
+) -> Value {
+    let owner = |resource: Resource, uid: &str, is_controller: bool| {
+        json!({
+            "apiVersion": resource.api_version, "kind": resource.kind,
+            "name": names::GUARD, "uid": uid, "controller": is_controller,
+        })
     };
-    let mut owners = vec![owner(Resource::CONFIG_MAPS, config_map.uid.clone(), true)];
+    let mut owners = vec![owner(Resource::CONFIG_MAPS, &config_map.uid, true)];
     if form == Form::Running && node.is_karpenters() {
-        owners.push(owner(
-            Resource::DAEMONSETS,
-            daemonset.metadata.uid.unwrap_or_default(),
-            false,
-        ));
+        owners.push(owner(Resource::DAEMONSETS, &template.metadata.uid, false));
     }
 
-    let template = daemonset.spec.template;
-    let generation = daemonset.metadata.generation.unwrap_or_default();
-    let mut metadata = template.metadata.unwrap_or_default();
-    metadata.name = Some(slot.pod_name(&node.metadata.name));
-    metadata.owner_references = Some(owners);
-    metadata
-        .labels
-        .get_or_insert_default()
-        .insert(names::GENERATION_LABEL.into(), generation.to_string());
-    metadata
-        .annotations
-        .get_or_insert_default()
-        .insert(names::NODE_ANNOTATION.into(), node.metadata.name.clone());
-    let spec = PodSpec {
-        node_selector: None,
-        ..template.spec.unwrap_or_default()
-    };
-    Pod {
-        metadata,
-        spec: Some(spec),
-        status: None,
-    }
+    let mut pod = Value::Object(template.spec.template);
+    pod.merge_from(json!({
+        "metadata": {
+            "name": slot.pod_name(&node.metadata.name),
+            "labels": {names::GENERATION_LABEL: template.metadata.generation.to_string()},
+            "annotations": {names::NODE_ANNOTATION: node.metadata.name},
+            "ownerReferences": owners,
+        },
+        "spec": {"nodeSelector": null},
+    }));
+    pod
 }
 
 /// The scheduler tries a pod's nominated node first, and the gate leaves time to nominate it. A required affinity would
 /// be simpler, but cluster-autoscaler never removes a node whose pod could run nowhere else.
-fn aim_at(node: &Node, spec: &mut PodSpec) {
-    spec.scheduling_gates = Some(vec![PodSchedulingGate {
-        name: names::NODE_ANNOTATION.into(),
-    }]);
-
-    let by_name = NodeSelectorRequirement {
-        key: "metadata.name".into(),
-        operator: "In".into(),
-        values: Some(vec![node.metadata.name.clone()]),
-    };
-    let preference = NodeSelectorTerm {
-        match_fields: Some(vec![by_name]),
-        match_expressions: None,
-    };
-    let node_affinity = NodeAffinity {
-        preferred_during_scheduling_ignored_during_execution: Some(vec![PreferredSchedulingTerm {
-            weight: 100,
-            preference,
-        }]),
-        required_during_scheduling_ignored_during_execution: None,
-    };
-    spec.affinity = Some(Affinity {
-        node_affinity: Some(node_affinity),
-        ..Affinity::default()
-    });
-
-    let taints = node
+fn aim_at(node: &Node, pod: &mut Value) {
+    let stated = pod.pointer("/spec/tolerations").and_then(Value::as_array);
+    let mut tolerations = stated.cloned().unwrap_or_default();
+    for taint in node
         .hard_taints()
-        .filter(|taint| taint.effect == "NoSchedule");
-    spec.tolerations
-        .get_or_insert_default()
-        .extend(taints.map(|taint| Toleration {
-            key: Some(taint.key.clone()),
-            operator: Some("Exists".into()),
-            effect: Some(taint.effect.clone()),
-            ..Toleration::default()
-        }));
+        .filter(|taint| taint.effect == "NoSchedule")
+    {
+        tolerations.push(json!({"key": taint.key, "operator": "Exists", "effect": taint.effect}));
+    }
+    let by_name = json!({"key": "metadata.name", "operator": "In", "values": [node.metadata.name]});
+    let preferred = json!([{"weight": 100, "preference": {"matchFields": [by_name]}}]);
+    pod.merge_from(json!({"spec": {
+        "schedulingGates": [{"name": names::NODE_ANNOTATION}],
+        "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}},
+        "tolerations": tolerations,
+    }}));
 }
 
 /// Tells cluster-autoscaler and Karpenter to leave the pod's node alone, or takes that back.
@@ -208,10 +175,10 @@ pub async fn set_hints(client: &Client, pod: &ObjectRef, is_closed: bool) -> Res
 async fn create(
     client: &Client,
     config_map: &ObjectRef,
-    pod: &Pod,
+    pod: &Value,
 ) -> Result<Option<ObjectRef>, ApiError> {
     match client
-        .create::<Partial<objects::Pod>>(Resource::PODS, Some(&config_map.namespace), pod)
+        .create::<Partial<Pod>>(Resource::PODS, Some(&config_map.namespace), pod)
         .await
     {
         Ok(created) => Ok(Some((&created.metadata).into())),
@@ -222,14 +189,14 @@ async fn create(
 
 async fn patch(client: &Client, pod: &ObjectRef, changes: Value) -> Result<(), ApiError> {
     let patch = Patch::Merge(changes);
-    with_retries(|| client.patch::<Partial<objects::Pod>>(Some(&pod.namespace), &pod.name, &patch))
+    with_retries(|| client.patch::<Partial<Pod>>(Some(&pod.namespace), &pod.name, &patch))
         .await
         .map(drop)
 }
 
 async fn patch_status(client: &Client, pod: &ObjectRef, status: Value) -> Result<(), ApiError> {
     let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid}, "status": status}));
-    with_retries(|| client.patch_status::<Partial<objects::Pod>>(&pod.namespace, &pod.name, &patch))
+    with_retries(|| client.patch_status::<Partial<Pod>>(&pod.namespace, &pod.name, &patch))
         .await
         .map(drop)
 }

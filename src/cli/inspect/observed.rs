@@ -1,8 +1,9 @@
 //! How daemonset-scale is installed, as far as the caller can see.
 
 use http::StatusCode;
-use k8s_openapi::{api::apps::v1::Deployment, jiff::Timestamp};
-use serde::{Serialize, de::IgnoredAny};
+use k8s_openapi::jiff::Timestamp;
+use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde_json::Value;
 
 use super::unseen::Unseen;
 use crate::{
@@ -52,6 +53,24 @@ pub struct Observed {
     pub expiry: Option<Timestamp>,
     /// `None` if we are not installed, or the caller may not read our Deployment.
     pub flags: Option<Flags>,
+}
+
+#[derive(Deserialize)]
+struct Deployment {
+    spec: Value,
+    status: DeploymentStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct DeploymentStatus {
+    ready_replicas: i32,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Container {
+    args: Vec<String>,
 }
 
 impl Kind for Deployment {
@@ -114,14 +133,9 @@ impl Observed {
             let deployment = unseen
                 .optional("our Deployment's flags", deployment)
                 .flatten();
-            observed.is_down = deployment.as_ref().is_some_and(|deployment| {
-                deployment
-                    .status
-                    .as_ref()
-                    .and_then(|status| status.ready_replicas)
-                    .unwrap_or(0)
-                    == 0
-            });
+            observed.is_down = deployment
+                .as_ref()
+                .is_some_and(|deployment| deployment.status.ready_replicas == 0);
             observed.flags = deployment.and_then(|deployment| flags_of(deployment, unseen));
         }
         // Otherwise only the APIService of another install is missing, and that server has stopped all its work.
@@ -207,13 +221,9 @@ fn health_of<const IS_MUTATING: bool>(
 }
 
 fn flags_of(deployment: Deployment, unseen: &mut Unseen) -> Option<Flags> {
-    let mut containers = deployment
-        .spec
-        .template
-        .spec?
-        .containers
-        .into_iter()
-        .filter_map(|container| container.args);
+    let containers = deployment.spec.pointer("/template/spec/containers")?;
+    let containers = Vec::<Container>::deserialize(containers).ok()?;
+    let mut containers = containers.into_iter().map(|container| container.args);
     let arguments =
         containers.find(|arguments| arguments.first().is_some_and(|first| first == "serve"))?;
     match arguments::flags_of(&arguments) {

@@ -60,45 +60,68 @@ pub fn of_entry(entry: &Entry, analysis: &PdbAnalysis) -> Finding {
     let (code, what, remedy): (_, String, String) = match (cause, detail) {
         (Cause::Missing, Some(refusal)) => (
             "MissingPods",
-            format!("{owner} has no pod on {}{named}. Its controller says: {refusal}", counted(number, "node")),
-            "Remove the rule that refuses those pods, or change the pod template so that they pass it.".into(),
+            format!(
+                "{owner} has no pod on {}{named}. Its controller says: {refusal}",
+                counted(number, "node")
+            ),
+            "Remove the rule that refuses those pods, or make the pod template pass it.".into(),
         ),
         (Cause::Missing, None) => (
             "MissingPods",
             format!("{owner} lacks {these}"),
-            format!("Its controller should create them shortly. If it does not, see the Events in {workload}."),
+            format!(
+                "Its controller should create them shortly. If it does not, see the Events in {workload}."
+            ),
         ),
         (Cause::Unselected, _) => (
             "UnselectedPods",
-            format!("The scale of {owner} counts {}{named} whose pods this PDB does not select", counted(number, "node")),
+            format!(
+                "The scale of {owner} counts {}{named} whose pods this PDB does not select",
+                counted(number, "node")
+            ),
             "Select all pods of that DaemonSet, or use an integer minAvailable.".into(),
         ),
-        (Cause::Pending, Some(reason)) if first.is_some_and(|pod| pod.scheduling_failure().is_some()) => (
-            "PendingPods",
-            format!("Pending: {these}. The scheduler says: {}", reason.trim_end_matches('.')),
-            "Make room on those nodes. If they can never run the pod, as serverless nodes cannot, \
-             keep the DaemonSet off them with a node affinity."
-                .into(),
-        ),
+        (Cause::Pending, Some(reason))
+            if first.is_some_and(|pod| pod.scheduling_failure().is_some()) =>
+        {
+            (
+                "PendingPods",
+                format!(
+                    "Pending: {these}. The scheduler says: {}",
+                    reason.trim_end_matches('.')
+                ),
+                "Make room on those nodes. If they can never run the pod, as serverless nodes \
+             cannot, keep the DaemonSet off them with a node affinity."
+                    .into(),
+            )
+        }
         (Cause::Pending | Cause::Unready, reason) => {
-            let (code, state) = if *cause == Cause::Pending { ("PendingPods", "Pending") } else { ("UnreadyPods", "Not Ready") };
+            let (code, state) = if *cause == Cause::Pending {
+                ("PendingPods", "Pending")
+            } else {
+                ("UnreadyPods", "Not Ready")
+            };
             let reported = match reason {
                 Some(reason) => format!("The kubelet reports: {}", reason.trim_end_matches('.')),
                 None => "Kubernetes reports no reason yet".into(),
             };
             let mut remedy = match first.and_then(|pod| pod.crashing_container()) {
-                Some(container) => format!("See why it ends with kubectl -n {namespace} logs {pod} -c {container} --previous."),
+                Some(container) => format!(
+                    "See why it ends with kubectl -n {namespace} logs {pod} -c {container} --previous."
+                ),
                 None => format!("See the Events in {describe}, and fix the cause that they name."),
             };
             if always_allow_would_help(entry, analysis) {
-                remedy += " With unhealthyPodEvictionPolicy: AlwaysAllow, these pods could be evicted meanwhile.";
+                remedy += " With unhealthyPodEvictionPolicy: AlwaysAllow, these pods could be \
+                           evicted meanwhile.";
             }
             (code, format!("{state}: {these}. {reported}"), remedy)
         }
         (Cause::Terminating, Some(finalizers)) => (
             "TerminatingPods",
             format!("Terminating, and held by the finalizer {finalizers}: {these}"),
-            "Fix the controller behind that finalizer, or remove the finalizer from the pods.".into(),
+            "Fix the controller behind that finalizer, or remove the finalizer from the pods."
+                .into(),
         ),
         (Cause::Terminating, None) => (
             "TerminatingPods",
@@ -108,20 +131,30 @@ pub fn of_entry(entry: &Entry, analysis: &PdbAnalysis) -> Finding {
         (Cause::Disrupted, _) => (
             "DisruptedPods",
             format!("Listed in disruptedPods, as evicted but not yet deleted: {these}"),
-            "This ends by itself: an entry goes with its pod, or two minutes after the eviction.".into(),
+            "This ends by itself: an entry goes with its pod, or after two minutes.".into(),
         ),
         (Cause::DeadNode, _) => (
             "DeadNodes",
             format!("Down with a node that is NotReady or unreachable: {these}"),
-            format!("See kubectl describe node {}. Bring those nodes back, or delete their Node objects.", nodes.first().map_or("NAME", |node| node)),
+            format!(
+                "See kubectl describe node {}. Bring those nodes back, or delete their Node objects.",
+                nodes.first().map_or("NAME", |node| node)
+            ),
         ),
-        (Cause::NodeGone, _) => ("DeletedNodes", format!("Left behind by a deleted node: {these}"), COLLECTED.into()),
+        (Cause::NodeGone, _) => (
+            "DeletedNodes",
+            format!("Left behind by a deleted node: {these}"),
+            COLLECTED.into(),
+        ),
         (Cause::Reserved, _) => (
             "ReservedNodes",
-            format!("Counted as down for a drain: {}{named}", counted(number, "node")),
+            format!(
+                "Counted as down for a drain: {}{named}",
+                counted(number, "node")
+            ),
             "This ends when those nodes are uncordoned and back, or deleted and replaced.".into(),
         ),
-(Cause::Warming, _) => (
+        (Cause::Warming, _) => (
             "WarmingPods",
             format!("Ready, and not yet for the DaemonSet's minReadySeconds: {these}"),
             "This ends by itself if they stay Ready.".into(),
@@ -143,14 +176,23 @@ pub fn of_entry(entry: &Entry, analysis: &PdbAnalysis) -> Finding {
                 counted(number, "node"),
                 detail.as_deref().unwrap_or_default()
             ),
-            format!("Add nodes for it, or lift the floor: kubectl -n {namespace} annotate {} {FLOOR_ANNOTATION}-", owner.replacen("DaemonSet", "daemonset", 1)),
+            format!(
+                "Add nodes for it, or lift the floor: kubectl -n {namespace} annotate {} {FLOOR_ANNOTATION}-",
+                owner.replacen("DaemonSet", "daemonset", 1)
+            ),
         ),
         (Cause::CountDiffers, _) => (
             "CountDiffers",
-            format!("The count of {owner} differs: {}", detail.as_deref().unwrap_or_default()),
-            match has_deleted_nodes {
-                true => format!("Its status still counts a deleted node. {COLLECTED}"),
-                false => "Its controller may not have synced since a node changed. Any annotation on the DaemonSet makes it sync.".into(),
+            format!(
+                "The count of {owner} differs: {}",
+                detail.as_deref().unwrap_or_default()
+            ),
+            if has_deleted_nodes {
+                format!("Its status still counts a deleted node. {COLLECTED}")
+            } else {
+                "Its controller may not have synced since a node changed. Any annotation on \
+                 the DaemonSet makes it sync."
+                    .into()
             },
         ),
     };
