@@ -135,8 +135,14 @@ impl Planner for Releaser {
             .extend(fates_of_deleted(snapshot, &guarded, deleted, wall));
         update.nodes.truncate(BATCH);
 
-        let has_ended = |node: &&String| snapshot.node(node).is_none_or(Node::is_in_service);
-        update.ended_waits = stored.waits.keys().filter(has_ended).cloned().collect();
+        for (name, wait) in &stored.waits {
+            let node = snapshot
+                .node(name)
+                .filter(|node| node.metadata.uid == wait.uid);
+            if node.is_none_or(Node::is_in_service) {
+                update.ended_waits.push(name.clone());
+            }
+        }
         let mut due = stored.clone();
         update.apply(&mut due, wall);
         if due != *stored && self.next_update.is_some_and(|next| next <= now) {

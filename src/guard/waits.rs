@@ -15,7 +15,7 @@ use tracing::debug;
 use super::decision::Refusal;
 use crate::{
     cache::ReservationStore,
-    k8s::client::Rewrite,
+    k8s::{client::Rewrite, objects::Node},
     pdb::reservations::{MOST_WAITS, Place, Reservations, Wait},
     timings::{GUARD_DEADLINE, WAIT_RENEW},
 };
@@ -31,7 +31,7 @@ pub struct WaitRecorder {
 
 #[derive(Default)]
 struct Gathered {
-    /// By node.
+    /// The latest refusal of each node.
     waits: HashMap<String, Wait>,
     is_write_planned: bool,
 }
@@ -44,25 +44,28 @@ impl WaitRecorder {
         }
     }
 
-    pub fn note(&self, node: &str, refusal: &Refusal, place: Place, cached: &Reservations) {
+    pub fn note(&self, node: &Node, refusal: &Refusal, place: Place, cached: &Reservations) {
         let now = Timestamp::now();
-        let mut gathered = self.lock();
-        let earlier = gathered.waits.get(node).filter(|wait| is_recent(wait, now));
+        let name = &node.metadata.name;
         let wait = Wait {
-            since: earlier.map_or(now, |earlier| earlier.since),
+            uid: node.metadata.uid.clone(),
+            since: now,
             asked_at: now,
             pdb: refusal.pdb.clone(),
             is_for_turn: refusal.is_for_turn,
-            counts: earlier.map_or(place.counts, |earlier| earlier.counts.clone()),
+            counts: place.counts,
         };
-        let is_news = match cached.waits.get(node) {
+        let is_news = match cached.waits.get(name) {
             Some(stored) => {
                 !is_recent(stored, now)
-                    || (&stored.pdb, stored.is_for_turn) != (&wait.pdb, wait.is_for_turn)
+                    || stored.uid != wait.uid
+                    || stored.pdb != wait.pdb
+                    || stored.is_for_turn != wait.is_for_turn
             }
             None => cached.waits.len() < MOST_WAITS,
         };
-        gathered.waits.insert(node.into(), wait);
+        let mut gathered = self.lock();
+        gathered.waits.insert(name.clone(), wait);
         if is_news && !gathered.is_write_planned {
             gathered.is_write_planned = true;
             tokio::spawn(self.clone().write_soon());
@@ -105,19 +108,77 @@ fn is_recent(wait: &Wait, now: Timestamp) -> bool {
 }
 
 fn add(reservations: &mut Reservations, node: &str, wait: &Wait) {
-    if reservations.nodes.contains_key(node) {
+    let reservation = reservations.nodes.get(node);
+    if reservation.is_some_and(|reservation| reservation.uid == wait.uid) {
         return;
     }
-    let first = match reservations.waits.get(node) {
+    let mut wait = wait.clone();
+    match reservations.waits.get(node) {
         Some(stored) if stored.asked_at > wait.asked_at => return,
-        Some(stored) => stored,
+        Some(stored) if stored.uid == wait.uid => {
+            wait.since = stored.since;
+            wait.counts.extend(stored.counts.clone());
+        }
         None if reservations.waits.len() >= MOST_WAITS => return,
-        None => wait,
-    };
-    let wait = Wait {
-        since: first.since,
-        counts: first.counts.clone(),
-        ..wait.clone()
-    };
+        _ => {}
+    }
     reservations.waits.insert(node.into(), wait);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn wait(uid: &str, second: i64, counts: &[(&str, i64)]) -> Wait {
+        let at = Timestamp::from_second(second).unwrap();
+        Wait {
+            uid: uid.into(),
+            since: at,
+            asked_at: at,
+            pdb: "n/a".into(),
+            is_for_turn: false,
+            counts: counts
+                .iter()
+                .map(|(daemonset, size)| (daemonset.to_string(), *size))
+                .collect(),
+        }
+    }
+
+    fn after(waits: &[Wait]) -> Reservations {
+        let mut reservations = Reservations::default();
+        for wait in waits {
+            add(&mut reservations, "node", wait);
+        }
+        reservations
+    }
+
+    #[test]
+    fn a_wait_keeps_its_beginning_and_each_daemonsets_first_count() {
+        let stored = after(&[
+            wait("u", 1, &[("n/a", 4)]),
+            wait("u", 9, &[("n/a", 6), ("n/b", 6)]),
+        ]);
+        let expected = Wait {
+            since: Timestamp::from_second(1).unwrap(),
+            ..wait("u", 9, &[("n/a", 4), ("n/b", 6)])
+        };
+        assert_eq!(stored.waits["node"], expected);
+    }
+
+    #[test]
+    fn a_new_node_takes_nothing_from_an_earlier_one_of_its_name() {
+        let (old, new) = (wait("old", 1, &[("n/a", 3)]), wait("new", 9, &[("n/a", 5)]));
+        assert_eq!(after(&[old.clone(), new.clone()]).waits["node"], new);
+
+        let mut node = Node::default();
+        node.metadata.name = "node".into();
+        node.metadata.uid = "new".into();
+        let place = Place {
+            counts: new.counts,
+            ..Place::default()
+        };
+        let mut stored = after(&[old]);
+        stored.reserve(&node, place.clone(), new.since);
+        assert_eq!(stored.nodes["node"].place, place);
+    }
 }

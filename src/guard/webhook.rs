@@ -280,7 +280,7 @@ impl GuardWebhook {
             Decision::Read(namespace, controllers) => Ok(Next::Read(namespace, controllers)),
             Decision::Wait(refusal, place) => {
                 if !drain.is_dry_run && !node.is_in_service() {
-                    self.waits.note(&drain.node, &refusal, place, reservations);
+                    self.waits.note(node, &refusal, place, reservations);
                 }
                 Err(Refused::NoRoom(refusal.message(&drain.node)))
             }

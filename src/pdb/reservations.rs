@@ -65,6 +65,7 @@ pub struct Place {
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Wait {
+    pub uid: String,
     pub since: Timestamp,
     pub asked_at: Timestamp,
     /// The namespace and name of the PDB that refused it.
@@ -140,12 +141,11 @@ impl Reservations {
     /// A node that is reserved already keeps its place.
     pub fn reserve(&mut self, node: &Node, mut place: Place, now: Timestamp) {
         // A replacement that has come while it waited is its replacement.
-        for (daemonset, size_then) in self
+        let wait = self
             .waits
             .remove(&node.metadata.name)
-            .into_iter()
-            .flat_map(|wait| wait.counts)
-        {
+            .filter(|wait| wait.uid == node.metadata.uid);
+        for (daemonset, size_then) in wait.into_iter().flat_map(|wait| wait.counts) {
             place
                 .counts
                 .entry(daemonset)
@@ -178,7 +178,7 @@ mod tests {
         "nodes":{"a":{"uid":"u","since":"2026-01-01T00:00:00Z","admittedAt":"2026-01-01T00:00:05Z","bootId":"b",
             "deletedAt":"2026-01-01T00:00:09Z","counts":{"n/d":3},"zones":{"zone":"z"},"turnBegan":"2026-01-01T00:00:00Z"}},
         "pods":{"n/p":"2026-01-01T00:00:07Z"},
-        "waits":{"b":{"since":"2026-01-01T00:00:01Z","askedAt":"2026-01-01T00:00:06Z","pdb":"n/d","isForTurn":true,"counts":{"n/d":3}}}}"#;
+        "waits":{"b":{"uid":"v","since":"2026-01-01T00:00:01Z","askedAt":"2026-01-01T00:00:06Z","pdb":"n/d","isForTurn":true,"counts":{"n/d":3}}}}"#;
 
     fn written_back(text: &str) -> Result<String, String> {
         let stored = ConfigMap {

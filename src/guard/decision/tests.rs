@@ -277,6 +277,7 @@ fn a_late_arrival_queues_behind_another_zone_that_waits_for_its_turn() {
         let mut reservations = cluster.snapshot().reservations().clone();
         let since = Timestamp::now();
         let wait = |is_for_turn| Wait {
+            uid: String::new(),
             since,
             asked_at: since,
             pdb: "n/a".into(),
