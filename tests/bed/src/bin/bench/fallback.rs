@@ -16,7 +16,8 @@ use crate::{
     workloads::await_idle_controller_manager,
 };
 
-const EVICTIONS: usize = 2000;
+/// The p99 of fewer varies twofold between runs.
+const EVICTIONS: usize = 10_000;
 
 pub fn measure(scene: &Scene) {
     progress("reaction: the fallback and the eviction check");
@@ -25,29 +26,46 @@ pub fn measure(scene: &Scene) {
     let review = review("PodDisruptionBudget", &budget, &failed_sync(budget.clone()));
     let fallback = Load::new().webhook(scene.direct(&scene.leader(), None), "/fallback", &review);
 
+    // This is the slower case, because each node that has no pod is matched against the DaemonSet.
+    scene.merge_node(
+        "worker-0",
+        json!({"metadata": {"labels": {"single": "true"}}}),
+    );
+    scene.daemonset(
+        "single",
+        1,
+        json!({"spec": {"template": {"spec": {"nodeSelector": {"single": "true"}}}}}),
+    );
+    scene.budget("single", json!({"maxUnavailable": 1}));
+    scene.await_numbers("single", [1, 1, 0, 1]);
+    await_idle_controller_manager(scene);
+
     let checks_before = scene.metric("eviction_decisions_total");
-    let writers = ["agent", "web"].map(|app| place_taker(scene, app));
+    let writers = ["agent", "single", "web"].map(|app| place_taker(scene, app));
     let turns = Vec::from_iter((0..EVICTIONS).map(|_| writers.each_ref().map(|write| write())));
     assert_eq!(
         scene.metric("eviction_decisions_total") - checks_before,
-        EVICTIONS as f64
+        2.0 * EVICTIONS as f64
     );
-    let [checked, unchecked] = [0, 1].map(|at| Vec::from_iter(turns.iter().map(|turn| turn[at])));
-    let [at_median, at_p99] =
-        [0.5, 0.99].map(|share| quantile(&checked, share) - quantile(&unchecked, share));
+    let [checked, single, unchecked] =
+        [0, 1, 2].map(|at| Vec::from_iter(turns.iter().map(|turn| turn[at])));
+    let added_to = |times: &[f64]| {
+        let [at_median, at_p99] =
+            [0.5, 0.99].map(|share| quantile(times, share) - quantile(&unchecked, share));
+        format!("{at_median:.2} / {at_p99:.2}")
+    };
+    scene.delete("poddisruptionbudgets/single");
+    scene.delete("daemonsets/single");
 
     print_table(&[
         row("Webhooks", ["Median / p99, ms".into()]),
         row("The fallback, directly", [median_and_p99(&fallback, 2)]),
         row(
-            "An eviction's status write, DaemonSet",
-            [median_and_p99(&checked, 2)],
+            "An eviction's status write, with no check",
+            [median_and_p99(&unchecked, 2)],
         ),
-        row("The same, Deployment", [median_and_p99(&unchecked, 2)]),
-        row(
-            "What the eviction check adds",
-            [format!("{at_median:.2} / {at_p99:.2}")],
-        ),
+        row("What the eviction check adds", [added_to(&checked)]),
+        row("The same for a DaemonSet on one node", [added_to(&single)]),
     ]);
 }
 
