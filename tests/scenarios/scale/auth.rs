@@ -53,6 +53,7 @@ fn headers_count_only_from_the_front_proxy() {
 fn the_front_proxy_ca_and_names_reload() {
     let scene = own(0);
     let (replica, new_ca) = (scene.leader(), Authority::new("another"));
+    let starts = replica.starts();
     let client = |name| {
         scene
             .direct(&replica, Some(&new_ca.client(name, None)))
@@ -88,7 +89,7 @@ fn the_front_proxy_ca_and_names_reload() {
             scene.proxied(&replica, "anyone").fetch(API).code,
             replica.starts()
         ),
-        (200, 1)
+        (200, starts)
     );
 }
 

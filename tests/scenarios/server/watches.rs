@@ -144,15 +144,18 @@ fn a_proxy_that_keeps_cutting_watches_causes_no_list_and_stops_no_work() {
     };
     let lists = || scene.audit().iter().filter(is_list).count();
     let before = (lists(), scene.metric("watch_lists_total"));
-    scene.inject(Fault::CutWatchesAfter(3));
     let leader = scene.leader();
-    eventually("two cuts of the pod watch", true, || {
+    let cuts = || {
         scene
             .log(leader.name())
             .lines()
             .filter(|line| line.contains("watch broke") && line.contains("pods"))
             .count()
-            >= 2
+    };
+    let earlier_cuts = cuts();
+    scene.inject(Fault::CutWatchesAfter(3));
+    eventually("two cuts of the pod watch", true, || {
+        cuts() >= earlier_cuts + 2
     });
     scene.add_node(json!({}));
     scene.await_agent(4);
