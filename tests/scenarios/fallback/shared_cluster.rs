@@ -241,10 +241,9 @@ fn a_full_priority_level_makes_our_caches_stale_unless_the_documented_flow_schem
     let tenant = scene.client_as(&scene.namespace, "default");
 
     let replica = scene.replicas().remove(0);
-    let age = || {
-        Timestamp::now().as_second() as f64
-            - replica.metric(r#"cache_confirmed_timestamp_seconds{resource="pods""#)
-    };
+    let now = || Timestamp::now().as_second() as f64;
+    let confirmed = || replica.metric(r#"cache_confirmed_timestamp_seconds{resource="pods""#);
+    let age = || now() - confirmed();
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         let _stop = testbed::Finally(|| is_over.store(true, Relaxed));
@@ -268,7 +267,14 @@ fn a_full_priority_level_makes_our_caches_stale_unless_the_documented_flow_schem
         scene
             .kubectl(&format!("apply --validate=false -f {file}"))
             .success();
-        eventually("a fresh cache", true, || age() < 5.0);
+        scene
+            .kubectl("wait flowschema/daemonset-scale --for=condition=Dangling=False --timeout=2m")
+            .success();
+        // A watch from before then can still wait in the full queue. It confirms nothing past its turn of 7 s.
+        let in_effect = now();
+        eventually("a watch under the FlowSchema", true, || {
+            confirmed() > in_effect + 7.0
+        });
         holds_for(20, "a fresh cache", true, || age() <= 15.0);
         drop(silent);
     });
