@@ -82,10 +82,28 @@ impl Fixture {
     }
 
     pub fn put_guard_pod(&mut self, node: &str, phase: &str) {
-        let metadata = json!({"namespace": "own", "name": Slot::Main.pod_name(node)});
+        self.0
+            .apply_pod(Event::Apply(Self::guard_pod(node, Slot::Main, phase)));
+    }
+
+    pub fn put_finished_spare(&mut self, node: &str) {
+        self.0.apply_pod(Event::Apply(Self::guard_pod(
+            node,
+            Slot::Spare,
+            "Succeeded",
+        )));
+    }
+
+    pub fn delete_guard_pod(&mut self, node: &str) {
+        self.0
+            .apply_pod(Event::Delete(Self::guard_pod(node, Slot::Main, "")));
+    }
+
+    fn guard_pod(node: &str, slot: Slot, phase: &str) -> Pod {
+        let metadata = json!({"namespace": "own", "name": slot.pod_name(node)});
         let pod =
             json!({"metadata": metadata, "spec": {"nodeName": node}, "status": {"phase": phase}});
-        self.0.apply_pod(Event::Apply(from_value(pod).unwrap()));
+        from_value(pod).unwrap()
     }
 
     pub fn put_guard_template(&mut self) {

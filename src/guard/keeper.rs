@@ -177,9 +177,6 @@ impl Planner for GuardKeeper {
         let key = (job.node.name.clone(), job.step);
         let Err(error) = result else {
             self.scheduler.finish(&key, Outcome::Void, None, now);
-            if matches!(job.step, Step::GiveUp(_)) {
-                self.note_no_room(job.node.name, now);
-            }
             return None;
         };
 
@@ -392,6 +389,10 @@ impl GuardKeeper {
         {
             Turn::Now => {
                 self.scheduler.start(key, &self.namespace);
+                // Not when the call returns: the watch can show the deletion before then.
+                if matches!(job.step, Step::GiveUp(_)) {
+                    self.note_no_room(job.node.name.clone(), now);
+                }
                 round.jobs.push(job);
             }
             later => round.wait_for(later),
@@ -400,10 +401,11 @@ impl GuardKeeper {
 
     fn note_no_room(&mut self, node: String, now: Instant) {
         let (first, longest) = RETRY_WITHOUT_ROOM;
-        let after = self
-            .without_room
-            .get(&node)
-            .map_or(first, |retry| longest.min(2 * retry.after));
+        let after = match self.without_room.get(&node) {
+            Some(retry) if now < retry.at => return,
+            Some(retry) => longest.min(2 * retry.after),
+            None => first,
+        };
         self.without_room.insert(
             node,
             Retry {
@@ -434,6 +436,26 @@ mod tests {
         assert_eq!(steps(&cluster), []);
         cluster.cordon("node-0", false);
         assert_eq!(steps(&cluster), [Step::Start(Slot::Main)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_full_node_waits_for_its_next_pod_also_when_the_watch_outruns_the_deletion() {
+        let mut cluster = Fixture::guarded(1, None);
+        cluster.reserve(&[]);
+        cluster.put_guard_pod("node-0", "Failed");
+        cluster.put_finished_spare("node-0");
+        let mut keeper = GuardKeeper::new("own");
+        let mut steps_after = |cluster: &Fixture, seconds| {
+            let round = keeper.plan(
+                cluster.snapshot(),
+                Instant::now() + Duration::from_secs(seconds),
+            );
+            Vec::from_iter(round.jobs.iter().map(|job| job.step))
+        };
+        assert_eq!(steps_after(&cluster, 0), [Step::GiveUp(Slot::Main)]);
+        cluster.delete_guard_pod("node-0");
+        assert_eq!(steps_after(&cluster, 0), []);
+        assert_eq!(steps_after(&cluster, 30), [Step::Start(Slot::Main)]);
     }
 
     #[tokio::test(start_paused = true)]
