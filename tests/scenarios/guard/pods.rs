@@ -107,9 +107,14 @@ fn a_guard_pod_preempts_nothing_and_leaves_a_guarded_pod_its_slot() {
     let guard_pods = scene.admin.record(PODS);
     scene.guard("agent", json!({"maxUnavailable": 1}), annotated());
     await_phase(&scene, &node, "Succeeded");
-    assert_eq!(scene.uids("agent"), uids);
 
+    // A node that has just lost a guard pod, as an earlier one of this name may have, gets its spare first.
+    let main = format!("daemonset-scale-guard-{node}");
+    eventually("a try of a running pod", true, || {
+        guard_pods.states().iter().any(|pod| pod.name() == main)
+    });
     eventually("guard pods", 1, || scene.guard_pods().len());
+    assert_eq!(scene.uids("agent"), uids);
 
     // The slot is free for a while, because the pod's successor is held back.
     let gates = |gates: Value| json!({"spec": {"template": {"spec": {"schedulingGates": gates}}}});
