@@ -17,7 +17,7 @@ RUN mkdir src tests/bed/src \
     && touch tests/bed/src/lib.rs \
     && scripts/build-static
 COPY src src
-RUN touch src/main.rs && cp "$(scripts/build-static)" /daemonset-scale
+RUN touch src/*.rs && cp "$(scripts/build-static)" /daemonset-scale
 
 FROM scratch
 LABEL org.opencontainers.image.title=daemonset-scale org.opencontainers.image.licenses=Apache-2.0

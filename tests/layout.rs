@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, path::Path};
 
-/// From the bottom. The files beside `main.rs` are below all of them.
+/// From the bottom. The files beside `lib.rs` are below all of them.
 const FLOORS: [&[&str]; 6] = [
     &["k8s"],
     &["pdb"],
