@@ -14,6 +14,8 @@
 
 mod cache;
 mod cli;
+mod clock;
+mod collections;
 mod eviction;
 mod fallback;
 mod guard;
@@ -29,4 +31,8 @@ mod tasks;
 mod text;
 mod timings;
 
-pub use self::cli::run;
+pub use self::{
+    cli::run,
+    pdb::install::Mode,
+    server::{flags::Flags, replica::Replica},
+};

@@ -1,11 +1,13 @@
 //! Background tasks that must run for as long as the process does.
 
-use std::{collections::HashMap, convert::Infallible, future::pending};
+use std::{convert::Infallible, future::pending};
 
 use tokio::{
     task::{Id, JoinSet},
     time::{Instant, sleep_until},
 };
+
+use crate::collections::HashMap;
 
 #[derive(Default)]
 pub struct Tasks {

@@ -13,6 +13,7 @@ use super::{
     store::Store,
 };
 use crate::{
+    clock::Clock,
     k8s::objects::{ApiService, ConfigMap, DaemonSet, MutatingWebhooks, Node, Partial, Pdb},
     pdb::{install::Install, reservations::Reservations},
 };
@@ -20,6 +21,7 @@ use crate::{
 #[derive(Default)]
 pub struct Caches {
     pub(super) install: Install,
+    pub(super) clock: Clock,
     /// Only one of these two is watched. While its object exists we are registered.
     pub(super) api_service: Store<ApiService>,
     pub(super) webhooks: Store<Partial<MutatingWebhooks>>,
@@ -42,9 +44,10 @@ pub struct Caches {
 }
 
 impl Caches {
-    pub fn new(install: Install) -> Self {
+    pub fn new(install: Install, clock: Clock) -> Self {
         Self {
             install,
+            clock,
             ..Self::default()
         }
     }

@@ -1,6 +1,6 @@
 //! What the leader's loops have yet to look at, so that their work follows the changes and not the cluster's size.
 
-use std::collections::HashSet;
+use crate::collections::HashSet;
 
 /// Nobody takes the changes on a replica that does not lead, so they must not pile up.
 const MOST_PDBS: usize = 4096;
@@ -32,6 +32,8 @@ pub struct Changes {
     pub revisions: Revisions,
     /// Whether anything was noted since waiters were last woken.
     pub has_news: bool,
+    /// How often they were woken.
+    pub wakeups: u64,
 }
 
 impl Changes {
@@ -53,7 +55,7 @@ impl Changes {
         self.revisions.pdbs += 1;
         self.pdbs = ChangedPdbs {
             all: true,
-            keys: HashSet::new(),
+            keys: HashSet::default(),
         };
     }
 

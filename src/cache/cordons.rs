@@ -1,10 +1,11 @@
 //! The cordoned nodes, and the pods that are not to be linked just now. The link's `cordon.rs` has the protocol.
 
-use std::collections::{HashMap, HashSet};
-
 use tokio::time::Instant;
 
-use crate::timings::{CORDON_DEADLINE, HOLD_AFTER_UNLINK, HOLD_WHEN_NEW};
+use crate::{
+    collections::{HashMap, HashSet},
+    timings::{CORDON_DEADLINE, HOLD_AFTER_UNLINK, HOLD_WHEN_NEW},
+};
 
 /// The cordoned nodes, and the pods that wait for a cordon that may be on its way.
 #[derive(Default)]

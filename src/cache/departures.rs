@@ -1,12 +1,13 @@
 //! What has just gone, and still matters to the drain guard.
 
-use std::collections::{HashMap, HashSet};
-
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::changes::PdbKey;
-use crate::timings::{LONG_UNHEALTHY, TIME_TO_REPLACE_A_PDB};
+use crate::{
+    collections::{HashMap, HashSet},
+    timings::{LONG_UNHEALTHY, TIME_TO_REPLACE_A_PDB},
+};
 
 #[derive(Default)]
 pub struct Departures {
@@ -36,12 +37,12 @@ impl Departures {
             .filter(move |(_, pdb)| now < pdb.awaited_until && pdb.node_uids.contains(node_uid))
     }
 
-    pub(super) fn note_list(&mut self) {
-        self.listed_at = Some(Timestamp::now());
+    pub(super) fn note_list(&mut self, now: Timestamp) {
+        self.listed_at = Some(now);
     }
 
-    pub(super) fn note_pod(&mut self, node: &str) {
-        self.pods.insert(node.into(), Timestamp::now());
+    pub(super) fn note_pod(&mut self, node: &str, now: Timestamp) {
+        self.pods.insert(node.into(), now);
     }
 
     pub(super) fn note_pdb(&mut self, pdb: PdbKey, node_uids: HashSet<String>) {
@@ -55,8 +56,7 @@ impl Departures {
         );
     }
 
-    pub(super) fn expire(&mut self) {
-        let now = Timestamp::now();
+    pub(super) fn expire(&mut self, now: Timestamp) {
         self.pods
             .retain(|_, lost| now.duration_since(*lost) < LONG_UNHEALTHY);
         self.pdbs

@@ -3,11 +3,10 @@
 //! The disruption controller, or another replica, drops an entry as soon as it sees the pod go. A replica whose pod
 //! watch lags would then find a healthy pod and no entry, and would allow one eviction too many.
 
-use std::collections::HashMap;
-
 use k8s_openapi::jiff::Timestamp;
 
 use crate::{
+    collections::HashMap,
     k8s::objects::{Meta, Pdb},
     pdb::numbers::DELETION_TIMEOUT,
 };

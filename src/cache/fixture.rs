@@ -29,10 +29,13 @@ fn owner(daemonset: &str) -> OwnerReference {
 
 impl Fixture {
     pub fn new(install: Install) -> Self {
-        let mut caches = Caches::new(Install {
-            namespace: "own".into(),
-            ..install
-        });
+        let mut caches = Caches::new(
+            Install {
+                namespace: "own".into(),
+                ..install
+            },
+            Default::default(),
+        );
         caches.apply_api_service(Event::Apply(from_value(json!({})).unwrap()));
         Self(caches)
     }
@@ -228,7 +231,7 @@ impl Fixture {
 
 #[tokio::test(start_paused = true)]
 async fn after_a_list_of_pdbs_only_a_newer_view_of_the_pods_is_trusted() {
-    let mut caches = Caches::new(Install::default());
+    let mut caches = Caches::new(Install::default(), Default::default());
     let start = Instant::now();
     caches.apply_api_service(Event::Confirmed(start));
     caches.apply_daemonset(Event::Confirmed(start));

@@ -1,11 +1,12 @@
 //! The guard pods that exist. There is one for each node, so little is kept of it.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use crate::{
+    collections::HashMap,
     k8s::{
         client::watcher::Event,
         objects::{Nodes, Pod, Resource},

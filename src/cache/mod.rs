@@ -17,9 +17,13 @@ mod snapshot;
 mod store;
 mod updates;
 
-use std::{convert::Infallible, sync::Arc};
+use std::{
+    convert::Infallible,
+    sync::{Arc, PoisonError, RwLock},
+};
 
-use tokio::{sync::watch, task::JoinSet, time::Instant};
+use k8s_openapi::jiff::Timestamp;
+use tokio::{sync::Notify, task::JoinSet, time::Instant};
 use tracing::warn;
 
 use self::pods::Listing;
@@ -32,6 +36,7 @@ pub use self::{
     store::{Cache, Store},
 };
 use crate::{
+    clock::Clock,
     k8s::{
         client::{
             ApiError, Client, Query,
@@ -46,22 +51,36 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub struct State(watch::Sender<Caches>);
+pub struct State(Arc<Shared>);
+
+/// tokio's `watch` would do, but it wakes its receivers in a random order.
+struct Shared {
+    caches: RwLock<Caches>,
+    news: Notify,
+}
 
 /// Wakes one waiter after a change that concerns a PDB or a link.
-pub struct Wakeups(watch::Receiver<Caches>);
+pub struct Wakeups {
+    state: State,
+    seen: u64,
+}
 
 impl Wakeups {
     pub async fn changed(&mut self) {
-        if self.0.changed().await.is_err() {
-            std::future::pending().await
-        }
+        let seen = self.seen;
+        self.state
+            .until(|caches| caches.changes.wakeups != seen)
+            .await;
+        self.seen = self.state.read(|caches| caches.changes.wakeups);
     }
 }
 
 impl State {
-    pub fn start(client: &Client, install: &Install, tasks: &mut Tasks) -> Self {
-        let state = Self(watch::Sender::new(Caches::new(install.clone())));
+    pub fn start(client: &Client, install: &Install, clock: Clock, tasks: &mut Tasks) -> Self {
+        let state = Self(Arc::new(Shared {
+            caches: RwLock::new(Caches::new(install.clone(), clock)),
+            news: Notify::new(),
+        }));
         if install.has_api_service {
             let query = Query::named(None, names::API_SERVICE);
             tasks.spawn(
@@ -113,7 +132,11 @@ impl State {
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Caches) -> T) -> T {
-        read(&self.0.borrow())
+        read(&self.0.caches.read().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.read(|caches| caches.clock.now())
     }
 
     /// Nothing is decided from a cache that may be stale.
@@ -122,13 +145,19 @@ impl State {
     }
 
     pub fn subscribe(&self) -> Wakeups {
-        Wakeups(self.0.subscribe())
+        Wakeups {
+            state: self.clone(),
+            seen: self.read(|caches| caches.changes.wakeups),
+        }
     }
 
     pub async fn until(&self, mut holds: impl FnMut(&Caches) -> bool) {
-        let mut wakeups = self.subscribe();
-        while !self.read(&mut holds) {
-            wakeups.changed().await;
+        loop {
+            let news = self.0.news.notified();
+            if self.read(&mut holds) {
+                return;
+            }
+            news.await;
         }
     }
 
@@ -184,6 +213,7 @@ impl State {
                 running.spawn(self.clone().list(client.clone(), listing));
             }
             tokio::select! {
+                biased;
                 () = wakeups.changed() => {}
                 () = sleep_until_or_forever(alarm) => {}
                 Some(_) = running.join_next() => {}
@@ -211,12 +241,17 @@ impl State {
         });
     }
 
-    fn edit<T: Default>(&self, edit: impl FnOnce(&mut Caches) -> T) -> T {
-        let mut outcome = T::default();
-        self.0.send_if_modified(|caches| {
-            outcome = edit(caches);
-            std::mem::take(&mut caches.changes.has_news)
-        });
+    fn edit<T>(&self, edit: impl FnOnce(&mut Caches) -> T) -> T {
+        let mut caches = self
+            .0
+            .caches
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
+        let outcome = edit(&mut caches);
+        if std::mem::take(&mut caches.changes.has_news) {
+            caches.changes.wakeups += 1;
+            self.0.news.notify_waiters();
+        }
         outcome
     }
 }

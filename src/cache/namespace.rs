@@ -3,16 +3,13 @@
 //! Other pods are dropped as they arrive. So a new PDB, or one that has only now met a DaemonSet's pod, may lack some.
 //! One rule covers both: it is [`Listed::No`] until a list of pods has run for it.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::changes::Changes;
 use crate::{
+    collections::{HashMap, HashSet},
     k8s::objects::{Pod, Selector},
     pdb::pod_group::{Member, Name, PodGroup, Shape},
 };
@@ -94,7 +91,7 @@ impl Namespace {
             selector,
             listed: Listed::No,
             has_daemonset_pods: false,
-            shapes: HashSet::new(),
+            shapes: HashSet::default(),
         };
         for group in self
             .groups

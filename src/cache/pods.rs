@@ -4,10 +4,7 @@
 //! for at once, and later ones wait for the burst to pause and then share one list. That wait ends early when
 //! the disruption controller is waiting for one of them.
 
-use std::{
-    collections::{HashMap, HashSet},
-    time::Duration,
-};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -17,6 +14,7 @@ use super::{
     store::Freshness,
 };
 use crate::{
+    collections::{HashMap, HashSet},
     k8s::objects::{Pod, Selector},
     pdb::{
         owner_references,
@@ -305,7 +303,7 @@ impl PodIndex {
             List::Running {
                 id,
                 started: now,
-                watched: HashSet::new(),
+                watched: HashSet::default(),
             },
         );
         Some(Listing {

@@ -11,6 +11,7 @@ use tokio::{
 };
 
 use crate::{
+    clock::Clock,
     k8s::{
         client::{ApiError, Client, Rewrite, pace::Pace},
         objects::{ConfigMap, Partial},
@@ -21,7 +22,10 @@ use crate::{
 
 /// Each `Err` is a cause, in words.
 #[derive(Clone)]
-pub struct ReservationStore(Arc<Shared>);
+pub struct ReservationStore {
+    shared: Arc<Shared>,
+    pub clock: Clock,
+}
 
 struct Shared {
     client: Client,
@@ -40,17 +44,20 @@ pub struct Draft<'a> {
 }
 
 impl ReservationStore {
-    pub fn new(client: &Client, namespace: &str) -> Self {
-        Self(Arc::new(Shared {
-            client: client.clone(),
-            namespace: namespace.into(),
-            pace: Pace::after_burst_of(1000),
-            turn: Mutex::default(),
-        }))
+    pub fn new(client: &Client, namespace: &str, clock: Clock) -> Self {
+        Self {
+            clock,
+            shared: Arc::new(Shared {
+                client: client.clone(),
+                namespace: namespace.into(),
+                pace: Pace::after_burst_of(1000),
+                turn: Mutex::default(),
+            }),
+        }
     }
 
     pub async fn open(&self, deadline: Instant) -> Result<Draft<'_>, String> {
-        let store = &*self.0;
+        let store = &*self.shared;
         let turn = store.turn.lock().await;
         if !store.pace.admits(2, deadline).await {
             return Err("too many nodes and pods are leaving at once".into());

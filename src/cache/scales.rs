@@ -2,7 +2,7 @@
 //!
 //! Every read is live, because a count that is too low would widen a PDB.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
@@ -10,6 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroupList, APIResource, 
 use serde::Deserialize;
 
 use crate::{
+    collections::HashMap,
     k8s::{
         client::{ApiError, Client, Query},
         objects::{Kind, Meta, OwnerReference, Resource},
@@ -66,7 +67,7 @@ pub async fn read(
     let mut reader = Reader {
         client,
         namespace,
-        discovered: HashMap::new(),
+        discovered: HashMap::default(),
         listed: None,
     };
     let kinds = Vec::from_iter(controllers.iter().filter_map(built_in));
@@ -100,7 +101,7 @@ async fn list(
     kinds: &[Resource],
 ) -> Result<HashMap<String, Scalable>, ApiError> {
     let query = Query::within(Some(namespace));
-    let mut listed = HashMap::new();
+    let mut listed = HashMap::default();
     for resource in BUILT_IN {
         if kinds.contains(&resource)
             || resource == Resource::DEPLOYMENTS && kinds.contains(&Resource::REPLICA_SETS)

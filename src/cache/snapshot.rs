@@ -1,7 +1,5 @@
 //! The cluster at one moment, all of it fresh.
 
-use std::collections::HashMap;
-
 use k8s_openapi::jiff::Timestamp;
 
 use tokio::time::Instant;
@@ -16,6 +14,7 @@ use super::{
     store::Store,
 };
 use crate::{
+    collections::HashMap,
     k8s::objects::{ApiService, ConfigMap, DaemonSet, Meta, Node, Nodes, OwnerReference, Pdb, Pod},
     pdb::{
         coverage::{Cluster, Coverage},
@@ -78,6 +77,10 @@ impl Cluster for Snapshot<'_> {
 }
 
 impl<'a> Snapshot<'a> {
+    pub fn now(self) -> Timestamp {
+        self.0.clock.now()
+    }
+
     pub fn is_registered(self) -> bool {
         self.0.api_service.all().next().is_some() || self.0.webhooks.all().next().is_some()
     }

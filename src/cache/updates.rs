@@ -1,6 +1,5 @@
 //! Applies watch events to the caches, and notes what each one changes.
 
-use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::{caches::Caches, changes::PdbKey, snapshot::Snapshot};
@@ -96,7 +95,7 @@ impl Caches {
             Event::Delete(pdb) => self.await_replacement(pdb),
             Event::Init => self.is_listing_pdbs = true,
             Event::Confirmed(_) if self.is_listing_pdbs => self.finish_listing_pdbs(),
-            Event::Confirmed(_) => self.evictions.expire(Timestamp::now()),
+            Event::Confirmed(_) => self.evictions.expire(self.clock.now()),
             _ => {}
         }
         let change = self.pdbs.apply(event);
@@ -106,7 +105,7 @@ impl Caches {
         self.changes.pdb(&meta.namespace, &meta.name);
         if let Some(new) = &change.new {
             self.evictions
-                .note(change.old.as_deref(), new, Timestamp::now());
+                .note(change.old.as_deref(), new, self.clock.now());
         }
         if change.alters(|pdb| {
             let annotations = &pdb.metadata.annotations;
@@ -224,7 +223,7 @@ impl Caches {
         }
         match event {
             Event::Init => {
-                self.departures.note_list();
+                self.departures.note_list(self.clock.now());
                 self.pods.reset();
             }
             Event::Apply(pod) if self.install.links() && self.pods.freshness.holds() => {
@@ -238,7 +237,7 @@ impl Caches {
                         .group_of(&metadata.namespace, &metadata.name)
                         .is_some()
                 {
-                    self.departures.note_pod(node);
+                    self.departures.note_pod(node, self.clock.now());
                 }
                 self.evictions.note_deleted(&metadata);
                 self.pods
@@ -246,7 +245,7 @@ impl Caches {
             }
             Event::Confirmed(_) => {
                 self.cordons.expire_holds();
-                self.departures.expire();
+                self.departures.expire(self.clock.now());
             }
             Event::Interrupted => {}
         }

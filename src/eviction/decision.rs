@@ -58,7 +58,7 @@ mod tests {
         refusal(
             &coverage,
             &coverage
-                .count(&Workloads::new(), Purpose::Decision, Timestamp::now())
+                .count(&Workloads::default(), Purpose::Decision, Timestamp::now())
                 .unwrap(),
             pod,
         )

@@ -5,7 +5,6 @@
 
 use std::{cmp::Ordering, time::Duration};
 
-use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use tokio::time::Instant;
 
@@ -109,7 +108,7 @@ impl EvictionWebhook {
     async fn decide(&self, request: &Request, deadline: Instant) -> Decision {
         let namespace = &request.old_object.metadata.namespace;
         let mut wakeups = self.state.subscribe();
-        let mut workloads = Workloads::new();
+        let mut workloads = Workloads::default();
         loop {
             match self.state.decide(|snapshot| {
                 next_step(snapshot, request, snapshot.reservations(), &workloads)
@@ -166,7 +165,7 @@ impl EvictionWebhook {
                 let namespace = &request.old_object.metadata.namespace;
                 draft
                     .reservations
-                    .let_go(namespace, &pod, Timestamp::now())?;
+                    .let_go(namespace, &pod, self.state.now())?;
                 Ok((draft.commit().await? == Rewrite::Done).then_some(Decision::Admitted))
             }
             Some(Step::Decided(decision)) => Ok(Some(decision)),
@@ -210,7 +209,7 @@ fn next_step(
         Err(Unknown::Unlisted) => return Step::List,
     };
     let count =
-        match coverage.count_with(reservations, workloads, Purpose::Decision, Timestamp::now()) {
+        match coverage.count_with(reservations, workloads, Purpose::Decision, snapshot.now()) {
             Ok(count) => count,
             Err(Uncounted::Unread(controllers)) => return Step::ReadScales(controllers),
             Err(uncounted) => return Step::Decided(Decision::InDoubt(uncounted.to_string())),

@@ -120,7 +120,7 @@ mod tests {
             .coverage(snapshot.pdbs().get("n", "a").unwrap())
             .unwrap();
         let count = coverage
-            .count(&Workloads::new(), Purpose::Status, at(second))
+            .count(&Workloads::default(), Purpose::Status, at(second))
             .unwrap();
         complete(&coverage, &count, count.numbers(), at(second))
     }

@@ -222,7 +222,7 @@ mod tests {
                 version,
                 sent,
             },
-            &Workloads::new(),
+            &Workloads::default(),
             Timestamp::now(),
         )
     }
@@ -258,7 +258,7 @@ mod tests {
             match next_step(
                 cluster.snapshot(),
                 &write,
-                &Workloads::new(),
+                &Workloads::default(),
                 Timestamp::now(),
             ) {
                 Step::Complete { status, .. } => {
@@ -334,7 +334,7 @@ mod tests {
                 next_step(
                     cluster.snapshot(),
                     &write,
-                    &Workloads::new(),
+                    &Workloads::default(),
                     Timestamp::now()
                 ),
                 Step::Wait

@@ -2,10 +2,7 @@
 //!
 //! Any write to a PDB makes it compute that PDB again. Ours, the nudge, is a timestamp in an annotation.
 
-use std::{
-    collections::{HashMap, HashSet},
-    time::Duration,
-};
+use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
@@ -17,6 +14,7 @@ use super::{
 };
 use crate::{
     cache::{ChangedPdbs, PdbKey, Revisions, Snapshot},
+    collections::{HashMap, HashSet},
     k8s::{
         client::{ApiError, Client},
         objects::{ObjectRef, Resource},
@@ -104,7 +102,7 @@ impl Planner for Nudger {
     }
 
     fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Write> {
-        self.plan_at(snapshot, now, Timestamp::now())
+        self.plan_at(snapshot, now, snapshot.now())
     }
 
     async fn send(client: &Client, write: &Write) -> Result<(), ApiError> {
@@ -158,14 +156,14 @@ impl Nudger {
     pub fn new() -> Self {
         let changed = ChangedPdbs {
             all: true,
-            keys: HashSet::new(),
+            keys: HashSet::default(),
         };
         Self {
             scheduler: Scheduler::new(POLICY),
-            histories: HashMap::new(),
+            histories: HashMap::default(),
             changed,
-            active: HashSet::new(),
-            next_repeat: HashMap::new(),
+            active: HashSet::default(),
+            next_repeat: HashMap::default(),
         }
     }
 

@@ -5,14 +5,13 @@
 //! When one runs low, a write is only completed if that needs no wait and no read.
 
 use std::{
-    collections::HashMap,
     sync::{Mutex, PoisonError},
     time::Duration,
 };
 
 use tokio::time::Instant;
 
-use crate::timings::FALLBACK_PATIENCE;
+use crate::{collections::HashMap, timings::FALLBACK_PATIENCE};
 
 /// At most `burst` at once, and one part in `one_in` of the time over a long run.
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]

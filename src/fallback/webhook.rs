@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::ObjectMeta, jiff::Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 use tracing::debug;
@@ -149,7 +149,7 @@ impl Webhook for FallbackWebhook {
                 let message = "daemonset-scale.io cannot count this PDB's nodes now";
                 Response::Patch(completion(
                     metadata,
-                    &failure(stored, message, Timestamp::now()),
+                    &failure(stored, message, self.state.now()),
                 ))
             }
         }
@@ -170,11 +170,11 @@ impl FallbackWebhook {
     /// Returns the step at which it ended, or ran out of time.
     async fn settle(&self, write: &Write<'_>, deadline: Instant) -> Step {
         let mut wakeups = self.state.subscribe();
-        let mut workloads = Workloads::new();
+        let mut workloads = Workloads::default();
         loop {
             let step = self
                 .state
-                .decide(|snapshot| next_step(snapshot, write, &workloads, Timestamp::now()));
+                .decide(|snapshot| next_step(snapshot, write, &workloads, snapshot.now()));
             let step = step.unwrap_or(Step::Decline(Declined::StaleCache));
             if step.is_final() || Instant::now() >= deadline {
                 return step;
@@ -211,7 +211,7 @@ impl FallbackWebhook {
             }
             _ => wakeups.changed().await,
         }
-        Ok(Workloads::new())
+        Ok(Workloads::default())
     }
 
     /// Waits for the cache to show it. A deleted one is declined at once, since each of its pods causes a call.

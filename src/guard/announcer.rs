@@ -1,13 +1,13 @@
 //! Makes the guard visible: Events on nodes and PDBs, and the gauges of reservations and waits.
 
-use std::{collections::HashMap, convert::Infallible, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
-use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::decision::{self, Decision, Refusal};
 use crate::{
     cache::{Revisions, Snapshot},
+    collections::HashMap,
     k8s::{
         client::{ApiError, Client},
         objects::{Meta, ObjectRef, Resource},
@@ -190,7 +190,7 @@ impl Topic<'_> {
                 ))
             }
             Self::Annotations(coverage) => {
-                let count = coverage.estimate(snapshot.reservations(), Timestamp::now())?;
+                let count = coverage.estimate(snapshot.reservations(), snapshot.now())?;
                 Some(format!(
                     "It allows no drain and no eviction, because {}.",
                     Room::of(&count).mistake?
@@ -206,8 +206,8 @@ fn refusal(snapshot: Snapshot, guarded: &[Coverage], node: &str) -> Option<Refus
         guarded,
         snapshot.node(node)?,
         reservations,
-        &Workloads::new(),
-        Timestamp::now(),
+        &Workloads::default(),
+        snapshot.now(),
     ) {
         Decision::Wait(refusal, _) => Some(refusal),
         Decision::Go(_) => None,
@@ -223,7 +223,7 @@ fn refusal(snapshot: Snapshot, guarded: &[Coverage], node: &str) -> Option<Refus
 
 impl Announcer {
     fn announce_reservations(&mut self, snapshot: Snapshot) -> Vec<Event> {
-        let mut current = HashMap::new();
+        let mut current = HashMap::default();
         for (name, reservation) in &snapshot.reservations().nodes {
             let node = ObjectRef {
                 namespace: String::new(),

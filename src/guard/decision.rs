@@ -3,11 +3,10 @@
 //! A drain skips DaemonSet pods, but evicts the guard pod, and we decide that eviction. Admitting it reserves the
 //! node, whose pods count as down from then on.
 
-use std::collections::HashSet;
-
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use crate::{
+    collections::HashSet,
     k8s::objects::{Node, OwnerReference},
     pdb::{
         count::{Cause, Count, Gap, Purpose},

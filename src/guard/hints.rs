@@ -2,14 +2,14 @@
 //!
 //! They cannot foresee a refusal, and would evict users' pods from a node that they then cannot remove.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
-use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::{decision, writes};
 use crate::{
     cache::{Revisions, Snapshot},
+    collections::HashMap,
     k8s::{
         client::{ApiError, Client},
         objects::ObjectRef,
@@ -115,13 +115,13 @@ impl Hints {
         Self {
             namespace: namespace.into(),
             scheduler: Scheduler::new(POLICY),
-            closed_since: HashMap::new(),
+            closed_since: HashMap::default(),
         }
     }
 
     fn note_closed_nodes(&mut self, snapshot: Snapshot, now: Instant) {
         let earlier = std::mem::take(&mut self.closed_since);
-        let (reservations, wall) = (snapshot.reservations(), Timestamp::now());
+        let (reservations, wall) = (snapshot.reservations(), snapshot.now());
         for coverage in snapshot.guarded() {
             let Some(count) = coverage.estimate(reservations, wall) else {
                 continue;

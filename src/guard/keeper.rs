@@ -1,11 +1,7 @@
 //! Keeps a guard pod on each node with a guarded pod. [`super::step`] says how.
 
-use std::{
-    collections::{HashMap, HashSet},
-    time::Duration,
-};
+use std::time::Duration;
 
-use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::{
@@ -18,6 +14,7 @@ use crate::{
         Revisions, Snapshot,
         guard_pods::{GuardPod, Phase, Slot},
     },
+    collections::{HashMap, HashSet},
     k8s::{
         client::{ApiError, Client, Rewrite},
         objects::{Node, ObjectRef, Resource},
@@ -219,8 +216,8 @@ impl GuardKeeper {
         Self {
             namespace: namespace.into(),
             scheduler: Scheduler::new(POLICY),
-            failing: HashSet::new(),
-            without_room: HashMap::new(),
+            failing: HashSet::default(),
+            without_room: HashMap::default(),
             knows_the_past_from: Instant::now() + TIME_TO_REPLACE_A_PDB,
         }
     }
@@ -309,7 +306,7 @@ impl GuardKeeper {
                     .is_none_or(|retry| retry.at <= now),
             is_exposed: pods.has_just_lost_one(name) && snapshot.reservations().of(node).is_none(),
             is_outdated,
-            now: Timestamp::now(),
+            now: snapshot.now(),
         }
     }
 

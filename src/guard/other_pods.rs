@@ -1,12 +1,13 @@
 //! The guard pod goes last. A node that held a place while one of its pods waited for another PDB could deadlock with
 //! the node that has used up that PDB.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use crate::{
+    collections::HashMap,
     k8s::objects::{Node, Pdb, Pod, Taint},
     names,
     pdb::{

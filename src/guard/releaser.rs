@@ -2,10 +2,7 @@
 //!
 //! Only a node's own state ends its reservation, and never that of a PDB.
 
-use std::{
-    collections::{HashMap, HashSet},
-    time::Duration,
-};
+use std::time::Duration;
 
 use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
 use tokio::time::Instant;
@@ -17,6 +14,7 @@ use super::{
 };
 use crate::{
     cache::{ReservationStore, Revisions, Snapshot, guard_pods::Slot},
+    collections::{HashMap, HashSet},
     k8s::{
         client::{ApiError, Client},
         objects::{Node, ObjectRef, Resource},
@@ -74,7 +72,7 @@ impl Planner for Releaser {
     }
 
     fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Job> {
-        let wall = Timestamp::now();
+        let wall = snapshot.now();
         let mut round = Round::default();
         let mut earlier_returns = std::mem::take(&mut self.returns);
         let stored = snapshot.reservations();
@@ -192,8 +190,8 @@ impl Releaser {
     pub fn new(store: &ReservationStore) -> Self {
         Self {
             store: store.clone(),
-            returns: HashMap::new(),
-            busy: HashSet::new(),
+            returns: HashMap::default(),
+            busy: HashSet::default(),
             next_update: Some(Instant::now()),
         }
     }

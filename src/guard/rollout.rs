@@ -4,7 +4,6 @@
 
 use std::time::Duration;
 
-use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 
@@ -99,7 +98,7 @@ impl RolloutWebhook {
             }
             draft
                 .reservations
-                .let_go(&pod.metadata.namespace, pod.name(), Timestamp::now())?;
+                .let_go(&pod.metadata.namespace, pod.name(), self.state.now())?;
             if draft.commit().await? == Rewrite::Done {
                 return Ok(Response::Admit);
             }
@@ -126,7 +125,7 @@ fn decide(snapshot: Snapshot, pod: &Pod, reservations: &Reservations) -> Decisio
         .pdbs_of(pod)
         .filter_map(|pdb| snapshot.coverage(pdb).ok());
     for coverage in coverages.filter(Coverage::is_guarded) {
-        let Some(count) = coverage.estimate(reservations, Timestamp::now()) else {
+        let Some(count) = coverage.estimate(reservations, snapshot.now()) else {
             continue;
         };
         let reserved = count.reserved_nodes();

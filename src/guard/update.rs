@@ -68,7 +68,7 @@ impl Update {
             .await
             .map_err(failure)?;
         let before = draft.reservations.clone();
-        confirmed.apply(&mut draft.reservations, Timestamp::now());
+        confirmed.apply(&mut draft.reservations, store.clock.now());
         if draft.reservations != before {
             // After a conflict, the next round plans it again.
             draft.commit().await.map_err(failure)?;

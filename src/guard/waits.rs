@@ -3,7 +3,6 @@
 //! A refusal itself costs no request. Refusals are gathered, and written when there is news or a record grows old.
 
 use std::{
-    collections::HashMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -15,6 +14,7 @@ use tracing::debug;
 use super::decision::Refusal;
 use crate::{
     cache::ReservationStore,
+    collections::HashMap,
     k8s::{client::Rewrite, objects::Node},
     pdb::reservations::{MOST_WAITS, Place, Reservations, Wait},
     timings::{GUARD_DEADLINE, WAIT_RENEW},
@@ -45,7 +45,7 @@ impl WaitRecorder {
     }
 
     pub fn note(&self, node: &Node, refusal: &Refusal, place: Place, cached: &Reservations) {
-        let now = Timestamp::now();
+        let now = self.store.clock.now();
         let name = &node.metadata.name;
         let wait = Wait {
             uid: node.metadata.uid.clone(),
@@ -87,7 +87,7 @@ impl WaitRecorder {
             let mut draft = self.store.open(deadline).await?;
             for (node, wait) in waits
                 .iter()
-                .filter(|(_, wait)| is_recent(wait, Timestamp::now()))
+                .filter(|(_, wait)| is_recent(wait, self.store.clock.now()))
             {
                 add(&mut draft.reservations, node, wait);
             }

@@ -4,12 +4,10 @@
 //! answers 429, which every drainer retries.
 
 use std::{
-    collections::HashMap,
     sync::{Mutex, PoisonError},
     time::Duration,
 };
 
-use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 use tracing::info;
@@ -21,6 +19,7 @@ use super::{
 };
 use crate::{
     cache::{ReservationStore, Snapshot, State, failed_call, guard_pods, scales},
+    collections::HashMap,
     k8s::{
         client::{ApiError, Client, Query, Rewrite, pace::Pace},
         objects::{Node, OwnerReference, Pod},
@@ -180,7 +179,7 @@ impl GuardWebhook {
                     &drain,
                     node,
                     snapshot.reservations(),
-                    &Workloads::new(),
+                    &Workloads::default(),
                 )
                 .map(drop),
             None => Ok(()),
@@ -217,7 +216,7 @@ impl GuardWebhook {
             self.ensure_others_have_left(drain, &node, &pods)?;
         }
 
-        let mut workloads = Workloads::new();
+        let mut workloads = Workloads::default();
         loop {
             let mut draft = self
                 .store
@@ -233,7 +232,7 @@ impl GuardWebhook {
             })?;
             match decided {
                 Next::Pass => return Ok(()),
-                Next::Reserve(place) => reservations.reserve(&node, place, Timestamp::now()),
+                Next::Reserve(place) => reservations.reserve(&node, place, self.state.now()),
                 Next::Read(namespace, controllers) => {
                     drop(draft);
                     self.await_turn(scales::requests(&controllers), drain)
@@ -270,7 +269,7 @@ impl GuardWebhook {
         if !decision::is_let_through(node, reservations) {
             ensure_nothing_is_missing(snapshot, &guarded, node)?;
         }
-        match decision::decide(&guarded, node, reservations, workloads, Timestamp::now()) {
+        match decision::decide(&guarded, node, reservations, workloads, snapshot.now()) {
             Decision::Go(place)
                 if place.counts.is_empty() && !snapshot.guard_pods().hold(&drain.node) =>
             {

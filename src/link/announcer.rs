@@ -1,9 +1,8 @@
 //! One Event on a PDB when a DaemonSet's pods are linked for it, and one when they are unlinked.
 
-use std::collections::{HashMap, HashSet};
-
 use crate::{
     cache::Snapshot,
+    collections::{HashMap, HashSet},
     k8s::objects::{ObjectRef, OwnerReference, Resource},
     pdb::coverage::Cluster,
     runtime::events::Event,
@@ -31,7 +30,7 @@ impl Announcer {
             Event::normal(Resource::PDBS, about.clone(), reason, message)
         };
         let mut news = Vec::new();
-        let mut current = HashSet::new();
+        let mut current = HashSet::default();
         for pdb in snapshot.pdbs().all() {
             let Ok(coverage) = snapshot.coverage(pdb) else {
                 continue;

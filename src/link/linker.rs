@@ -1,16 +1,13 @@
 //! Brings pods in line with the link rule, with a back-off for each pod and for each DaemonSet whose pods are refused.
 
-use std::{
-    cmp::Reverse,
-    collections::{HashMap, HashSet, VecDeque},
-    time::Duration,
-};
+use std::{cmp::Reverse, collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{announcer::Announcer, cordon, writes::OwnerPatch};
 use crate::{
     cache::{Revisions, Snapshot},
+    collections::{HashMap, HashSet},
     k8s::{
         client::{ApiError, Client, Rewrite},
         objects::{ObjectRef, Resource},
@@ -238,7 +235,7 @@ impl Linker {
                 first_wait: 2 * POLICY.first_wait,
                 ..POLICY
             }),
-            refusals: HashMap::new(),
+            refusals: HashMap::default(),
             announcer: Announcer::default(),
             announced: None,
         }
@@ -306,7 +303,7 @@ impl Linker {
     /// The namespaces take turns, and in each the pods that were tried least go first.
     fn start(&mut self, snapshot: Snapshot, pending: Vec<Pending>, now: Instant) -> Round<Job> {
         let mut round = Round::default();
-        let mut queues = HashMap::<&str, Vec<Pending>>::new();
+        let mut queues = HashMap::<&str, Vec<Pending>>::default();
         for pending in pending {
             self.pods.forget(&pending.opposite_key());
             match self.turn_of(snapshot, &pending, now) {

@@ -4,10 +4,7 @@
 //! It is up if it has a Ready pod that is neither terminating nor evicted, and it is not reserved. A second pod on a
 //! node adds nothing. The pods of other workloads count one by one, as they do for the disruption controller.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    fmt,
-};
+use std::{collections::BTreeMap, fmt};
 
 use k8s_openapi::jiff::Timestamp;
 
@@ -17,7 +14,10 @@ use super::{
     pod_group::{Member, PodGroup},
     reservations::Reservations,
 };
-use crate::k8s::objects::{DaemonSet, Pdb};
+use crate::{
+    collections::HashMap,
+    k8s::objects::{DaemonSet, Pdb},
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -121,7 +121,7 @@ impl<'a> Count<'a> {
 
     /// The same for every node with a replica that is up.
     pub fn costs(&self) -> HashMap<&'a str, i64> {
-        let mut costs = HashMap::new();
+        let mut costs = HashMap::default();
         for node in self.up.iter().filter_map(Replica::node) {
             *costs.entry(node).or_insert(0) += 1;
         }

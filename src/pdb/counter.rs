@@ -1,7 +1,5 @@
 //! Makes the one count from what a PDB covers.
 
-use std::collections::{HashMap, HashSet};
-
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::{
@@ -12,7 +10,10 @@ use super::{
     reservations::Reservations,
     scale,
 };
-use crate::k8s::objects::{DaemonSet, Node, Nodes, Taint};
+use crate::{
+    collections::{HashMap, HashSet},
+    k8s::objects::{DaemonSet, Node, Nodes, Taint},
+};
 
 /// How much a pod does for its node. The best one stands for the node.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
@@ -60,7 +61,9 @@ impl<'a> Coverage<'a> {
     pub fn estimate(&self, reservations: &'a Reservations, now: Timestamp) -> Option<Count<'a>> {
         let count = Count::of(self, reservations, Purpose::Decision, now).ok()?;
         let in_status = (self.pdb.status.expected_pods - count.daemonset_nodes()).max(0);
-        let other_replicas = self.other_replicas(&Workloads::new()).unwrap_or(in_status);
+        let other_replicas = self
+            .other_replicas(&Workloads::default())
+            .unwrap_or(in_status);
         Some(count.with_other_replicas(other_replicas))
     }
 }
@@ -98,7 +101,7 @@ impl<'a> Count<'a> {
             nodes: coverage.cluster.nodes(),
             let_go: match purpose {
                 Purpose::Decision => let_go(coverage, reservations),
-                Purpose::Status => HashSet::new(),
+                Purpose::Status => HashSet::default(),
             },
             purpose,
             now,
@@ -117,7 +120,7 @@ impl<'a> Count<'a> {
 }
 
 fn let_go<'a>(coverage: &Coverage, reservations: &'a Reservations) -> HashSet<&'a str> {
-    let mut names = HashSet::new();
+    let mut names = HashSet::default();
     for (key, at) in &reservations.pods {
         // An entry says nothing about a later pod of the same name.
         if let Some((namespace, name)) = key.split_once('/')
@@ -250,8 +253,8 @@ impl<'a> Counter<'a> {
         daemonset: &DaemonSet,
         groups: &[&'a PodGroup],
     ) -> HashMap<&'a str, Replica<'a>> {
-        let mut best_pods =
-            HashMap::with_capacity(groups.iter().map(|group| group.pods().len()).sum());
+        let mut best_pods = HashMap::default();
+        best_pods.reserve(groups.iter().map(|group| group.pods().len()).sum());
         for replica in replicas(groups) {
             let Some(node) = replica.node() else {
                 continue;

@@ -1,9 +1,6 @@
 //! What a PDB covers, and whether it is served or guarded. The server and the command line both ask here.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    fmt,
-};
+use std::{collections::BTreeMap, fmt};
 
 use k8s_openapi::jiff::Timestamp;
 
@@ -16,7 +13,10 @@ use super::{
     scale,
     sync_failure::{self, NoScale},
 };
-use crate::k8s::objects::{DaemonSet, Node, Nodes, OwnerReference, Pdb};
+use crate::{
+    collections::HashMap,
+    k8s::objects::{DaemonSet, Node, Nodes, OwnerReference, Pdb},
+};
 
 /// A view of a cluster: the server's caches, or what a command has read.
 pub trait Cluster {
@@ -253,7 +253,7 @@ impl<'a> Coverage<'a> {
                     .sum(),
             ));
         }
-        let mut scales = HashMap::new();
+        let mut scales = HashMap::default();
         let mut unread = Vec::new();
         for (controller, pod) in self.other_controllers() {
             match workloads.get(&controller.uid) {

@@ -1,7 +1,6 @@
 //! Pods with the same labels and owners. They are matched against PDBs once, and each keeps only what differs.
 
 use std::{
-    collections::HashMap,
     hash::{Hash, Hasher},
     sync::Arc,
 };
@@ -9,7 +8,10 @@ use std::{
 use k8s_openapi::jiff::Timestamp;
 
 use super::owner_references;
-use crate::k8s::objects::{Labels, OwnerReference, Pod};
+use crate::{
+    collections::HashMap,
+    k8s::objects::{Labels, OwnerReference, Pod},
+};
 
 pub type Name = Arc<str>;
 
@@ -80,7 +82,7 @@ impl PodGroup {
         Self {
             shape,
             pdbs,
-            pods: HashMap::new(),
+            pods: HashMap::default(),
         }
     }
 

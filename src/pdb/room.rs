@@ -1,13 +1,12 @@
 //! What a count leaves room for: under the PDB's limit, and in its zones.
 
-use std::collections::HashMap;
-
 use super::{
     count::Count,
     guard_settings,
     numbers::Numbers,
     zones::{Tally, Zone, Zones},
 };
+use crate::collections::HashMap;
 
 pub struct Room<'a> {
     pub count: &'a Count<'a>,
@@ -102,7 +101,7 @@ impl<'a> Room<'a> {
 
     /// The most replicas that could go down now, together.
     pub fn size(&self) -> i64 {
-        let mut candidates = HashMap::<_, i64>::new();
+        let mut candidates = HashMap::<_, i64>::default();
         for replica in &self.count.up {
             let node = replica.node();
             if self.shortage(node, 1).is_none() {
@@ -113,7 +112,7 @@ impl<'a> Room<'a> {
             }
         }
 
-        let mut by_turn = HashMap::<_, i64>::new();
+        let mut by_turn = HashMap::<_, i64>::default();
         for ((turn, share), replicas) in candidates {
             let most = match self.shares.as_ref().zip(share) {
                 Some((shares, zone)) => self.spare(shares.tally(zone)),

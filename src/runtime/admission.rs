@@ -5,7 +5,6 @@
 use std::time::Duration;
 
 use http::{Method, StatusCode};
-use hyper::body::Incoming;
 use kube::core::{
     DynamicObject,
     admission::{AdmissionResponse, AdmissionReview, META_API_VERSION_V1},
@@ -72,7 +71,7 @@ impl Admission {
     pub async fn answer<W: Webhook>(
         &self,
         webhook: &W,
-        call: http::Request<Incoming>,
+        call: http::Request<impl limits::RequestBody>,
     ) -> Result<Reply, StatusError> {
         if call.method() != Method::POST {
             return Err(StatusError::new(

@@ -103,6 +103,7 @@ pub async fn drive<P: Planner>(mut planner: P, client: &Client, state: &State) -
                 }
                 sleep_until(now + P::TICK).await;
                 tokio::select! {
+                    biased;
                     () = state.until(|caches| P::revision(caches.revisions()) != revision) => {}
                     () = sleep_until_or_forever(round.alarm) => {}
                 }

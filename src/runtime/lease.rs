@@ -47,18 +47,13 @@ pub struct Candidate<'a> {
     adopted: Option<String>,
 }
 
-pub fn own_pod_name() -> Option<String> {
-    std::env::var("POD_NAME").ok()
-}
-
 impl<'a> Candidate<'a> {
-    pub fn new(client: &'a Client, namespace: &'a str) -> Self {
-        // Under its pod's name, a restarted container takes its own Lease back at once.
-        let identity = own_pod_name().unwrap_or_else(|| format!("{:016x}", fastrand::u64(..)));
+    /// Under its pod's name, a restarted container takes its own Lease back at once.
+    pub fn new(client: &'a Client, namespace: &'a str, identity: &str) -> Self {
         Self {
             client,
             namespace,
-            identity,
+            identity: identity.into(),
             seen: Lease::default(),
             seen_at: Instant::now(),
             adopted: None,
@@ -257,10 +252,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn another_takes_over_only_after_the_holder_has_stopped_renewing() {
         let (client, _) = server();
-        let [mut first, mut second] = ["a", "b"].map(|identity| Candidate {
-            identity: identity.into(),
-            ..Candidate::new(&client, "n")
-        });
+        let [mut first, mut second] =
+            ["a", "b"].map(|identity| Candidate::new(&client, "n", identity));
         first.acquire().await;
         tokio::select! {
             () = first.hold() => panic!("the Lease was lost"),
@@ -278,7 +271,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_leader_that_cannot_renew_stops_before_another_may_start() {
         let (client, lease) = server();
-        let mut leader = Candidate::new(&client, "n");
+        let mut leader = Candidate::new(&client, "n", "a");
         leader.acquire().await;
         lease.lock().unwrap().take();
         leader.hold().await;

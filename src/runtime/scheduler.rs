@@ -1,11 +1,14 @@
 //! When each object may next be written to: a back-off for each, and a share of the writes in flight for each namespace.
 
-use std::{collections::HashMap, hash::Hash, time::Duration};
+use std::{hash::Hash, time::Duration};
 
 use http::StatusCode;
 use tokio::time::Instant;
 
-use crate::k8s::client::{ApiError, Rewrite};
+use crate::{
+    collections::HashMap,
+    k8s::client::{ApiError, Rewrite},
+};
 
 /// An object that has needed no write for this long after its back-off is forgotten.
 const MEMORY: Duration = Duration::from_secs(60);
@@ -95,9 +98,9 @@ impl<Key: Clone + Eq + Hash> Scheduler<Key> {
     pub fn new(policy: Policy) -> Self {
         Self {
             policy,
-            attempts: HashMap::new(),
-            in_flight: HashMap::new(),
-            paused: HashMap::new(),
+            attempts: HashMap::default(),
+            in_flight: HashMap::default(),
+            paused: HashMap::default(),
         }
     }
 

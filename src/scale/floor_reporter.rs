@@ -1,11 +1,12 @@
 //! One Event on each DaemonSet whose `min-replicas` annotation is ignored.
 
-use std::{collections::HashMap, convert::Infallible, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use tokio::time::Instant;
 
 use crate::{
     cache::{Revisions, Snapshot},
+    collections::HashMap,
     k8s::{
         client::{ApiError, Client},
         objects::Resource,

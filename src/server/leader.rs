@@ -14,15 +14,15 @@ use crate::{
     scale::floor_reporter::FloorReporter,
 };
 
-/// Does the leader's work whenever this replica holds the Lease, until `stop`.
 pub async fn run(
     client: &Client,
     state: &State,
     store: &ReservationStore,
     install: &Install,
+    pod_name: &str,
     stop: impl Future<Output = ()>,
 ) {
-    let mut lease = Candidate::new(client, &install.namespace);
+    let mut lease = Candidate::new(client, &install.namespace, pod_name);
     let terms = async {
         loop {
             lease.acquire().await;
@@ -43,6 +43,7 @@ pub async fn run(
         }
     };
     tokio::select! {
+        biased;
         () = stop => {}
         () = terms => {}
     }

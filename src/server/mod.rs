@@ -6,6 +6,7 @@ mod leader;
 mod logging;
 mod peers;
 mod permissions;
+pub mod replica;
 mod router;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
@@ -16,23 +17,15 @@ use tokio::{
     net::TcpListener,
     signal::unix::{Signal, SignalKind, signal},
     sync::watch,
-    time::{sleep, timeout},
+    time::sleep,
 };
-use tracing::{info, warn};
+use tracing::info;
 
-use self::{flags::Flags, router::Router};
+use self::{flags::Flags, replica::Replica, router::Router};
 use crate::{
-    cache::{Caches, ReservationStore, State},
-    k8s::client::{Client, Connection},
-    pdb::install::Install,
-    runtime::tls,
-    scale::auth::FrontProxy,
-    tasks::Tasks,
+    clock::Clock, k8s::client::Connection, pdb::install::Install, runtime::tls,
+    scale::auth::FrontProxy, tasks::Tasks,
 };
-
-/// A replica that turned ready without its pods would decline every status write. But the list of a very large
-/// cluster's pods must not keep the APIService down.
-const WAIT_FOR_PODS: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -55,8 +48,7 @@ pub struct Options {
 
 /// Everything that is needed to serve.
 struct Started {
-    client: Client,
-    state: State,
+    replica: Arc<Replica>,
     tls: rustls::ServerConfig,
     front_proxy: Option<FrontProxy>,
 }
@@ -98,13 +90,12 @@ pub async fn run(
     let startup = async {
         let started = start(connection, &install, tls, &mut tasks).await?;
         tokio::select! {
-            () = until_synced(&started.state) => Ok(started),
+            () = started.replica.until_synced() => Ok(started),
             death = tasks.failure() => Err(death),
         }
     };
     let Started {
-        client,
-        state,
+        replica,
         tls,
         front_proxy,
     } = tokio::select! {
@@ -114,13 +105,12 @@ pub async fn run(
     ready.send_replace(true);
     info!(version = env!("CARGO_PKG_VERSION"), address = %socket.local_addr()?, "ready");
 
-    let store = ReservationStore::new(&client, &install.namespace);
     let mut readiness = ready.subscribe();
     let leading = async {
         let stop = async {
             let _ = readiness.wait_for(|ready| !ready).await;
         };
-        leader::run(&client, &state, &store, &install, stop).await;
+        replica.lead(stop).await;
     };
     let stop = async {
         any_of(&mut signals).await;
@@ -128,7 +118,7 @@ pub async fn run(
         ready.send_replace(false);
         sleep(shutdown_delay).await;
     };
-    let serving = Router::new(&client, &state, &store, front_proxy, ready.subscribe()).serve(
+    let serving = Router::new(replica.clone(), front_proxy, ready.subscribe()).serve(
         socket,
         Arc::new(tls),
         stop,
@@ -148,11 +138,9 @@ async fn start(
     let (client, version) = connection.open().await?;
     ensure_supported(&version)?;
     permissions::verify(&client, install, tls.is_self_managed()).await?;
-    let state = State::start(&client, install, tasks);
-    tasks.spawn(
-        "watch over the other replicas",
-        peers::watch_over(client.clone(), state.clone()),
-    );
+    let pod_name =
+        std::env::var("POD_NAME").unwrap_or_else(|_| format!("{:016x}", fastrand::u64(..)));
+    let replica = Replica::start(&client, install, &pod_name, Clock::default(), tasks);
     let front_proxy = if install.has_api_service {
         Some(FrontProxy::start(&client, tasks).await?)
     } else {
@@ -160,8 +148,7 @@ async fn start(
     };
     let tls = tls.start(&client, install, tasks).await?;
     Ok(Started {
-        client,
-        state,
+        replica: Arc::new(replica),
         tls,
         front_proxy,
     })
@@ -179,16 +166,6 @@ fn ensure_supported(version: &Info) -> Result<()> {
         version.git_version
     );
     Ok(())
-}
-
-async fn until_synced(state: &State) {
-    state.until(Caches::can_serve_scales).await;
-    if timeout(WAIT_FOR_PODS, state.until(Caches::is_fresh))
-        .await
-        .is_err()
-    {
-        warn!("still listing pods or nodes; serving scales meanwhile");
-    }
 }
 
 async fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {

@@ -3,7 +3,7 @@
 //! Until Kubernetes does that, after 40 to 50 s, half of kube-apiserver's calls to us would time out. We make the same
 //! write as the node lifecycle controller, only sooner. A kubelet that is alive after all makes its pod Ready again.
 
-use std::{collections::HashMap, convert::Infallible, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use k8s_openapi::{
     api::coordination::v1::Lease,
@@ -17,12 +17,12 @@ use tracing::warn;
 
 use crate::{
     cache::{State, replicas::Replica},
+    collections::HashMap,
     k8s::{
         client::Client,
         objects::{Partial, Pod},
     },
     names::NODE_LEASES,
-    runtime::lease::own_pod_name,
 };
 
 const TICK: Duration = Duration::from_secs(1);
@@ -66,15 +66,14 @@ impl Heartbeat {
     }
 }
 
-pub async fn watch_over(client: Client, state: State) -> Infallible {
-    let own_name = own_pod_name();
-    let mut heartbeats = HashMap::<String, Heartbeat>::new();
+pub async fn watch_over(client: Client, state: State, own_name: String) -> Infallible {
+    let mut heartbeats = HashMap::<String, Heartbeat>::default();
     loop {
         sleep(TICK).await;
         let mut peers = state
             .decide(|snapshot| Vec::from_iter(snapshot.replicas().all().cloned()))
             .unwrap_or_default();
-        peers.retain(|peer| Some(&peer.pod.name) != own_name.as_ref());
+        peers.retain(|peer| peer.pod.name != own_name);
         heartbeats.retain(|pod, _| peers.iter().any(|peer| peer.pod.uid == *pod));
 
         for peer in peers {

@@ -14,19 +14,11 @@ use tower::{
 };
 use tracing::debug;
 
+use super::replica::Replica;
 use crate::{
-    cache::{ReservationStore, State},
-    eviction::webhook::EvictionWebhook,
-    fallback::webhook::FallbackWebhook,
-    guard::{rollout::RolloutWebhook, webhook::GuardWebhook},
-    k8s::client::Client,
-    link::{cordon_webhook::CordonWebhook, owners_webhook::OwnersWebhook},
     metrics::METRICS,
     names,
-    runtime::{
-        admission::Admission,
-        http::{Reply, RequestInfo, StatusError, limits, listener},
-    },
+    runtime::http::{Reply, RequestInfo, StatusError, limits, listener},
     scale::{
         api::Api,
         auth::{Authorizer, FrontProxy, Peer, User},
@@ -35,13 +27,7 @@ use crate::{
 
 pub struct Router {
     api: BoxCloneSyncService<(Arc<Peer>, Parts), Reply, BoxError>,
-    admission: Admission,
-    cordon: CordonWebhook,
-    eviction: EvictionWebhook,
-    fallback: FallbackWebhook,
-    guard: GuardWebhook,
-    owners: OwnersWebhook,
-    rollout: RolloutWebhook,
+    replica: Arc<Replica>,
     /// `None` in the webhook-only install, which serves no API.
     front_proxy: Option<FrontProxy>,
     is_ready: watch::Receiver<bool>,
@@ -49,14 +35,12 @@ pub struct Router {
 
 impl Router {
     pub fn new(
-        client: &Client,
-        state: &State,
-        store: &ReservationStore,
+        replica: Arc<Replica>,
         front_proxy: Option<FrontProxy>,
         is_ready: watch::Receiver<bool>,
     ) -> Self {
-        let authorizer = Arc::new(Authorizer::new(client.clone()));
-        let api = Arc::new(Api::new(client.clone(), state.clone()));
+        let authorizer = Arc::new(Authorizer::new(replica.client.clone()));
+        let api = Arc::new(Api::new(replica.client.clone(), replica.state.clone()));
         let authenticator = front_proxy.clone();
         let authenticate = move |(peer, head): (Arc<Peer>, Parts)| {
             let user = authenticator
@@ -86,13 +70,7 @@ impl Router {
             .service_fn(move |request| api.clone().answer(request));
         Self {
             api: BoxCloneSyncService::new(layers),
-            admission: Admission::new(),
-            cordon: CordonWebhook::new(client, state),
-            eviction: EvictionWebhook::new(client, state, store),
-            fallback: FallbackWebhook::new(client, state),
-            guard: GuardWebhook::new(client, state, store),
-            owners: OwnersWebhook::new(client, state),
-            rollout: RolloutWebhook::new(state, store),
+            replica,
             front_proxy,
             is_ready,
         }
@@ -138,12 +116,9 @@ impl Router {
         let route = route_label(request.uri().path());
         // Boxing keeps this future as small as a scale read needs it.
         let outcome = match route {
-            "cordon" => Box::pin(self.admission.answer(&self.cordon, request)).await,
-            "eviction" => Box::pin(self.admission.answer(&self.eviction, request)).await,
-            "fallback" => Box::pin(self.admission.answer(&self.fallback, request)).await,
-            "guard" => Box::pin(self.admission.answer(&self.guard, request)).await,
-            "owners" => Box::pin(self.admission.answer(&self.owners, request)).await,
-            "rollout" => Box::pin(self.admission.answer(&self.rollout, request)).await,
+            "cordon" | "eviction" | "fallback" | "guard" | "owners" | "rollout" => {
+                Box::pin(self.replica.review(route, request)).await
+            }
             "scale" => self
                 .call_api(peer, request, limits::SCALE_TIME)
                 .await

@@ -3,7 +3,7 @@
 mod report;
 mod text;
 
-use std::{collections::HashSet, path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result, ensure};
 
@@ -21,6 +21,7 @@ use super::{
     output,
 };
 use crate::{
+    collections::HashSet,
     k8s::{
         client::{Client, Query},
         objects::{Meta, Partial, Pdb, Pod},

@@ -3,12 +3,13 @@
 //! The limit holds when each expected replica is up. So each gap in the one count takes an eviction away, and a healthy
 //! pod that is no replica adds one. This file only finds the words for them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 
 use super::{analysis::PdbAnalysis, inventory::Inventory};
 use crate::{
+    collections::HashMap,
     k8s::objects::{Node, Pdb, Pod},
     names::FLOOR_ANNOTATION,
     pdb::{
@@ -264,7 +265,7 @@ impl Ledger {
                         daemonset: Some(daemonset),
                         cause,
                     },
-                    &HashMap::new(),
+                    &HashMap::default(),
                     analysis,
                 );
             }

@@ -1,6 +1,6 @@
 //! Reads an inventory from a cluster. What the caller may not read is noted, and the rest goes on.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use http::StatusCode;
@@ -22,6 +22,7 @@ use super::{
 };
 use crate::{
     cache::{guard_pods::GuardPods, scales},
+    collections::HashMap,
     k8s::{
         client::{
             ApiError, Client, Query,
@@ -279,8 +280,8 @@ pub async fn dry_run_links(
     is_chosen: impl Fn(&Pdb) -> bool,
 ) {
     let install = &inventory.install;
-    let mut samples = HashMap::<String, &Pod>::new();
-    let mut linked_samples = HashMap::<String, &Pod>::new();
+    let mut samples = HashMap::<String, &Pod>::default();
+    let mut linked_samples = HashMap::<String, &Pod>::default();
     for pod in PdbAnalysis::all(inventory, is_chosen).flat_map(|analysis| analysis.pods) {
         let Some(owner) = daemonset_of(pod) else {
             continue;
@@ -300,7 +301,7 @@ pub async fn dry_run_links(
         }
     }
     let refusals = async |samples: HashMap<String, &Pod>, patch| {
-        let mut refusals = HashMap::new();
+        let mut refusals = HashMap::default();
         for (daemonset, pod) in samples {
             refusals.extend(
                 dry_run(client, &pod.metadata, patch)

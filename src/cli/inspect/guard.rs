@@ -1,7 +1,5 @@
 //! What the drain guard has in the cluster, and what it would decide. The JSON form of the reports is a public contract.
 
-use std::collections::HashMap;
-
 use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 
@@ -12,6 +10,7 @@ use super::{
 };
 use crate::{
     cli::output::Page,
+    collections::HashMap,
     guard::{
         decision::{self, Decision},
         other_pods,
@@ -164,7 +163,7 @@ impl GuardReport {
 
     /// The nodes for each reason.
     pub fn unguarded_by_reason(&self) -> Vec<(&str, Vec<String>)> {
-        let mut groups = HashMap::<_, Vec<_>>::new();
+        let mut groups = HashMap::<_, Vec<_>>::default();
         for Unguarded { node, reason } in self.unguarded_nodes.iter().flatten() {
             groups
                 .entry(reason.as_str())

@@ -1,9 +1,6 @@
 //! Everything that `check` and `explain` have read.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::jiff::Timestamp;
 
@@ -14,6 +11,7 @@ use super::{
 };
 use crate::{
     cache::guard_pods::GuardPods,
+    collections::HashMap,
     eviction::decision,
     k8s::objects::{DaemonSet, Node, Nodes, OwnerReference, Pdb, Pod},
     pdb::{
@@ -131,18 +129,18 @@ impl Inventory {
             groups: BTreeMap::new(),
             nodes: None,
             guard: None,
-            workloads: Workloads::new(),
-            failed_creates: HashMap::new(),
-            link_refusals: HashMap::new(),
-            unlink_refusals: HashMap::new(),
-            nudge_refusals: HashMap::new(),
+            workloads: Workloads::default(),
+            failed_creates: HashMap::default(),
+            link_refusals: HashMap::default(),
+            unlink_refusals: HashMap::default(),
+            nudge_refusals: HashMap::default(),
             unseen: Unseen::default(),
         }
     }
 
     /// The PDBs must be set first.
     pub fn set_pods(&mut self, pods: Vec<Pod>) {
-        let mut groups = HashMap::new();
+        let mut groups = HashMap::default();
         for pod in &pods {
             let shape = Arc::new(Shape {
                 labels: pod.metadata.labels.clone(),
@@ -186,7 +184,7 @@ impl Inventory {
     /// What an eviction of each pod would get now.
     pub fn eviction_answers(&self, pods: &[&Pod]) -> Vec<Answer> {
         let under = Under(self, &self.install);
-        let mut counts = HashMap::new();
+        let mut counts = HashMap::default();
         let mut answers = Vec::new();
         for pod in pods {
             let pdbs = self.pdbs_of(pod);

@@ -17,7 +17,7 @@ fn answer_after(seconds: i64, cluster: &Fixture, node: usize) -> String {
         &snapshot.guarded(),
         node,
         snapshot.reservations(),
-        &Workloads::new(),
+        &Workloads::default(),
         now,
     ) {
         Decision::Go(_) => "go".into(),
@@ -55,7 +55,7 @@ fn admit(cluster: &mut Fixture, node: usize) {
         &snapshot.guarded(),
         node,
         &reservations,
-        &Workloads::new(),
+        &Workloads::default(),
         now,
     ) else {
         panic!("{} may not go", node.metadata.name);

@@ -78,11 +78,7 @@ impl Connection {
             .and_then(|proxy| proxy.host())
             .map(String::from);
         let transport = build(config).context("cannot use the kubeconfig's credentials")?;
-        let client = Client {
-            transport,
-            timeout: self.request_timeout,
-            is_dry_run: false,
-        };
+        let client = Client::new(transport, self.request_timeout);
         match client.read("/version").await {
             Ok(version) => Ok((client, version)),
             Err(error) if error.is(StatusCode::UNAUTHORIZED) => {

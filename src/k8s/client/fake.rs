@@ -56,9 +56,5 @@ pub fn client(mut answer: impl FnMut(Request<Value>) -> Answer + Send + 'static)
                 .body(StreamBody::new(frames)),
         )
     });
-    Client {
-        transport: kube::Client::new(service, "default"),
-        timeout: None,
-        is_dry_run: false,
-    }
+    Client::new(kube::Client::new(service, "default"), None)
 }

@@ -42,6 +42,14 @@ pub struct Client {
 }
 
 impl Client {
+    pub fn new(transport: kube::Client, timeout: Option<Duration>) -> Self {
+        Self {
+            transport,
+            timeout,
+            is_dry_run: false,
+        }
+    }
+
     /// The namespace of the kubeconfig's context, or of our pod.
     pub fn default_namespace(&self) -> &str {
         self.transport.default_namespace()

@@ -167,7 +167,7 @@ fn the_room_is_the_limit_less_the_nodes_that_are_down() {
             .coverage(snapshot.pdbs().get("n", "a").unwrap())
             .unwrap();
         let count = coverage
-            .count(&Workloads::new(), Purpose::Decision, now)
+            .count(&Workloads::default(), Purpose::Decision, now)
             .unwrap();
         let room = model.room();
         assert_eq!(
@@ -209,7 +209,7 @@ fn a_deleted_nodes_ready_pod_shows_in_the_status_and_does_not_widen_a_percentage
         .coverage(snapshot.pdbs().get("n", "a").unwrap())
         .unwrap();
     let numbers = coverage
-        .count(&Workloads::new(), Purpose::Status, Timestamp::now())
+        .count(&Workloads::default(), Purpose::Status, Timestamp::now())
         .unwrap()
         .numbers();
     assert_eq!(

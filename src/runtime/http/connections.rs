@@ -1,15 +1,14 @@
 //! The open connections of one port. At the limit a new one displaces an old one, so idle clients crowd out nobody.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::{
     sync::watch,
     task::{AbortHandle, Id},
     time::Instant,
 };
+
+use crate::collections::HashMap;
 
 /// How a connection is being used.
 #[derive(Clone, Copy)]

@@ -1,10 +1,10 @@
 //! The limits on what a client may take. `docs/security.md` states them.
 
-use std::time::Duration;
+use std::{fmt::Display, time::Duration};
 
+use bytes::Bytes;
 use http::StatusCode;
 use http_body_util::BodyExt;
-use hyper::body::{Body as _, Incoming};
 use tokio::{
     sync::{Semaphore, SemaphorePermit},
     time::timeout,
@@ -37,6 +37,11 @@ pub const REQUEST_TIME: Duration = Duration::from_secs(60);
 pub const IDLE_TIME: Duration = Duration::from_secs(120);
 pub const DRAIN_TIME: Duration = Duration::from_secs(20);
 
+/// From a connection, or from the simulation.
+pub trait RequestBody: hyper::body::Body<Data = Bytes, Error: Display> + Unpin {}
+
+impl<T: hyper::body::Body<Data = Bytes, Error: Display> + Unpin> RequestBody for T {}
+
 /// Reads request bodies within one shared allowance of memory.
 pub struct BodyReader(Semaphore);
 
@@ -53,7 +58,7 @@ impl Default for BodyReader {
 }
 
 impl BodyReader {
-    pub async fn read(&self, mut body: Incoming) -> Result<Body<'_>, StatusError> {
+    pub async fn read(&self, mut body: impl RequestBody) -> Result<Body<'_>, StatusError> {
         let too_large = |what: String| {
             StatusError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body {what}"))
         };

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 
 use crate::{
@@ -40,7 +39,7 @@ impl Disruptions {
         for pdb in neighbours.filter(|pdb| pdb.selects(daemonset.pod_labels())) {
             let mut allowed = pdb.status.disruptions_allowed;
             if let Some(coverage) = snapshot.coverage(pdb).ok().filter(Coverage::is_checked)
-                && let Some(count) = coverage.estimate(snapshot.reservations(), Timestamp::now())
+                && let Some(count) = coverage.estimate(snapshot.reservations(), snapshot.now())
             {
                 let room = Room::of(&count);
                 allowed = room.size();

@@ -1,6 +1,6 @@
 //! The documents that never change while we run, each with an ETag.
 
-use std::{collections::HashMap, sync::LazyLock};
+use std::sync::LazyLock;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
@@ -13,6 +13,7 @@ use super::{
     discovery, openapi,
 };
 use crate::{
+    collections::HashMap,
     names::{API_VERSION, GROUP},
     runtime::http::{JSON, Reply, RequestInfo, StatusError, reply},
 };
@@ -26,7 +27,7 @@ static BY_PATH: LazyLock<HashMap<String, Document>> = LazyLock::new(|| {
     let v3 = Document::new(&openapi::v3());
     let url = format!("/openapi/v3/apis/{API_VERSION}");
     let index = json!({"paths": {format!("apis/{API_VERSION}"): {"serverRelativeURL": format!("{url}?hash={}", v3.hash)}}});
-    HashMap::from([
+    HashMap::from_iter([
         ("/apis".into(), Document::new(&discovery::groups())),
         (format!("/apis/{GROUP}"), Document::new(&discovery::group())),
         (

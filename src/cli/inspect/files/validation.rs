@@ -2,7 +2,7 @@
 //!
 //! Every field's name and type is checked. Values are checked where they decide which pods exist or are selected.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use k8s_openapi::{
@@ -15,7 +15,7 @@ use k8s_openapi::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::{k8s::objects::Selector, pdb::numbers::scaled};
+use crate::{collections::HashSet, k8s::objects::Selector, pdb::numbers::scaled};
 
 pub fn pdb(object: &Value) -> Result<()> {
     let PodDisruptionBudget {
@@ -137,7 +137,7 @@ pub fn daemonset(object: &Value) -> Result<()> {
         .flatten()
         .map(|volume| volume.name.as_str())
         .collect();
-    let mut names = HashSet::new();
+    let mut names = HashSet::default();
     for (list, containers) in [
         ("containers", &pod.containers),
         (

@@ -1,0 +1,133 @@
+//! One replica without its sockets and certificates: the caches, the webhooks and the leader's loops.
+
+use std::time::Duration;
+
+use http::Request;
+use k8s_openapi::jiff::Timestamp;
+use tokio::time::timeout;
+use tracing::warn;
+
+use super::{flags::Flags, leader, peers};
+use crate::{
+    cache::{Caches, ReservationStore, State},
+    clock::Clock,
+    eviction::webhook::EvictionWebhook,
+    fallback::webhook::FallbackWebhook,
+    guard::{rollout::RolloutWebhook, webhook::GuardWebhook},
+    k8s::client::Client,
+    link::{cordon_webhook::CordonWebhook, owners_webhook::OwnersWebhook},
+    pdb::install::Install,
+    runtime::{
+        admission::Admission,
+        http::{Reply, StatusError, limits::RequestBody},
+    },
+    tasks::Tasks,
+};
+
+/// A replica that turned ready without its pods would decline every status write. But the list of a very large
+/// cluster's pods must not keep the APIService down.
+const WAIT_FOR_PODS: Duration = Duration::from_secs(30);
+
+pub struct Replica {
+    pub(super) client: Client,
+    pub(super) state: State,
+    store: ReservationStore,
+    install: Install,
+    pod_name: String,
+    admission: Admission,
+    cordon: CordonWebhook,
+    eviction: EvictionWebhook,
+    fallback: FallbackWebhook,
+    guard: GuardWebhook,
+    owners: OwnersWebhook,
+    rollout: RolloutWebhook,
+}
+
+impl Replica {
+    /// For the simulation, which brings the connection and the time of day. The replica stops with its `Tasks`.
+    pub fn over(
+        transport: kube::Client,
+        flags: &Flags,
+        pod_name: &str,
+        now: Timestamp,
+    ) -> (Self, Tasks) {
+        let (client, mut tasks) = (Client::new(transport, None), Tasks::default());
+        let replica = Self::start(
+            &client,
+            &flags.complete(None),
+            pod_name,
+            Clock::set_to(now),
+            &mut tasks,
+        );
+        (replica, tasks)
+    }
+
+    pub(super) fn start(
+        client: &Client,
+        install: &Install,
+        pod_name: &str,
+        clock: Clock,
+        tasks: &mut Tasks,
+    ) -> Self {
+        let state = State::start(client, install, clock, tasks);
+        let store = ReservationStore::new(client, &install.namespace, clock);
+        tasks.spawn(
+            "watch over the other replicas",
+            peers::watch_over(client.clone(), state.clone(), pod_name.into()),
+        );
+        Self {
+            admission: Admission::new(),
+            cordon: CordonWebhook::new(client, &state),
+            eviction: EvictionWebhook::new(client, &state, &store),
+            fallback: FallbackWebhook::new(client, &state),
+            guard: GuardWebhook::new(client, &state, &store),
+            owners: OwnersWebhook::new(client, &state),
+            rollout: RolloutWebhook::new(&state, &store),
+            client: client.clone(),
+            install: install.clone(),
+            pod_name: pod_name.into(),
+            state,
+            store,
+        }
+    }
+
+    pub async fn until_synced(&self) {
+        self.state.until(Caches::can_serve_scales).await;
+        if timeout(WAIT_FOR_PODS, self.state.until(Caches::is_fresh))
+            .await
+            .is_err()
+        {
+            warn!("still listing pods or nodes; serving scales meanwhile");
+        }
+    }
+
+    /// Does the leader's work whenever this replica holds the Lease, until `stop`.
+    pub async fn lead(&self, stop: impl Future<Output = ()>) {
+        leader::run(
+            &self.client,
+            &self.state,
+            &self.store,
+            &self.install,
+            &self.pod_name,
+            stop,
+        )
+        .await;
+    }
+
+    /// Answers a call to the webhook of this name.
+    pub async fn review(
+        &self,
+        webhook: &str,
+        call: Request<impl RequestBody>,
+    ) -> Result<Reply, StatusError> {
+        match webhook {
+            "cordon" => self.admission.answer(&self.cordon, call).await,
+            "eviction" => self.admission.answer(&self.eviction, call).await,
+            "fallback" => self.admission.answer(&self.fallback, call).await,
+            "guard" => self.admission.answer(&self.guard, call).await,
+            "owners" => self.admission.answer(&self.owners, call).await,
+            "rollout" => self.admission.answer(&self.rollout, call).await,
+            _ => Err(StatusError::no_such_path()),
+        }
+    }
+}
