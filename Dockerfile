@@ -11,10 +11,12 @@ WORKDIR /build
 # The dependencies get a layer of their own, which lasts until a manifest changes.
 COPY Cargo.toml Cargo.lock ./
 COPY tests/bed/Cargo.toml tests/bed/
+COPY tests/judge/Cargo.toml tests/judge/
+COPY tests/simulation/Cargo.toml tests/simulation/
 COPY scripts/build-static scripts/
-RUN mkdir src tests/bed/src \
+RUN mkdir src tests/bed/src tests/judge/src tests/simulation/src \
     && echo 'fn main() {}' >src/main.rs \
-    && touch tests/bed/src/lib.rs \
+    && touch src/lib.rs tests/bed/src/lib.rs tests/judge/src/lib.rs tests/simulation/src/lib.rs \
     && scripts/build-static
 COPY src src
 RUN touch src/*.rs && cp "$(scripts/build-static)" /daemonset-scale

@@ -27,6 +27,7 @@ use std::{path::Path, sync::LazyLock};
 
 pub use audit::Audited;
 pub use cluster::{Cluster, Options};
+pub use judge::json::Json;
 pub use plane::Component;
 pub use pool::Lease;
 pub use replica::Replica;
@@ -62,45 +63,5 @@ pub struct Finally<F: FnMut()>(pub F);
 impl<F: FnMut()> Drop for Finally<F> {
     fn drop(&mut self) {
         self.0();
-    }
-}
-
-/// Shorthand for reading JSON. Anything absent reads as empty or zero, as it does in Go.
-pub trait Json {
-    fn text(&self) -> &str;
-    fn int(&self) -> i64;
-    fn items(&self) -> &[serde_json::Value];
-    fn name(&self) -> &str;
-    fn uid(&self) -> &str;
-    fn condition(&self, kind: &str) -> &serde_json::Value;
-}
-
-impl Json for serde_json::Value {
-    fn text(&self) -> &str {
-        self.as_str().unwrap_or_default()
-    }
-
-    fn int(&self) -> i64 {
-        self.as_i64().unwrap_or_default()
-    }
-
-    fn items(&self) -> &[Self] {
-        self.as_array().map_or(&[], Vec::as_slice)
-    }
-
-    fn name(&self) -> &str {
-        self["metadata"]["name"].text()
-    }
-
-    fn uid(&self) -> &str {
-        self["metadata"]["uid"].text()
-    }
-
-    fn condition(&self, kind: &str) -> &Self {
-        self["status"]["conditions"]
-            .items()
-            .iter()
-            .find(|condition| condition["type"] == kind)
-            .unwrap_or(&Self::Null)
     }
 }

@@ -1,5 +1,6 @@
 //! The objects that scenarios are made of.
 
+pub use judge::json::{is_healthy, is_linked};
 use serde_json::{Value, json};
 
 use crate::Json;
@@ -10,17 +11,6 @@ pub fn pod_path(pod: &Value) -> String {
         pod["metadata"]["namespace"].text(),
         pod.name()
     )
-}
-
-pub fn is_linked(pod: &Value) -> bool {
-    pod["metadata"]["ownerReferences"]
-        .items()
-        .iter()
-        .any(|owner| owner["apiVersion"] == "daemonset-scale.io/v1")
-}
-
-pub fn is_healthy(pod: &Value) -> bool {
-    pod.condition("Ready")["status"] == "True" && pod["metadata"]["deletionTimestamp"].is_null()
 }
 
 pub fn is_failed(budget: &Value) -> bool {

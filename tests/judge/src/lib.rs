@@ -1,0 +1,136 @@
+//! Reads the history of a cluster, and says whether an admission broke a limit or a zone, and what work never ended.
+//!
+//! It shares no code with the product, and follows the manual. Where the history leaves open what the server could
+//! have known, it decides for the server.
+
+mod history;
+pub mod json;
+mod limits;
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use serde_json::Value;
+
+use self::{
+    history::{Asked, History},
+    json::{Json, reserved_uids},
+    limits::Disruption,
+};
+
+/// Nodes and pods are named by their uid. Each object has its `kind`.
+#[derive(Clone, Debug)]
+pub enum Fact {
+    Stored(Arc<Value>),
+    Deleted(Arc<Value>),
+    /// A request to disrupt this node or pod begins. The server's view of all but pods may be that much older.
+    Asked(String, Duration),
+    /// Nothing holds this node's drain any more.
+    Drained(String),
+    /// The node is uncordoned and running, and its maintenance is over.
+    Back(String),
+    /// These two come just before the pod's deletion is stored.
+    Evicted(String),
+    Rolled(String),
+    /// etcd has these objects again, from a backup of that time.
+    Restored(Duration, Vec<Arc<Value>>),
+    /// Work that must end, by a name of its own.
+    Began(String),
+    Ended(String),
+}
+
+#[derive(Default)]
+pub struct Judge {
+    history: History,
+    unfinished: BTreeSet<String>,
+    /// How many admissions were held to a limit.
+    pub judged: usize,
+}
+
+impl Judge {
+    /// Takes the facts in the order in which they happened. The `Err` says which limit this one broke.
+    pub fn observe(&mut self, at: Duration, fact: &Fact) -> Result<(), String> {
+        let history = &mut self.history;
+        history.now = at.max(history.now + Duration::from_nanos(1));
+        match fact {
+            Fact::Stored(object) if object["kind"] == "ConfigMap" => {
+                return self.note_reserved(object);
+            }
+            Fact::Stored(object) => history.store(object),
+            Fact::Deleted(object) => history.delete(object),
+            Fact::Asked(uid, lag) => {
+                let at = history.now;
+                history.asked.insert(
+                    uid.clone(),
+                    Asked {
+                        at,
+                        view_from: at.saturating_sub(*lag),
+                    },
+                );
+            }
+            Fact::Drained(node) => {
+                let is_reserved = history.reserved.contains(node);
+                // A node that never got a guard pod is lost like one that dies.
+                if history.held_by_a_guard_pod.remove(node) || is_reserved {
+                    let verdict = if is_reserved {
+                        Ok(())
+                    } else {
+                        self.check(Disruption::Drain, node)
+                    };
+                    self.history.leave(node).is_drained = true;
+                    return verdict;
+                }
+            }
+            Fact::Back(node) => {
+                history.away.remove(node);
+            }
+            Fact::Evicted(pod) => return self.check(Disruption::Eviction, pod),
+            Fact::Rolled(pod) => return self.check(Disruption::Rollout, pod),
+            Fact::Restored(backup_time, objects) => history.restore(*backup_time, objects),
+            Fact::Began(work) => {
+                self.unfinished.insert(work.clone());
+            }
+            Fact::Ended(work) => {
+                self.unfinished.remove(work);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn unfinished(&self) -> Vec<String> {
+        let reservations = self
+            .history
+            .reserved
+            .iter()
+            .map(|uid| format!("the reservation of {}", self.history.name_of(uid)));
+        self.unfinished
+            .iter()
+            .cloned()
+            .chain(reservations)
+            .collect()
+    }
+
+    /// A reservation is an admission, also if its answer is lost. From then on its node goes without waiting.
+    fn note_reserved(&mut self, config_map: &Value) -> Result<(), String> {
+        if config_map.name() != "daemonset-scale-guard" {
+            return Ok(());
+        }
+        let listed = BTreeSet::from_iter(reserved_uids(config_map));
+        self.history
+            .away
+            .retain(|node, away| away.is_drained || listed.contains(node));
+        let earlier = std::mem::replace(&mut self.history.reserved, listed.clone());
+        for node in listed.difference(&earlier) {
+            self.check(Disruption::Drain, node)?;
+            self.history.leave(node);
+        }
+        Ok(())
+    }
+
+    fn check(&mut self, disruption: Disruption, uid: &str) -> Result<(), String> {
+        if limits::check(&self.history, disruption, uid)? {
+            self.judged += 1;
+            self.history.paced.insert(uid.into());
+        }
+        Ok(())
+    }
+}

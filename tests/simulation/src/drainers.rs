@@ -1,0 +1,259 @@
+//! The tools that take nodes out of service, and what becomes of those nodes.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use judge::{
+    Fact,
+    json::{Json, daemonset_of, is_guard_pod, is_linked, is_terminating},
+};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use crate::{
+    daemonset_controller::is_tolerant,
+    etcd::Kind,
+    scenario::{Afterwards, Drainer, Install},
+    world::{State, World, millis, one_in, seconds},
+};
+
+const KARPENTER_TAINT: &str = "karpenter.sh/disrupted";
+const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
+
+struct Drain {
+    world: World,
+    drainer: Drainer,
+    uid: String,
+    name: String,
+    zone: usize,
+    restores: u32,
+}
+
+/// Does nothing to a node that is gone, or that something else is at work on.
+pub async fn drain(world: World, uid: String, drainer: Drainer, afterwards: Afterwards) {
+    let begin = |state: &mut State| {
+        let (name, restores) = (state.node(&uid)?.name().to_owned(), state.restores);
+        let machine = state.machine(&uid);
+        let is_free = !std::mem::replace(&mut machine.is_busy, true);
+        is_free.then(|| Drain {
+            world: world.clone(),
+            drainer,
+            uid: uid.clone(),
+            name,
+            zone: machine.zone,
+            restores,
+        })
+    };
+    let Some(drain) = world.call(begin).await else {
+        return;
+    };
+    let work = format!("the drain of {}", drain.name);
+    world.with(|state| {
+        state.note(format_args!(
+            "{drainer:?} begins to drain {}, then {afterwards:?}",
+            drain.name
+        ));
+        state.tell(Fact::Began(work.clone()));
+    });
+    drain.run(afterwards).await;
+    world.with(|state| {
+        state.machine(&uid).is_busy = false;
+        state.tell(Fact::Ended(work));
+    });
+}
+
+impl Drain {
+    async fn run(&self, afterwards: Afterwards) {
+        self.take_out_of_service().await;
+        if self.drainer == Drainer::Karpenter {
+            self.launch_replacement(None, seconds(0..20));
+        }
+        if !self.evict_pods().await {
+            self.world
+                .lock()
+                .note(format_args!("the drain of {} is given up", self.name));
+            self.put_back().await;
+            return self.world.lock().tell(Fact::Back(self.uid.clone()));
+        }
+        self.world.with(|state| {
+            state.note(format_args!("{} is drained", self.name));
+            state.tell(Fact::Drained(self.uid.clone()));
+        });
+
+        sleep(seconds(0..10)).await;
+        match afterwards {
+            Afterwards::Uncordon => self.put_back().await,
+            Afterwards::Reboot => {
+                self.reboot().await;
+                self.put_back().await;
+            }
+            Afterwards::UncordonAndReboot => {
+                self.put_back().await;
+                sleep(seconds(0..14)).await;
+                self.reboot().await;
+            }
+            Afterwards::Delete | Afterwards::RegisterAgain => {
+                self.world
+                    .call(|state| state.remove_machine(&self.uid))
+                    .await;
+                if self.drainer != Drainer::Karpenter {
+                    let name = (afterwards == Afterwards::RegisterAgain).then(|| self.name.clone());
+                    self.launch_replacement(name, seconds(1..60));
+                }
+                return;
+            }
+        }
+        self.world
+            .until(|state| state.now() > state.machine(&self.uid).reports_from)
+            .await;
+        self.world.lock().tell(Fact::Back(self.uid.clone()));
+    }
+
+    async fn take_out_of_service(&self) {
+        match self.drainer {
+            Drainer::Karpenter => self
+                .world
+                .lock()
+                .set_taint(&self.uid, KARPENTER_TAINT, true),
+            Drainer::ClusterAutoscaler => {
+                self.world
+                    .lock()
+                    .set_taint(&self.uid, AUTOSCALER_TAINT, true)
+            }
+            Drainer::Kubectl | Drainer::Impatient => {
+                if self.world.lock().scenario.install == Install::Default {
+                    let cordon = json!({"name": self.name, "oldObject": {"spec": {}}, "object": {"spec": {"unschedulable": true}}});
+                    self.world.call_webhook("cordon", cordon).await;
+                }
+                self.world
+                    .call(|state| {
+                        state.merge(
+                            Kind::Node,
+                            &self.name,
+                            json!({"spec": {"unschedulable": true}}),
+                        )
+                    })
+                    .await;
+            }
+        }
+        sleep(millis(1..30)).await;
+    }
+
+    async fn put_back(&self) {
+        self.world
+            .call(|state| state.put_back_in_service(&self.uid))
+            .await;
+    }
+
+    /// Returns false if it gives up.
+    async fn evict_pods(&self) -> bool {
+        let (began, mut pods) = self
+            .world
+            .call(|state| (state.now(), self.pods_to_evict(state)))
+            .await;
+        let patience = match self.drainer {
+            Drainer::Impatient => seconds(1..40),
+            Drainer::ClusterAutoscaler => Duration::from_secs(120),
+            Drainer::Kubectl | Drainer::Karpenter => Duration::from_secs(100_000),
+        };
+        if self.drainer == Drainer::ClusterAutoscaler {
+            self.evict_daemons().await;
+        }
+
+        let mut last_refusal = String::new();
+        loop {
+            let is_over = |state: &mut State| {
+                state.now() > began + patience
+                    || state.restores != self.restores
+                    || state.node(&self.uid).is_none()
+            };
+            if self.world.call(is_over).await {
+                return false;
+            }
+            let answers = join_all(pods.iter().map(|pod| self.world.evict(pod))).await;
+            let mut refusals = answers.iter().map(Result::is_err);
+            pods.retain(|_| refusals.next() == Some(true));
+            let Some(refusal) = answers.into_iter().find_map(Result::err) else {
+                return true;
+            };
+            if refusal != last_refusal {
+                self.world
+                    .lock()
+                    .note(format_args!("{} waits: {refusal}", self.name));
+                last_refusal = refusal;
+            }
+            sleep(seconds(3..7)).await;
+            if self.drainer == Drainer::Karpenter {
+                pods = self.world.call(|state| self.pods_to_evict(state)).await;
+            }
+        }
+    }
+
+    /// cluster-autoscaler ignores a refusal of these, and may get to them first.
+    async fn evict_daemons(&self) {
+        let mut daemons = self.world.lock().pods_on(&self.name);
+        daemons.retain(|pod| daemonset_of(pod).is_some());
+        join_all(daemons.iter().map(|pod| self.world.evict(pod))).await;
+        if one_in(2) {
+            sleep(seconds(0..10)).await;
+        }
+    }
+
+    fn pods_to_evict(&self, state: &State) -> Vec<Arc<Value>> {
+        let mut pods = state.pods_on(&self.name);
+        pods.retain(|pod| match self.drainer {
+            Drainer::Kubectl | Drainer::Impatient => is_guard_pod(pod) || is_linked(pod),
+            _ if pod["status"]["phase"] == "Succeeded" || is_terminating(pod) => false,
+            Drainer::Karpenter => !is_tolerant(pod),
+            Drainer::ClusterAutoscaler => is_guard_pod(pod),
+        });
+        pods
+    }
+
+    async fn reboot(&self) {
+        self.world.lock().power_off(&self.uid);
+        sleep(seconds(3..60)).await;
+        self.world.lock().power_on(&self.uid);
+    }
+
+    fn launch_replacement(&self, name: Option<String>, delay: Duration) {
+        tokio::spawn(join(self.world.clone(), name, self.zone, delay));
+    }
+}
+
+pub async fn join(world: World, name: Option<String>, zone: usize, delay: Duration) {
+    let work = world.with(|state| format!("the launch of node {}", state.new_id()));
+    world.lock().tell(Fact::Began(work.clone()));
+    sleep(delay).await;
+    let add = |state: &mut State| {
+        let name = name.filter(|name| state.etcd.get(Kind::Node, name).is_none());
+        state.add_node(name, zone);
+        state.tell(Fact::Ended(work));
+    };
+    world.call(add).await;
+}
+
+impl State {
+    pub fn put_back_in_service(&mut self, uid: &str) {
+        let Some(node) = self.node(uid) else { return };
+        self.merge(
+            Kind::Node,
+            node.name(),
+            json!({"spec": {"unschedulable": null}}),
+        );
+        for taint in [KARPENTER_TAINT, AUTOSCALER_TAINT] {
+            self.set_taint(uid, taint, false);
+        }
+        if self.node(uid).is_some_and(|now| now != node) {
+            self.note(format_args!("{} is in service", node.name()));
+        }
+    }
+
+    pub fn remove_machine(&mut self, uid: &str) {
+        self.power_off(uid);
+        if let Some(node) = self.node(uid) {
+            self.note(format_args!("{} is deleted", node.name()));
+            self.remove(Kind::Node, node.name());
+        }
+    }
+}

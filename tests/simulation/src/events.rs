@@ -1,0 +1,322 @@
+//! Makes each event of a scenario happen. Every fault ends by itself.
+
+use std::{sync::Arc, time::Duration};
+
+use judge::{
+    Fact,
+    json::{Json, daemonset_of, is_healthy},
+};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use crate::{
+    daemonset_controller::EXCLUDED,
+    drainers::{self, drain},
+    etcd::{KINDS, Kind},
+    scenario::{Afterwards, Drainer, Event, Install},
+    world::{APPS, State, UNLISTED, World, one_in, seconds},
+};
+
+pub async fn happen(world: World, event: Event) {
+    match event {
+        Event::Drain(drainer, afterwards) => {
+            if let Some(node) = world.call(State::any_node).await {
+                drain(world, node, drainer, afterwards).await;
+            }
+        }
+        Event::DrainZone(drainer, afterwards) => world.with(|state| {
+            let zone = fastrand::usize(..state.scenario.zones.len());
+            for uid in state
+                .counted_nodes()
+                .into_iter()
+                .filter(|uid| state.machines[uid].zone == zone)
+            {
+                tokio::spawn(drain(world.clone(), uid, drainer, afterwards));
+            }
+        }),
+        Event::Evict => evict_some(&world).await,
+        Event::Rollout => world.call(State::start_rollout).await,
+        Event::BreakPod => world.with(State::break_pod),
+        Event::NodeDies | Event::NodeVanishes => {
+            lose_node(world, event == Event::NodeVanishes).await
+        }
+        Event::WayPast => {
+            let Some(node) = world
+                .call(|state| state.any_node().and_then(|uid| state.node(&uid)))
+                .await
+            else {
+                return;
+            };
+            let annotation =
+                json!({"metadata": {"annotations": {"daemonset-scale.io/guard-drains": "false"}}});
+            world.lock().note(format_args!(
+                "{} is annotated to go without waiting",
+                node.name()
+            ));
+            world.lock().merge(Kind::Node, node.name(), annotation);
+            drain(
+                world,
+                node.uid().into(),
+                Drainer::Kubectl,
+                Afterwards::Uncordon,
+            )
+            .await;
+        }
+        Event::ReplacePdb => replace(&world, Kind::PodDisruptionBudget, seconds(0..20)).await,
+        Event::ReplaceDaemonSet => replace(&world, Kind::DaemonSet, seconds(0..3)).await,
+        Event::Unregister if world.lock().scenario.install == Install::WebhookOnly => {}
+        Event::Unregister => replace(&world, Kind::Registration, seconds(5..40)).await,
+        Event::RemoveGuard => world.call(State::remove_guard).await,
+        Event::UnlistedPdb => world.call(State::add_unlisted_pdb).await,
+        Event::Restore => restore(&world).await,
+        Event::MissChanges => {
+            let until = world.lock().begin_fault(event);
+            world
+                .until(|state| state.now() + Duration::from_secs(1) > until)
+                .await;
+            world.with(|state| state.etcd.compacted = state.etcd.revision);
+        }
+        fault => {
+            world.lock().begin_fault(fault);
+        }
+    }
+}
+
+async fn evict_some(world: &World) {
+    let mut pods = world.call(|state| state.etcd.all(Kind::Pod)).await;
+    pods.retain(|pod| daemonset_of(pod).is_some());
+    fastrand::shuffle(&mut pods);
+    let evict = async |pod: &Arc<Value>| {
+        for _ in 0..3 {
+            if world.evict(pod).await.is_err() {
+                sleep(seconds(1..6)).await;
+            }
+        }
+    };
+    futures::future::join_all(pods.iter().take(3).map(evict)).await;
+}
+
+async fn lose_node(world: World, is_deleted: bool) {
+    let Some(uid) = world.call(State::any_node).await else {
+        return;
+    };
+    if is_deleted {
+        let (name, zone) = world.with(|state| {
+            state.remove_machine(&uid);
+            (state.machines[&uid].name.clone(), state.machines[&uid].zone)
+        });
+        return drainers::join(world, one_in(2).then_some(name), zone, seconds(1..60)).await;
+    }
+    world.lock().power_off(&uid);
+    sleep(seconds(10..110)).await;
+    world.with(|state| {
+        if state.node(&uid).is_some() && state.machine(&uid).off_since.is_some() {
+            state.power_on(&uid);
+        }
+    });
+}
+
+/// Deletes an object, and makes it again as its owner first wrote it. One of a DaemonSet's pods gets stuck meanwhile.
+async fn replace(world: &World, kind: Kind, absence: Duration) {
+    let delete = |state: &mut State| {
+        let mut candidates = state.etcd.all(kind);
+        candidates
+            .retain(|object| kind == Kind::Registration || object["metadata"]["namespace"] == APPS);
+        let old = fastrand::choice(candidates)?;
+        let is_its =
+            |pod: &&Arc<Value>| daemonset_of(pod).is_some_and(|owner| owner["uid"] == old.uid());
+        state.stuck_pods.extend(
+            state
+                .etcd
+                .all(Kind::Pod)
+                .iter()
+                .find(is_its)
+                .map(|pod| pod.uid().into()),
+        );
+        state.note(format_args!("{kind:?} {} is deleted", old.name()));
+        state.remove(kind, old.name());
+        let mut new = json!({"metadata": old["metadata"], "spec": old["spec"]});
+        let marks =
+            json!({"daemonset-scale.io/nudged-at": null, "daemonset-scale.io/guarded-by": null});
+        json_patch::merge(&mut new["metadata"]["annotations"], &marks);
+        Some(if kind == Kind::Registration {
+            (*old).clone()
+        } else {
+            new
+        })
+    };
+    let Some(new) = world.call(delete).await else {
+        return;
+    };
+    sleep(absence).await;
+    let create = |state: &mut State| {
+        if state.etcd.get(kind, new.name()).is_none() {
+            state.note(format_args!("{kind:?} {} is made again", new.name()));
+            state.create(kind, new);
+        }
+    };
+    world.call(create).await;
+}
+
+/// Sometimes kube-apiserver is restarted only later, and its cache stands still until then.
+async fn restore(world: &World) {
+    let backup = |state: &mut State| {
+        state.note("etcd is backed up");
+        (
+            state.now(),
+            state.restores,
+            state.etcd.revision,
+            state.etcd.objects.clone(),
+        )
+    };
+    let (backup_time, restores, revision, objects) = world.call(backup).await;
+    sleep(seconds(1..30)).await;
+    let frozen_for = if one_in(3) {
+        seconds(5..30)
+    } else {
+        Duration::ZERO
+    };
+    let go_back = |state: &mut State| {
+        if state.restores != restores {
+            return;
+        }
+        state.note(format_args!(
+            "etcd is restored, and kube-apiserver restarts in {frozen_for:.0?}"
+        ));
+        state.restores += 1;
+        state.tell(Fact::Restored(
+            backup_time,
+            objects
+                .iter()
+                .flat_map(|kind| kind.values().cloned())
+                .collect(),
+        ));
+        state.etcd.restore(revision, objects);
+        for replica in 0..2 {
+            state.replicas[replica].lag = [(revision, state.now() + frozen_for); KINDS];
+        }
+        for machine in state.machines.values_mut() {
+            machine.next_heartbeat = Duration::ZERO;
+        }
+        if frozen_for.is_zero() {
+            state.begin_fault(Event::Restart);
+        }
+    };
+    world.call(go_back).await;
+    if !frozen_for.is_zero() {
+        sleep(frozen_for).await;
+        world.lock().begin_fault(Event::Restart);
+    }
+}
+
+impl State {
+    /// By uid. They are the nodes that DaemonSets run on.
+    pub fn counted_nodes(&self) -> Vec<String> {
+        let mut nodes = self.etcd.all(Kind::Node);
+        nodes.retain(|node| node["metadata"]["labels"][EXCLUDED].is_null());
+        nodes.iter().map(|node| node.uid().into()).collect()
+    }
+
+    fn any_node(&mut self) -> Option<String> {
+        let mut nodes = self.counted_nodes();
+        nodes.retain(|uid| !self.machines[uid].is_busy);
+        fastrand::choice(nodes)
+    }
+
+    fn start_rollout(&mut self) {
+        let mut daemonsets = self.etcd.all(Kind::DaemonSet);
+        daemonsets.retain(|daemonset| daemonset["metadata"]["namespace"] == APPS);
+        let Some(daemonset) = fastrand::choice(daemonsets) else {
+            return;
+        };
+        self.note(format_args!("{} begins to roll", daemonset.name()));
+        self.tell(Fact::Began(format!("the rollout of {}", daemonset.name())));
+        let template = json!({"metadata": {"labels": {"revision": self.new_id().to_string()}}});
+        let generation = daemonset["metadata"]["generation"].int() + 1;
+        self.merge(
+            Kind::DaemonSet,
+            daemonset.name(),
+            json!({"metadata": {"generation": generation}, "spec": {"template": template}}),
+        );
+    }
+
+    fn break_pod(&mut self) {
+        let mut pods = self.etcd.all(Kind::Pod);
+        pods.retain(|pod| daemonset_of(pod).is_some() && is_healthy(pod));
+        let until = self.now()
+            + if one_in(12) {
+                seconds(300..340)
+            } else {
+                seconds(2..50)
+            };
+        for pod in fastrand::choose_multiple(pods.iter(), fastrand::usize(1..3)) {
+            self.broken_pods.insert(pod.uid().into(), until);
+        }
+        self.wake_controllers_at(self.now());
+    }
+
+    fn remove_guard(&mut self) {
+        self.note("the annotations of the guard are removed from storage");
+        let none = json!({"daemonset-scale.io/guard-drains": null, "daemonset-scale.io/one-at-a-time": null, "daemonset-scale.io/limit-per": null});
+        self.merge(
+            Kind::PodDisruptionBudget,
+            "storage",
+            json!({"metadata": {"annotations": none}}),
+        );
+        self.merge(
+            Kind::DaemonSet,
+            "storage0",
+            json!({"metadata": {"annotations": none}}),
+        );
+    }
+
+    fn add_unlisted_pdb(&mut self) {
+        if self.etcd.get(Kind::PodDisruptionBudget, UNLISTED).is_none() {
+            self.note("another tenant makes a PDB whose pods cannot be listed");
+            let spec = json!({"maxUnavailable": 1, "selector": {"matchLabels": {"app": UNLISTED}}});
+            self.create(
+                Kind::PodDisruptionBudget,
+                json!({"metadata": {"name": UNLISTED, "namespace": UNLISTED}, "spec": spec}),
+            );
+        }
+    }
+
+    /// Returns when it ends.
+    fn begin_fault(&mut self, fault: Event) -> Duration {
+        let until = self.now() + seconds(3..30);
+        let replicas = [&[0][..], &[1], &[0, 1]][fastrand::usize(..3)];
+        self.note(format_args!(
+            "{fault:?} for replicas {replicas:?}, until {:.1} at most",
+            until.as_secs_f64()
+        ));
+        for &replica in replicas {
+            let cached = std::array::from_fn(|kind| {
+                let (revision, lag_until) = self.replicas[replica].lag[kind];
+                (
+                    if self.now() < lag_until {
+                        revision
+                    } else {
+                        self.etcd.revision
+                    },
+                    until.max(lag_until),
+                )
+            });
+            let process = &mut self.replicas[replica];
+            match fault {
+                Event::Crash => process.kill.notify_waiters(),
+                Event::CrashBetweenWrites => process.writes_until_crash = Some(fastrand::u32(..5)),
+                Event::Stall(kind) => process.stalled_until[kind as usize] = until,
+                Event::LagOfPods => process.lag[Kind::Pod as usize] = cached[Kind::Pod as usize],
+                Event::LagOfAll => process.lag = cached,
+                Event::LoseEtcd => (process.lag, process.without_etcd_until) = (cached, until),
+                Event::MissChanges => process.stalled_until = [until; KINDS],
+                Event::LoseAnswers => self.lossy_until = until,
+                _ => self.outage_until = self.outage_until.max(self.now() + seconds(3..12)),
+            }
+        }
+        self.watches
+            .iter()
+            .for_each(|watches| watches.notify_waiters());
+        until
+    }
+}
