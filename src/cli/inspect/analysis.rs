@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::Serialize;
 
 use super::{
-    inventory::{Inventory, Under, daemonset_of, is_linked},
+    inventory::{Inventory, Preview, daemonset_of, is_linked},
     observed::Health,
 };
 use crate::{
@@ -118,7 +118,7 @@ impl<'a> PdbAnalysis<'a> {
 
     /// Asks the core that the server asks.
     pub fn ask<T>(&self, install: &Install, question: impl FnOnce(Coverage) -> T) -> T {
-        question(Under(self.inventory, install).coverage(self.pdb))
+        question(Preview(self.inventory, install).coverage(self.pdb))
     }
 
     /// The same of the room that a drain or an eviction would find now. `None` if the PDB cannot be counted.

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::{
     analysis::PdbAnalysis,
-    inventory::{GuardObjects, Inventory, Under},
+    inventory::{GuardObjects, Inventory, Preview},
     observed::Health,
 };
 use crate::{
@@ -62,10 +62,10 @@ pub struct NodeGuard {
 }
 
 /// The guarded ones among `analyses`.
-fn coverages<'a>(under: &'a Under, analyses: &[PdbAnalysis<'a>]) -> Vec<Coverage<'a>> {
+fn coverages<'a>(preview: &'a Preview, analyses: &[PdbAnalysis<'a>]) -> Vec<Coverage<'a>> {
     analyses
         .iter()
-        .map(|analysis| under.coverage(analysis.pdb))
+        .map(|analysis| preview.coverage(analysis.pdb))
         .filter(Coverage::is_guarded)
         .collect()
 }
@@ -107,8 +107,8 @@ impl NodeSince {
 impl GuardReport {
     /// `None` if the guard is off.
     pub fn of(inventory: &Inventory, analyses: &[PdbAnalysis]) -> Option<Self> {
-        let under = Under(inventory, &inventory.install);
-        let guarded = coverages(&under, analyses);
+        let preview = Preview(inventory, &inventory.install);
+        let guarded = coverages(&preview, analyses);
         let mut report = Self {
             webhook: inventory.observed().guard_webhook,
             budgets: guarded
@@ -198,10 +198,10 @@ impl GuardReport {
 fn as_the_server_decides(
     node: &Node,
     pods: &[Pod],
-    under: &Under,
+    preview: &Preview,
     guarded: &[Coverage],
 ) -> (Option<bool>, String) {
-    let (name, inventory, reservations) = (&node.metadata.name, under.0, under.reservations());
+    let (name, inventory, reservations) = (&node.metadata.name, preview.0, preview.reservations());
     if inventory.nodes.is_none() || inventory.pdbs.is_none() || inventory.pods.is_none() {
         return (None, "The nodes, PDBs or pods could not be read.".into());
     }
@@ -246,11 +246,11 @@ impl NodeGuard {
         analyses: &[PdbAnalysis],
     ) -> Option<Self> {
         let name = &node.metadata.name;
-        let under = Under(inventory, &inventory.install);
-        let guarded = coverages(&under, analyses);
+        let preview = Preview(inventory, &inventory.install);
+        let guarded = coverages(&preview, analyses);
         let objects = inventory.guard.as_ref();
         let guard_pod = objects.and_then(|objects| objects.pods.holder(name));
-        let reserved_since = under
+        let reserved_since = preview
             .reservations()
             .of(node)
             .map(|reservation| reservation.since);
@@ -287,7 +287,7 @@ impl NodeGuard {
                 Some(false),
                 "Nothing holds it: the guard's webhook is missing.".into(),
             ),
-            _ => as_the_server_decides(node, pods, &under, &guarded),
+            _ => as_the_server_decides(node, pods, &preview, &guarded),
         };
         let budgets = guarded
             .iter()

@@ -67,10 +67,10 @@ pub fn is_linked(pod: &Pod) -> bool {
     owner_references::is_linked(&pod.metadata.owner_references)
 }
 
-/// An inventory under some rules, which need not be its own.
-pub struct Under<'a>(pub &'a Inventory, pub &'a Install);
+/// The cluster as it was read, judged with these flags.
+pub struct Preview<'a>(pub &'a Inventory, pub &'a Install);
 
-impl Cluster for Under<'_> {
+impl Cluster for Preview<'_> {
     fn install(&self) -> &Install {
         self.1
     }
@@ -107,7 +107,7 @@ impl Cluster for Under<'_> {
     }
 }
 
-impl Under<'_> {
+impl Preview<'_> {
     pub fn coverage<'a>(&'a self, pdb: &'a Pdb) -> Coverage<'a> {
         let selected = self
             .0
@@ -183,14 +183,14 @@ impl Inventory {
 
     /// What an eviction of each pod would get now.
     pub fn eviction_answers(&self, pods: &[&Pod]) -> Vec<Answer> {
-        let under = Under(self, &self.install);
+        let preview = Preview(self, &self.install);
         let mut counts = HashMap::default();
         let mut answers = Vec::new();
         for pod in pods {
             let pdbs = self.pdbs_of(pod);
             let counted = pdbs.first().map(|pdb| {
                 &*counts.entry(&pdb.metadata.uid).or_insert_with(|| {
-                    let coverage = under.coverage(pdb);
+                    let coverage = preview.coverage(pdb);
                     (
                         coverage.count(&self.workloads, Purpose::Decision, self.now),
                         coverage,
@@ -271,7 +271,8 @@ impl Inventory {
             group.daemonset() == daemonset_of(pod) && group.pods().contains_key(pod.name())
         };
         let group = daemonset_of(pod).and_then(|_| self.groups_in(namespace).find(is_its));
-        group.is_some_and(|group| Under(self, install).wants_link(namespace, group) != Some(false))
+        group
+            .is_some_and(|group| Preview(self, install).wants_link(namespace, group) != Some(false))
     }
 
     pub fn should_be_linked(&self, install: &Install, pod: &Pod) -> bool {
