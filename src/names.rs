@@ -26,6 +26,10 @@ pub const REPLACEMENT_TIMEOUT_ANNOTATION: &str = "daemonset-scale.io/replacement
 /// On a guard pod: the node that it is for, and the generation of the template that it was made from.
 pub const NODE_ANNOTATION: &str = "daemonset-scale.io/node";
 pub const GENERATION_LABEL: &str = "daemonset-scale.io/template-generation";
+/// On the guard pod that is to prove a node back: when that node had settled.
+pub const SETTLED_ANNOTATION: &str = "daemonset-scale.io/settled-at";
+/// A replica writes it on its own pod, to prove its cache.
+pub const BARRIER_ANNOTATION: &str = "daemonset-scale.io/barrier";
 pub const TLS_SECRET: &str = "daemonset-scale-tls";
 pub const LINK_ANNOTATION: &str = "daemonset-scale.io/link";
 pub const NUDGE_ANNOTATION: &str = "daemonset-scale.io/nudged-at";

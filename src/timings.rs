@@ -33,15 +33,20 @@ pub const OWNERS_DEADLINE: Duration = seconds(9);
 pub const GUARD_DEADLINE: Duration = seconds(8);
 pub const ROLLOUT_DEADLINE: Duration = seconds(4);
 
+/// For the write that proves a cache, and for the watch to show it.
+pub const BARRIER_TIME: Duration = seconds(3);
+
 /// A pod that was let go keeps its entry among the reservations for this long.
-pub const POD_ENTRY_LIFETIME: Duration = seconds(20);
+pub const POD_ENTRY_LIFETIME: Duration = seconds(40);
+/// Another webhook can hold the deletion that we have admitted for this long.
+const LONGEST_ADMISSION: Duration = seconds(30);
 /// A drain that has not asked for this long has given up. One that goes on asking is recorded again sooner.
 pub const WAIT_LIFETIME: Duration = seconds(60);
 pub const WAIT_RENEW: Duration = seconds(20);
 /// A node whose pod has been unhealthy for this long may go past the limit.
 pub const LONG_UNHEALTHY: SignedDuration = SignedDuration::from_mins(5);
 /// A guarded PDB that is deleted holds its nodes for this long.
-pub const TIME_TO_REPLACE_A_PDB: Duration = seconds(30);
+pub const TIME_TO_REPLACE_A_PDB: SignedDuration = SignedDuration::from_secs(30);
 
 /// A call of the fallback holds the disruption controller's only worker, so it waits no longer than this.
 pub const FALLBACK_PATIENCE: Duration = seconds(1);
@@ -67,9 +72,9 @@ const _: () = {
     // The fallback answers in time, and is not cut short by the next nudge.
     assert!(ms(FALLBACK_PATIENCE) < ms(FALLBACK_DEADLINE));
     assert!(ms(FALLBACK_PATIENCE) <= ms(TIME_TO_SYNC));
-    // By then the pod's deletion is stored, and every replica that decides has seen it.
-    assert!(ms(EVICTION_DEADLINE) + ms(STALENESS_BOUND) < ms(POD_ENTRY_LIFETIME));
-    assert!(ms(ROLLOUT_DEADLINE) + ms(STALENESS_BOUND) < ms(POD_ENTRY_LIFETIME));
+    // By then the pod's deletion is stored, also before the barrier of a request that is still being decided.
+    assert!(ms(LONGEST_ADMISSION) + ms(GUARD_DEADLINE) < ms(POD_ENTRY_LIFETIME));
+    assert!(ms(BARRIER_TIME) < ms(EVICTION_DEADLINE) && ms(BARRIER_TIME) < ms(ROLLOUT_DEADLINE));
     assert!(2 * ms(WAIT_RENEW) < ms(WAIT_LIFETIME));
     // The first pod that a cordon's webhook unlinks is still held when that cordon is stored.
     assert!(ms(CORDON_DEADLINE) < ms(HOLD_AFTER_UNLINK));

@@ -1,15 +1,13 @@
 //! Everything that a replica knows, and which parts of it may be read now.
 
-use tokio::time::Instant;
-
 use super::{
     changes::{Changes, Revisions},
     cordons::Cordons,
     departures::Departures,
-    evictions::Evictions,
     guard_pods::GuardPods,
     pods::PodIndex,
     replicas::Replicas,
+    sightings::Sightings,
     store::Store,
 };
 use crate::{
@@ -21,6 +19,7 @@ use crate::{
 #[derive(Default)]
 pub struct Caches {
     pub(super) install: Install,
+    pub(super) unregistered: Install,
     pub(super) clock: Clock,
     /// Only one of these two is watched. While its object exists we are registered.
     pub(super) api_service: Store<ApiService>,
@@ -29,23 +28,30 @@ pub struct Caches {
     pub(super) pdbs: Store<Pdb>,
     pub(super) nodes: Store<Node>,
     pub(super) pods: PodIndex,
+    /// The highest that the pod watch has shown.
+    pub(super) pods_version: String,
     pub(super) guard_pods: GuardPods,
     pub(super) replicas: Replicas,
     pub(super) reservations: Store<ConfigMap>,
     /// What that ConfigMap holds, if it can be read.
     pub(super) reserved: Reservations,
+    pub(super) reserved_version: String,
+    /// Of the times in those reservations, and in PDBs' `disruptedPods`.
+    pub(super) reserved_times: Sightings,
+    pub(super) eviction_times: Sightings,
     pub(super) cordons: Cordons,
-    pub(super) evictions: Evictions,
     pub(super) departures: Departures,
     pub(super) changes: Changes,
     pub(super) is_listing_pdbs: bool,
-    /// A list misses the evictions that came and went before it, so only a newer view of the pods is safe.
-    pub(super) pdbs_listed_at: Option<Instant>,
 }
 
 impl Caches {
     pub fn new(install: Install, clock: Clock) -> Self {
+        let mut pods = PodIndex::default();
+        pods.clock = clock;
         Self {
+            pods,
+            unregistered: install.unregistered(),
             install,
             clock,
             ..Self::default()
@@ -53,13 +59,7 @@ impl Caches {
     }
 
     pub fn is_fresh(&self) -> bool {
-        let are_pods_newer = self
-            .pdbs_listed_at
-            .is_none_or(|listed| self.pods.freshness.was_current_at(listed));
-        self.can_serve_scales()
-            && self.pods.freshness.holds()
-            && self.nodes.is_fresh()
-            && are_pods_newer
+        self.can_serve_scales() && self.pods.freshness.holds() && self.nodes.is_fresh()
     }
 
     pub fn can_serve_scales(&self) -> bool {
@@ -70,6 +70,15 @@ impl Caches {
 
     pub fn install(&self) -> &Install {
         &self.install
+    }
+
+    /// As they were last seen, however long ago that was.
+    pub fn last_seen_reservations(&self) -> &Reservations {
+        &self.reserved
+    }
+
+    pub fn replicas(&self) -> &Replicas {
+        &self.replicas
     }
 
     pub fn revisions(&self) -> Revisions {

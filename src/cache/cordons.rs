@@ -3,16 +3,23 @@
 use tokio::time::Instant;
 
 use crate::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
+    k8s::objects::compare_versions,
     timings::{CORDON_DEADLINE, HOLD_AFTER_UNLINK, HOLD_WHEN_NEW},
 };
 
 /// The cordoned nodes, and the pods that wait for a cordon that may be on its way.
 #[derive(Default)]
 pub struct Cordons {
-    nodes: HashSet<String>,
+    nodes: HashMap<String, Cordon>,
     /// By pod uid.
     holds: HashMap<String, Hold>,
+}
+
+struct Cordon {
+    /// Of the node, when we first saw it cordoned.
+    version: String,
+    had_links: bool,
 }
 
 struct Hold {
@@ -22,7 +29,19 @@ struct Hold {
 
 impl Cordons {
     pub fn is_cordoned(&self, node: &str) -> bool {
-        self.nodes.contains(node)
+        self.nodes.contains_key(node)
+    }
+
+    pub fn had_links(&self, node: &str) -> bool {
+        self.nodes.get(node).is_some_and(|cordon| cordon.had_links)
+    }
+
+    /// A pod on this node was linked up to this version of it.
+    pub fn note_linked_until(&mut self, node: &str, version: &str) {
+        if let Some(cordon) = self.nodes.get_mut(node) {
+            cordon.had_links |=
+                compare_versions(version, &cordon.version).is_some_and(|order| order.is_gt());
+        }
     }
 
     pub fn any(&self) -> bool {
@@ -33,13 +52,20 @@ impl Cordons {
         self.nodes.clear();
     }
 
-    /// Returns whether that is news, which ends the holds on the node.
-    pub fn note_node(&mut self, node: &str, is_cordoned: bool) -> bool {
-        let is_news = if is_cordoned {
-            self.nodes.insert(node.into())
-        } else {
-            self.nodes.remove(node)
-        };
+    /// Takes the node's version if it is cordoned. Returns whether that is news, which ends the holds on the node.
+    pub fn note_node(&mut self, node: &str, cordoned: Option<&str>) -> bool {
+        let is_news = cordoned.is_some() != self.is_cordoned(node);
+        match cordoned {
+            Some(version) => {
+                self.nodes.entry(node.into()).or_insert_with(|| Cordon {
+                    version: version.into(),
+                    had_links: false,
+                });
+            }
+            None => {
+                self.nodes.remove(node);
+            }
+        }
         if is_news {
             self.holds
                 .retain(|_, hold| hold.node.as_deref() != Some(node));

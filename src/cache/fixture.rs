@@ -14,8 +14,10 @@ use crate::{
     pdb::{
         coverage::count,
         install::Install,
+        node_state::NodeState,
         owner_references,
-        reservations::{self, Place, Reservations},
+        reservations::{NodeAtReservation, Reservations},
+        stored::{self, Claim},
     },
 };
 
@@ -53,24 +55,41 @@ impl Fixture {
     pub fn reserve(&mut self, nodes: &[&str]) {
         let mut reserved = Reservations::default();
         for name in nodes {
-            let counts = [("n/a".into(), count(self.0.nodes.by_name().len()))].into();
-            let place = Place {
-                counts,
-                ..Place::default()
+            let sizes = [("n/a".into(), count(self.0.nodes.by_name().len()))].into();
+            let at = NodeAtReservation {
+                sizes,
+                ..NodeAtReservation::default()
             };
-            reserved.reserve(self.0.nodes.get("", name).unwrap(), place, Timestamp::now());
+            reserved.reserve(
+                self.0.nodes.get("", name).unwrap(),
+                at,
+                None,
+                Timestamp::now(),
+            );
         }
+        self.store(&reserved);
+    }
+
+    pub fn set_state(&mut self, node: &str, state: NodeState) {
+        let mut reserved = self.0.reserved.clone();
+        reserved
+            .nodes
+            .get_mut(&format!("uid-of-{node}"))
+            .unwrap()
+            .state = state;
         self.store(&reserved);
     }
 
     pub fn store(&mut self, reserved: &Reservations) {
         let data = reserved
-            .to_text()
-            .map(|text| (reservations::KEY.to_owned(), text));
+            .to_text(Claim::Place)
+            .unwrap()
+            .map(|text| (stored::KEY.to_owned(), text));
         self.0.apply_reservations(Event::Apply(ConfigMap {
             data: data.into_iter().collect(),
             ..ConfigMap::default()
         }));
+        self.0.apply_reservations(Event::Confirmed(Instant::now()));
     }
 
     pub fn annotate_pdb(&mut self, name: &str, annotations: Value) {
@@ -80,8 +99,7 @@ impl Fixture {
     }
 
     pub fn label_node(&mut self, node: &str, labels: Value) {
-        let node = json!({"metadata": {"name": node, "labels": labels}});
-        self.0.apply_node(Event::Apply(from_value(node).unwrap()));
+        self.put_custom_node(node, json!({"metadata": {"labels": labels}}));
     }
 
     pub fn put_guard_pod(&mut self, node: &str, phase: &str) {
@@ -103,7 +121,7 @@ impl Fixture {
     }
 
     fn guard_pod(node: &str, slot: Slot, phase: &str) -> Pod {
-        let metadata = json!({"namespace": "own", "name": slot.pod_name(node)});
+        let metadata = json!({"namespace": "own", "name": slot.pod_name(node), "uid": format!("uid-of-{}", slot.pod_name(node))});
         let pod =
             json!({"metadata": metadata, "spec": {"nodeName": node}, "status": {"phase": phase}});
         from_value(pod).unwrap()
@@ -120,8 +138,12 @@ impl Fixture {
         let node = self.0.pods.group_of("n", name).unwrap().pods()[name]
             .node
             .clone();
-        let pod = json!({"metadata": {"namespace": "n", "name": name}, "spec": {"nodeName": node}});
-        self.0.apply_pod(Event::Delete(from_value(pod).unwrap()));
+        let daemonset = name.split('-').next().unwrap();
+        self.0.apply_pod(Event::Delete(Self::pod(
+            daemonset,
+            name,
+            json!({"spec": {"nodeName": node}}),
+        )));
     }
 
     pub fn delete_node(&mut self, node: &str) {
@@ -151,10 +173,13 @@ impl Fixture {
     }
 
     pub fn put_daemonset(&mut self, name: &str, annotations: Value, desired: i64) {
-        let metadata =
-            json!({"namespace": "n", "name": name, "uid": name, "annotations": annotations});
-        let daemonset =
-            json!({"metadata": metadata, "status": {"desiredNumberScheduled": desired}});
+        self.put_custom_daemonset(name, json!({"metadata": {"annotations": annotations}, "status": {"desiredNumberScheduled": desired}}));
+    }
+
+    pub fn put_custom_daemonset(&mut self, name: &str, changes: Value) {
+        let template = json!({"metadata": {"labels": {"app": name}}});
+        let mut daemonset = json!({"metadata": {"namespace": "n", "name": name, "uid": name}, "spec": {"template": template}});
+        daemonset.merge_from(changes);
         self.0
             .apply_daemonset(Event::Apply(from_value(daemonset).unwrap()));
     }
@@ -223,26 +248,22 @@ impl Fixture {
     }
 
     pub fn put_node(&mut self, node: &str, spec: Value) {
-        self.0.apply_node(Event::Apply(
-            from_value(json!({"metadata": {"name": node}, "spec": spec})).unwrap(),
-        ));
+        self.put_custom_node(node, json!({"spec": spec}));
     }
-}
 
-#[tokio::test(start_paused = true)]
-async fn after_a_list_of_pdbs_only_a_newer_view_of_the_pods_is_trusted() {
-    let mut caches = Caches::new(Install::default(), Default::default());
-    let start = Instant::now();
-    caches.apply_api_service(Event::Confirmed(start));
-    caches.apply_daemonset(Event::Confirmed(start));
-    caches.apply_node(Event::Confirmed(start));
-    caches.apply_pod(Event::Confirmed(start));
-    tokio::time::advance(std::time::Duration::from_secs(1)).await;
-    caches.apply_pdb(Event::Init);
-    caches.apply_pdb(Event::Confirmed(start));
-    assert!(caches.snapshot().is_none());
-    caches.apply_pod(Event::Confirmed(Instant::now()));
-    assert!(caches.snapshot().is_some());
-    tokio::time::advance(crate::timings::STALENESS_BOUND).await;
-    assert!(caches.snapshot().is_none());
+    pub fn put_custom_node(&mut self, name: &str, changes: Value) {
+        let mut node = json!({"metadata": {"name": name, "uid": format!("uid-of-{name}")}});
+        node.merge_from(changes);
+        self.0.apply_node(Event::Apply(from_value(node).unwrap()));
+    }
+
+    pub fn delete_pdb(&mut self, name: &str) {
+        let pdb = (**self.0.pdbs.get("n", name).unwrap()).clone();
+        self.0.apply_pdb(Event::Delete(pdb));
+    }
+
+    pub fn unregister(&mut self) {
+        self.0
+            .apply_api_service(Event::Delete(from_value(json!({})).unwrap()));
+    }
 }

@@ -1,9 +1,6 @@
 //! The guard pods that exist. There is one for each node, so little is kept of it.
 
-use std::time::Duration;
-
 use k8s_openapi::jiff::Timestamp;
-use tokio::time::Instant;
 
 use crate::{
     collections::HashMap,
@@ -14,8 +11,6 @@ use crate::{
     names,
 };
 
-/// How long it is remembered that a node has lost its guard pod.
-const MEMORY: Duration = Duration::from_secs(30);
 /// The longest name of a pod.
 const NAME_LENGTH: usize = 253;
 const SPARE_SUFFIX: &str = ".spare";
@@ -78,7 +73,10 @@ pub struct GuardPod {
     pub phase: Phase,
     /// Whether a kubelet has written its status.
     pub is_reported: bool,
-    pub created: Timestamp,
+    /// By our own clock.
+    pub first_seen: Timestamp,
+    /// When its node had settled, if it was made to prove that node back.
+    pub settled_at: Option<Timestamp>,
     /// Of the template that it was made from.
     pub generation: Option<i64>,
     pub has_daemonset_owner: bool,
@@ -99,7 +97,7 @@ pub enum Phase {
 
 impl GuardPod {
     /// With its node and slot, if this pod in our own namespace is a guard pod.
-    fn of(pod: &Pod) -> Option<(&str, Slot, Self)> {
+    fn of(pod: &Pod, now: Timestamp) -> Option<(&str, Slot, Self)> {
         let Pod { metadata, spec, .. } = pod;
         let node = metadata
             .annotations
@@ -122,7 +120,12 @@ impl GuardPod {
             uid: metadata.uid.as_str().into(),
             phase,
             is_reported: phase == Phase::Running || pod.start_time().is_some(),
-            created: pod.created(),
+            first_seen: now,
+            settled_at: metadata
+                .annotations
+                .settled_at
+                .as_deref()
+                .and_then(|time| time.parse().ok()),
             generation: metadata
                 .labels
                 .get(names::GENERATION_LABEL)
@@ -146,8 +149,6 @@ impl GuardPod {
 pub struct GuardPods {
     main: HashMap<Box<str>, GuardPod>,
     spare: HashMap<Box<str>, GuardPod>,
-    /// When each of these nodes lost a pod that held it.
-    losses: HashMap<String, Instant>,
 }
 
 impl GuardPods {
@@ -190,27 +191,23 @@ impl GuardPods {
         self.on(node).any(GuardPod::is_live)
     }
 
-    pub fn has_just_lost_one(&self, node: &str) -> bool {
-        self.losses.contains_key(node)
-    }
-
     /// Returns whether anything has changed.
-    pub fn apply(&mut self, event: &Event<Pod>, own_namespace: &str) -> bool {
+    pub fn apply(&mut self, event: &Event<Pod>, own_namespace: &str, now: Timestamp) -> bool {
         match event {
             Event::Init => (self.main, self.spare) = Default::default(),
-            Event::Confirmed(now) => self.losses.retain(|_, lost| *now < *lost + MEMORY),
             Event::Apply(pod) | Event::Delete(pod) if pod.metadata.namespace == own_namespace => {
-                let Some((node, slot, pod)) = GuardPod::of(pod) else {
+                let Some((node, slot, mut pod)) = GuardPod::of(pod, now) else {
                     return false;
                 };
                 let pods = match slot {
                     Slot::Main => &mut self.main,
                     Slot::Spare => &mut self.spare,
                 };
+                if let Some(earlier) = pods.remove(node).filter(|earlier| earlier.uid == pod.uid) {
+                    pod.first_seen = earlier.first_seen;
+                }
                 if matches!(event, Event::Apply(_)) {
                     pods.insert(node.into(), pod);
-                } else if pods.remove(node).is_some_and(|pod| pod.holds_its_node()) {
-                    self.losses.insert(node.into(), Instant::now());
                 }
                 return true;
             }

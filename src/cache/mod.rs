@@ -1,10 +1,10 @@
 //! The caches that every replica holds. A stale one cannot be read.
 
+pub mod barrier;
 mod caches;
 mod changes;
 mod cordons;
 mod departures;
-mod evictions;
 #[cfg(test)]
 pub mod fixture;
 pub mod guard_pods;
@@ -13,6 +13,7 @@ mod pods;
 pub mod replicas;
 mod reservation_store;
 pub mod scales;
+mod sightings;
 mod snapshot;
 mod state;
 mod store;

@@ -3,8 +3,9 @@
 //! Other pods are dropped as they arrive. So a new PDB, or one that has only now met a DaemonSet's pod, may lack some.
 //! One rule covers both: it is [`Listed::No`] until a list of pods has run for it.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::changes::Changes;
@@ -52,7 +53,9 @@ pub struct Namespace {
 pub struct Tracked {
     pub selector: Selector,
     pub listed: Listed,
-    /// It stays set when those pods go, so that a DaemonSet's restart costs no list.
+    /// The DaemonSets whose template it selects, or once did.
+    pub templates: BTreeSet<Name>,
+    /// Also by a template. It stays set when those pods go, so that a DaemonSet's restart costs no list.
     has_daemonset_pods: bool,
     shapes: HashSet<Arc<Shape>>,
 }
@@ -90,6 +93,7 @@ impl Namespace {
         let mut tracked = Tracked {
             selector,
             listed: Listed::No,
+            templates: BTreeSet::new(),
             has_daemonset_pods: false,
             shapes: HashSet::default(),
         };
@@ -104,6 +108,19 @@ impl Namespace {
         }
         self.tracked.insert(pdb, tracked);
         self.ask_for_list();
+    }
+
+    /// Its other pods are counted even while this DaemonSet has none.
+    pub fn note_template(&mut self, pdb: &str, daemonset: &str) {
+        let Some(tracked) = self.tracked.get_mut(pdb) else {
+            return;
+        };
+        tracked.templates.insert(daemonset.into());
+        tracked.has_daemonset_pods = true;
+        if tracked.listed == Listed::NotKept {
+            tracked.listed = Listed::No;
+            self.ask_for_list();
+        }
     }
 
     pub fn untrack(&mut self, pdb: &str) {
@@ -141,8 +158,11 @@ impl Namespace {
         };
     }
 
-    pub fn put(&mut self, pod: Pod, changes: &mut Changes) {
-        let member = Member::from(&pod);
+    pub fn put(&mut self, pod: Pod, now: Timestamp, changes: &mut Changes) {
+        let earlier = self
+            .group_of(pod.name())
+            .and_then(|group| group.pods().get(pod.name()));
+        let member = Member::seen(&pod, earlier, now);
         let shape = Shape {
             labels: pod.metadata.labels,
             owners: pod.metadata.owner_references,

@@ -14,8 +14,9 @@ use super::{
     store::Freshness,
 };
 use crate::{
+    clock::Clock,
     collections::{HashMap, HashSet},
-    k8s::objects::{Pod, Selector},
+    k8s::objects::{DaemonSet, Meta, Pod, Selector},
     pdb::{
         owner_references,
         pod_group::{Name, PodGroup},
@@ -34,6 +35,7 @@ pub struct PodIndex {
     /// The running or recent list of each namespace.
     lists: HashMap<Name, List>,
     pub(super) freshness: Freshness,
+    pub(super) clock: Clock,
 }
 
 enum List {
@@ -106,12 +108,64 @@ impl PodIndex {
         }
     }
 
-    pub fn has_unlisted_pdbs(&self) -> bool {
-        !self.waiting.is_empty()
-            || self
-                .lists
-                .values()
-                .any(|list| matches!(list, List::Running { .. }))
+    pub(super) fn selector_of(&self, namespace: &str, pdb: &str) -> Option<&Selector> {
+        Some(&self.namespaces.get(namespace)?.tracked.get(pdb)?.selector)
+    }
+
+    pub(super) fn templates_of(
+        &self,
+        namespace: &str,
+        pdb: &str,
+    ) -> impl Iterator<Item = &Name> + use<'_> {
+        let tracked = self
+            .namespaces
+            .get(namespace)
+            .and_then(|within| within.tracked.get(pdb));
+        tracked.into_iter().flat_map(|tracked| &tracked.templates)
+    }
+
+    /// Takes note of each PDB that selects its template, or of this one only.
+    pub(super) fn note_template(
+        &mut self,
+        daemonset: &DaemonSet,
+        only: Option<&str>,
+        changes: &mut Changes,
+    ) {
+        let Meta {
+            namespace, name, ..
+        } = &daemonset.metadata;
+        let Some(within) = self.namespaces.get(&**namespace) else {
+            return;
+        };
+        let candidates = match only {
+            Some(pdb) => Vec::from_iter(within.tracked.get_key_value(pdb)),
+            None => Vec::from_iter(&within.tracked),
+        };
+        let selecting = candidates
+            .into_iter()
+            .filter(|(_, tracked)| tracked.selector.matches(daemonset.pod_labels()));
+        for pdb in Vec::from_iter(selecting.map(|(pdb, _)| pdb.clone())) {
+            self.edit(namespace, changes, |within, _| {
+                within.note_template(&pdb, name)
+            });
+        }
+    }
+
+    /// Returns the PDBs that have selected its template.
+    pub(super) fn forget_template(&mut self, daemonset: &Meta) -> Vec<Name> {
+        let tracked = self
+            .namespaces
+            .get_mut(&*daemonset.namespace)
+            .into_iter()
+            .flat_map(|within| &mut within.tracked);
+        tracked
+            .filter_map(|(pdb, tracked)| {
+                tracked
+                    .templates
+                    .remove(&*daemonset.name)
+                    .then(|| pdb.clone())
+            })
+            .collect()
     }
 
     /// Starts to follow a PDB's pods, or with no selector stops.
@@ -122,11 +176,7 @@ impl PodIndex {
         selector: Option<&Selector>,
         changes: &mut Changes,
     ) {
-        let old = self
-            .namespaces
-            .get(namespace)
-            .and_then(|within| within.tracked.get(pdb));
-        if old.map(|tracked| &tracked.selector) != selector {
+        if self.selector_of(namespace, pdb) != selector {
             self.edit(namespace, changes, |namespace, changes| {
                 namespace.untrack(pdb);
                 if let Some(selector) = selector {
@@ -163,8 +213,9 @@ impl PodIndex {
         if self.namespaces.contains_key(&*namespace)
             || owner_references::is_linked(&pod.metadata.owner_references)
         {
+            let now = self.clock.now();
             self.edit(&namespace, changes, |namespace, changes| {
-                namespace.put(pod, changes)
+                namespace.put(pod, now, changes)
             });
         }
     }
@@ -321,8 +372,9 @@ impl PodIndex {
             && !watched.contains(pod.name())
             && self.group_of(&listing.namespace, pod.name()).is_none()
         {
+            let now = self.clock.now();
             self.edit(&listing.namespace, changes, |namespace, changes| {
-                namespace.put(pod, changes)
+                namespace.put(pod, now, changes)
             });
         }
     }

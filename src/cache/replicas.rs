@@ -1,11 +1,11 @@
-//! The server's own replicas that are Ready.
+//! The server's own pods.
 
 use std::collections::BTreeMap;
 
 use crate::{
     k8s::{
         client::watcher::Event,
-        objects::{ObjectRef, Pod},
+        objects::{Meta, Pod},
     },
     names,
 };
@@ -16,21 +16,23 @@ pub struct Replicas(BTreeMap<String, Replica>);
 
 #[derive(Clone)]
 pub struct Replica {
-    pub pod: ObjectRef,
-    pub node: String,
+    pub pod: Meta,
+    /// `None` unless it is in the Service.
+    pub serves_from: Option<String>,
 }
 
 impl Replica {
-    /// `None` unless the pod is a replica that serves.
+    /// `None` unless the pod is one of the server's.
     pub fn of(pod: &Pod, own_namespace: &str) -> Option<Self> {
         let is_ours = pod.metadata.namespace == own_namespace
             && pod.metadata.labels.get(names::NAME_LABEL) == Some(names::APP);
-        if !is_ours || !pod.is_ready() || pod.is_terminating() {
-            return None;
-        }
-        Some(Self {
-            pod: (&pod.metadata).into(),
-            node: pod.spec.node_name.clone()?,
+        is_ours.then(|| Self {
+            pod: pod.metadata.clone(),
+            serves_from: pod
+                .spec
+                .node_name
+                .clone()
+                .filter(|_| pod.is_ready() && !pod.is_terminating()),
         })
     }
 }
@@ -40,16 +42,23 @@ impl Replicas {
         self.0.values()
     }
 
-    pub(super) fn apply(&mut self, event: &Event<Pod>, own_namespace: &str) {
+    pub(super) fn barrier_of(&self, pod: &str) -> Option<&str> {
+        self.0.get(pod)?.pod.annotations.barrier.as_deref()
+    }
+
+    /// Returns whether it has changed one.
+    pub(super) fn apply(&mut self, event: &Event<Pod>, own_namespace: &str) -> bool {
         match event {
             Event::Init => self.0.clear(),
             Event::Apply(pod) if let Some(replica) = Replica::of(pod, own_namespace) => {
                 self.0.insert(pod.name().into(), replica);
+                return true;
             }
             Event::Apply(pod) | Event::Delete(pod) if pod.metadata.namespace == own_namespace => {
                 self.0.remove(pod.name());
             }
             _ => {}
         }
+        false
     }
 }

@@ -1,100 +1,98 @@
-//! Reads and writes the reservations. A write names the version that was read, so no two replicas give one place.
+//! The one transaction on the reservations. A write names the version that was read, so no two replicas give one place.
 
 use std::sync::Arc;
 
 use http::StatusCode;
 use kube::core::params::Patch;
 use serde_json::json;
-use tokio::{
-    sync::{Mutex, MutexGuard},
-    time::Instant,
-};
+use tokio::{sync::Mutex, time::Instant};
 
+use super::{snapshot::Snapshot, state::State};
 use crate::{
-    clock::Clock,
     k8s::{
-        client::{ApiError, Client, Rewrite, pace::Pace},
+        client::{ApiError, Client, pace::Pace},
         objects::{ConfigMap, Partial},
     },
     names,
-    pdb::reservations::{self, Reservations},
+    pdb::{
+        reservations::Reservations,
+        stored::{self, Claim},
+        sync_failure::PROBE_STALE,
+    },
 };
 
-/// Each `Err` is a cause, in words.
 #[derive(Clone)]
-pub struct ReservationStore {
-    shared: Arc<Shared>,
-    pub clock: Clock,
-}
+pub struct ReservationStore(Arc<Shared>);
 
 struct Shared {
     client: Client,
+    state: State,
     namespace: String,
     pace: Pace,
-    /// Two drafts at once would only conflict.
+    /// Two transactions at once would only conflict.
     turn: Mutex<()>,
 }
 
-/// The reservations as they are stored, to be changed.
-pub struct Draft<'a> {
-    pub reservations: Reservations,
-    version: String,
-    store: &'a Shared,
-    _turn: MutexGuard<'a, ()>,
-}
-
 impl ReservationStore {
-    pub fn new(client: &Client, namespace: &str, clock: Clock) -> Self {
-        Self {
-            clock,
-            shared: Arc::new(Shared {
-                client: client.clone(),
-                namespace: namespace.into(),
-                pace: Pace::after_burst_of(1000),
-                turn: Mutex::default(),
-            }),
-        }
+    pub fn new(client: &Client, state: &State) -> Self {
+        Self(Arc::new(Shared {
+            client: client.clone(),
+            state: state.clone(),
+            namespace: state.read(|caches| caches.install().namespace.clone()),
+            pace: Pace::after_burst_of(1000),
+            turn: Mutex::default(),
+        }))
     }
 
-    pub async fn open(&self, deadline: Instant) -> Result<Draft<'_>, String> {
-        let store = &*self.shared;
-        let turn = store.turn.lock().await;
-        if !store.pace.admits(2, deadline).await {
-            return Err("too many nodes and pods are leaving at once".into());
-        }
-        let stored = store
-            .client
-            .get::<ConfigMap>(Some(&store.namespace), names::GUARD)
-            .await;
-        let stored = stored
-            .map_err(failed_call)?
-            .ok_or("the ConfigMap with its reservations is missing")?;
-        Ok(Draft {
-            reservations: Reservations::read(&stored)?,
-            version: stored.metadata.resource_version,
-            store,
-            _turn: turn,
-        })
-    }
-}
-
-impl Draft<'_> {
-    pub async fn commit(self) -> Result<Rewrite, String> {
-        let patch = Patch::Merge(json!({
-            "metadata": {"resourceVersion": self.version},
-            "data": {reservations::KEY: self.reservations.to_text()},
-        }));
+    /// Reads the reservations, and stores what `change` makes of them. After a conflict it begins again.
+    ///
+    /// The `Err` is a cause, in words.
+    pub async fn transact<T>(
+        &self,
+        deadline: Instant,
+        mut change: impl FnMut(Snapshot, &Reservations) -> (Option<(Reservations, Claim)>, T),
+    ) -> Result<T, String> {
         let Shared {
-            client, namespace, ..
-        } = self.store;
-        match client
-            .patch::<Partial<ConfigMap>>(Some(namespace), names::GUARD, &patch)
-            .await
-        {
-            Ok(_) => Ok(Rewrite::Done),
-            Err(error) if error.is(StatusCode::CONFLICT) => Ok(Rewrite::Outdated),
-            Err(error) => Err(failed_call(error)),
+            client,
+            state,
+            namespace,
+            pace,
+            turn,
+        } = &*self.0;
+        let _turn = turn.lock().await;
+        while pace.admits(2, deadline).await {
+            let stored = client
+                .get::<ConfigMap>(Some(namespace), names::GUARD)
+                .await
+                .map_err(failed_call)?;
+            let stored = stored.ok_or("the ConfigMap with its reservations is missing")?;
+            let read = Reservations::read(&stored)?;
+            let (changed, outcome) = state
+                .decide(|snapshot| change(snapshot, &read))
+                .ok_or(PROBE_STALE)?;
+            let Some((changed, claim)) = changed.filter(|(changed, _)| *changed != read) else {
+                state.note_reservations(&stored.metadata, read);
+                return Ok(outcome);
+            };
+            let text = match changed.to_text(claim) {
+                // Whatever room is left, such a node goes.
+                Err(_) if claim == Claim::WayPast => return Ok(outcome),
+                text => text?,
+            };
+            let patch = json!({"metadata": {"resourceVersion": stored.metadata.resource_version}, "data": {stored::KEY: text}});
+            match client
+                .patch::<Partial<ConfigMap>>(Some(namespace), names::GUARD, &Patch::Merge(patch))
+                .await
+            {
+                Ok(written) => {
+                    state.note_reservations(&written.metadata, changed);
+                    return Ok(outcome);
+                }
+                Err(error) if error.is(StatusCode::CONFLICT) => {}
+                Err(error) => return Err(failed_call(error)),
+            }
         }
+        Err("too many nodes and pods are leaving at once".into())
     }
 }
 

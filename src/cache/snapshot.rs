@@ -2,23 +2,19 @@
 
 use k8s_openapi::jiff::Timestamp;
 
-use tokio::time::Instant;
-
 use super::{
     caches::Caches,
-    changes::PdbKey,
     cordons::Cordons,
     guard_pods::GuardPods,
     pods::{PodIndex, Unknown},
-    replicas::Replicas,
     store::Store,
 };
 use crate::{
-    collections::HashMap,
-    k8s::objects::{ApiService, ConfigMap, DaemonSet, Meta, Node, Nodes, OwnerReference, Pdb, Pod},
+    k8s::objects::{ApiService, ConfigMap, DaemonSet, Meta, Node, Nodes, Pdb, Pod},
     pdb::{
         coverage::{Cluster, Coverage},
-        install::{DO_NOTHING, Install},
+        install::Install,
+        pod_group::PodGroup,
         reservations::Reservations,
     },
 };
@@ -34,12 +30,11 @@ impl Caches {
 }
 
 impl Cluster for Snapshot<'_> {
-    /// An uninstall first deletes the APIService, or without one the fallback's webhook. That stops all our writes.
     fn install(&self) -> &Install {
         if self.is_registered() {
             &self.0.install
         } else {
-            &DO_NOTHING
+            &self.0.unregistered
         }
     }
 
@@ -47,12 +42,45 @@ impl Cluster for Snapshot<'_> {
         self.0.pdbs.get(namespace, name).map(AsRef::as_ref)
     }
 
-    fn daemonset(&self, namespace: &str, owner: &OwnerReference) -> Option<&DaemonSet> {
+    fn pdbs<'a>(&'a self, namespace: Option<&'a str>) -> Box<dyn Iterator<Item = &'a Pdb> + 'a> {
+        match namespace {
+            Some(namespace) => Box::new(self.0.pdbs.within(namespace)),
+            None => Box::new(self.0.pdbs.all()),
+        }
+    }
+
+    /// The PDB may be newer than the cached one, when it comes with a request.
+    fn pods_selected_by(&self, pdb: &Pdb) -> Option<Vec<&PodGroup>> {
+        let Some(selector) = self.0.selector_to_track(pdb) else {
+            return Some(Vec::new());
+        };
+        let Meta {
+            namespace, name, ..
+        } = &pdb.metadata;
+        let is_tracked = self.0.pods.selector_of(namespace, name) == Some(selector);
         self.0
-            .daemonsets
-            .get(namespace, &owner.name)
-            .map(AsRef::as_ref)
-            .filter(|daemonset| daemonset.metadata.uid == owner.uid)
+            .pods
+            .selected_by(namespace, name)
+            .ok()
+            .filter(|_| is_tracked)
+    }
+
+    fn templates_selected_by(&self, pdb: &Pdb) -> Vec<&DaemonSet> {
+        let Meta {
+            namespace, name, ..
+        } = &pdb.metadata;
+        let noted = self
+            .0
+            .pods
+            .templates_of(namespace, name)
+            .filter_map(|daemonset| self.daemonset_named(namespace, daemonset));
+        noted
+            .filter(|daemonset| pdb.selects(daemonset.pod_labels()))
+            .collect()
+    }
+
+    fn daemonset_named(&self, namespace: &str, name: &str) -> Option<&DaemonSet> {
+        self.0.daemonsets.get(namespace, name).map(AsRef::as_ref)
     }
 
     fn nodes(&self) -> Option<&Nodes> {
@@ -67,12 +95,34 @@ impl Cluster for Snapshot<'_> {
         self.0.guard_pods.has_live_one(node)
     }
 
-    fn last_loss_of_a_pod(&self, node: &str, now: Timestamp) -> Timestamp {
-        self.0.departures.last_loss_of_a_pod(node).unwrap_or(now)
+    fn has_guard_pod(&self, node: &str) -> bool {
+        self.0.guard_pods.hold(node)
     }
 
-    fn evictions(&self, namespace: &str) -> Option<&HashMap<String, Timestamp>> {
-        self.0.evictions.within(namespace)
+    fn first_seen(&self, stored: Timestamp) -> Option<Timestamp> {
+        self.0
+            .reserved_times
+            .get(stored)
+            .max(self.0.eviction_times.get(stored))
+    }
+
+    fn last_loss_of_a_pod(&self, daemonset: &DaemonSet, node: &str) -> Option<Timestamp> {
+        self.0
+            .departures
+            .pods
+            .get(&(
+                self.node(node)?.metadata.uid.clone(),
+                daemonset.metadata.key(),
+            ))
+            .copied()
+    }
+
+    fn had_links_at_cordon(&self, node: &str) -> bool {
+        self.0.cordons.had_links(node)
+    }
+
+    fn pods_listed_at(&self) -> Option<Timestamp> {
+        self.0.departures.listed_at
     }
 }
 
@@ -101,10 +151,6 @@ impl<'a> Snapshot<'a> {
         &self.0.daemonsets
     }
 
-    pub fn replicas(self) -> &'a Replicas {
-        &self.0.replicas
-    }
-
     pub fn guard_pods(self) -> &'a GuardPods {
         &self.0.guard_pods
     }
@@ -113,18 +159,24 @@ impl<'a> Snapshot<'a> {
         self.0.reservations.all().next()
     }
 
-    /// A guarded PDB with a pod on this node that has just been deleted, and until when its return is awaited.
-    pub fn awaited_pdb(self, node: &Node) -> Option<(&'a PdbKey, Instant)> {
-        let is_back = |key: &PdbKey| {
-            self.pdb(&key.namespace, &key.name).is_some()
-                && !matches!(
-                    self.pods().selected_by(&key.namespace, &key.name),
-                    Err(Unknown::Unlisted)
-                )
-        };
-        let mut deleted = self.0.departures.pdbs_of(&node.metadata.uid);
-        let (key, pdb) = deleted.find(|(key, _)| !is_back(key))?;
-        Some((key, pdb.awaited_until))
+    /// Up to then, no PDB and no DaemonSet has been missed.
+    pub fn known_until(self) -> Timestamp {
+        self.now()
+            .checked_sub(self.0.pdbs.lag().max(self.0.daemonsets.lag()))
+            .unwrap_or(Timestamp::MIN)
+    }
+
+    /// Whether the stored PDBs are known, so that one that is missing would be noticed.
+    pub fn has_reservations(self) -> bool {
+        self.0.reservations.is_fresh()
+    }
+
+    pub fn last_loss_of_a_guard_pod(self, node: &Node) -> Option<Timestamp> {
+        self.0
+            .departures
+            .guard_pods
+            .get(&node.metadata.uid)
+            .copied()
     }
 
     pub fn pdbs_of(self, pod: &Pod) -> impl Iterator<Item = &'a Pdb> {
@@ -137,13 +189,8 @@ impl<'a> Snapshot<'a> {
         self.0.nodes.get("", name).map(AsRef::as_ref)
     }
 
-    /// The PDBs that the drain guard protects.
     pub fn guarded(&self) -> Vec<Coverage<'_>> {
-        self.pdbs()
-            .all()
-            .filter_map(|pdb| self.coverage(pdb).ok())
-            .filter(Coverage::is_guarded)
-            .collect()
+        Coverage::all_guarded(self)
     }
 
     pub fn cordons(self) -> &'a Cordons {
@@ -151,12 +198,9 @@ impl<'a> Snapshot<'a> {
     }
 
     pub fn coverage<'b>(&'b self, pdb: &'b Pdb) -> Result<Coverage<'b>, Unknown> {
-        Ok(Coverage::of(
-            self,
-            pdb,
-            self.pods()
-                .selected_by(&pdb.metadata.namespace, &pdb.metadata.name)?,
-        ))
+        self.pods()
+            .selected_by(&pdb.metadata.namespace, &pdb.metadata.name)?;
+        Ok(Coverage::of(self, pdb))
     }
 
     /// Whether pods on this node go without a link, because it is cordoned.

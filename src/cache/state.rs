@@ -17,10 +17,10 @@ use crate::{
             ApiError, Client, Query,
             watcher::{self, Event},
         },
-        objects::{DaemonSet, Object},
+        objects::{DaemonSet, Meta, Object},
     },
     names,
-    pdb::install::Install,
+    pdb::{install::Install, reservations::Reservations},
     tasks::{Tasks, sleep_until_or_forever},
     text::some_of,
 };
@@ -32,6 +32,7 @@ pub struct State(Arc<Shared>);
 struct Shared {
     caches: RwLock<Caches>,
     news: Notify,
+    restores: Notify,
 }
 
 /// Wakes one waiter after a change that concerns a PDB or a link.
@@ -55,6 +56,7 @@ impl State {
         let state = Self(Arc::new(Shared {
             caches: RwLock::new(Caches::new(install.clone(), clock)),
             news: Notify::new(),
+            restores: Notify::new(),
         }));
         if install.has_api_service {
             let query = Query::named(None, names::API_SERVICE);
@@ -141,6 +143,17 @@ impl State {
         self.edit(|caches| caches.pods.hurry(namespace, &mut caches.changes));
     }
 
+    /// Nothing that is cached is trusted from this moment on.
+    pub(super) fn list_again(&self) {
+        self.edit(|caches| caches.observe(Event::Interrupted, Caches::apply_pod));
+        self.0.restores.notify_waiters();
+    }
+
+    /// What a transaction has read or written is newer than the watch.
+    pub(super) fn note_reservations(&self, config_map: &Meta, reservations: Reservations) {
+        self.edit(|caches| caches.put_reservations(config_map, reservations));
+    }
+
     pub fn take_changed_pdbs(&self) -> ChangedPdbs {
         self.edit(|caches| std::mem::take(&mut caches.changes.pdbs))
     }
@@ -166,10 +179,17 @@ impl State {
         query: Query,
         apply: fn(&mut Caches, Event<T>),
     ) -> impl Future<Output = Infallible> + use<T> {
-        let state = self.clone();
-        watcher::watch(client.clone(), query, move |event| {
-            state.edit(|caches| caches.observe(event, apply))
-        })
+        let (state, client) = (self.clone(), client.clone());
+        async move {
+            loop {
+                let deliver = |event| state.edit(|caches| caches.observe(event, apply));
+                tokio::select! {
+                    biased;
+                    () = state.0.restores.notified() => {}
+                    never = watcher::watch(client.clone(), query.clone(), deliver) => return never,
+                }
+            }
+        }
     }
 
     async fn list_for_new_pdbs(self, client: Client) -> Infallible {

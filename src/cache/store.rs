@@ -1,6 +1,6 @@
 //! A watch-fed copy of a collection, which can only be read while it is fresh.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::{sync::watch, time::Instant};
 
@@ -23,12 +23,6 @@ pub struct Freshness(Option<Instant>);
 impl Freshness {
     pub fn holds(self) -> bool {
         self.0.is_some_and(|until| Instant::now() < until)
-    }
-
-    /// For a watch that decides evictions.
-    pub fn was_current_at(self, moment: Instant) -> bool {
-        self.0
-            .is_some_and(|until| until >= moment + STALENESS_BOUND)
     }
 
     pub fn observe<T: Object>(&mut self, event: &Event<T>) {
@@ -80,6 +74,15 @@ impl<T> Default for Store<T> {
 impl<T: Object> Store<T> {
     pub(super) fn is_fresh(&self) -> bool {
         self.freshness.holds()
+    }
+
+    /// How long ago it was last known to be current. It is for a watch that decides evictions.
+    pub(super) fn lag(&self) -> Duration {
+        STALENESS_BOUND.saturating_sub(
+            self.freshness
+                .0
+                .map_or(Duration::ZERO, |until| until - Instant::now()),
+        )
     }
 
     pub fn get(&self, namespace: &str, name: &str) -> Option<&Arc<T>> {
@@ -172,8 +175,6 @@ impl<T: Object> Cache<T> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use tokio::time::advance;
 
     use super::*;

@@ -1,22 +1,27 @@
 //! Applies watch events to the caches, and notes what each one changes.
 
-use tokio::time::Instant;
+use std::cmp::Ordering;
 
-use super::{caches::Caches, changes::PdbKey, snapshot::Snapshot};
+use k8s_openapi::jiff::Timestamp;
+
+use super::{caches::Caches, snapshot::Snapshot};
 use crate::{
     k8s::{
         client::watcher::Event,
         objects::{
-            ApiService, ConfigMap, DaemonSet, MutatingWebhooks, Node, ObjectRef, Partial, Pdb, Pod,
+            ApiService, ConfigMap, DaemonSet, Meta, MutatingWebhooks, Node, Object, ObjectRef,
+            Partial, Pdb, Pod, Selector, compare_versions,
         },
     },
     pdb::{
-        coverage::{Cluster, Coverage},
-        pod_group::PodGroup,
-        reservations::Reservations,
-        scale,
+        coverage::Cluster, missing, owner_references, pod_group::PodGroup,
+        reservations::Reservations, scale,
     },
 };
+
+fn eviction_times(pdb: &Pdb) -> impl Iterator<Item = Timestamp> {
+    pdb.status.disrupted_pods.values().map(|time| time.0)
+}
 
 impl Caches {
     pub(super) fn observe<T>(&mut self, event: Event<T>, apply: fn(&mut Self, Event<T>)) {
@@ -46,6 +51,7 @@ impl Caches {
     }
 
     pub(super) fn apply_daemonset(&mut self, event: Event<DaemonSet>) {
+        self.await_again(&event);
         let change = self.daemonsets.apply(event);
         if change.alters(|daemonset| &daemonset.metadata.annotations.min_replicas) {
             self.changes.floors();
@@ -76,36 +82,61 @@ impl Caches {
             return;
         }
 
-        for DaemonSet { metadata: meta, .. } in
-            change.old.iter().chain(&change.new).map(AsRef::as_ref)
-        {
-            for group in self.pods.owned_by(&meta.namespace, &meta.uid) {
-                for pdb in group.pdbs.iter() {
-                    self.changes.pdb(&meta.namespace, pdb);
-                }
-                if alters_links {
-                    self.changes.links();
-                }
+        let mut pdbs = Vec::new();
+        if change.alters(|daemonset| (&daemonset.metadata.uid, daemonset.pod_labels())) {
+            self.changes.guard();
+            pdbs.extend(
+                change
+                    .old
+                    .iter()
+                    .flat_map(|old| self.pods.forget_template(&old.metadata)),
+            );
+            if let Some(new) = &change.new {
+                self.pods.note_template(new, None, &mut self.changes);
+            }
+        }
+        for daemonset in change.old.iter().chain(&change.new) {
+            let meta = &daemonset.metadata;
+            let groups = self.pods.owned_by(&meta.namespace, &meta.uid);
+            if groups.is_empty() {
+                let selecting = self
+                    .pdbs
+                    .within(&meta.namespace)
+                    .filter(|pdb| pdb.selects(daemonset.pod_labels()));
+                pdbs.extend(selecting.map(|pdb| pdb.metadata.name.as_str().into()));
+            } else if alters_links {
+                self.changes.links();
+            }
+            for pdb in groups.iter().flat_map(|group| &group.pdbs).chain(&pdbs) {
+                self.changes.pdb(&meta.namespace, pdb);
             }
         }
     }
 
+    /// `None` if its pods do not matter to us.
+    pub(super) fn selector_to_track<'a>(&self, pdb: &'a Pdb) -> Option<&'a Selector> {
+        let matters = self.install.serves(pdb) || self.install.guards(&pdb.metadata.namespace);
+        pdb.spec.selector.as_ref().filter(|_| matters)
+    }
+
     pub(super) fn apply_pdb(&mut self, event: Event<Pdb>) {
         match &event {
-            Event::Delete(pdb) => self.await_replacement(pdb),
             Event::Init => self.is_listing_pdbs = true,
             Event::Confirmed(_) if self.is_listing_pdbs => self.finish_listing_pdbs(),
-            Event::Confirmed(_) => self.evictions.expire(self.clock.now()),
+            Event::Confirmed(_) => self
+                .eviction_times
+                .keep_only(self.pdbs.all().flat_map(eviction_times), self.clock.now()),
             _ => {}
         }
+        self.await_again(&event);
         let change = self.pdbs.apply(event);
         let Some(meta) = change.object().map(|pdb| &pdb.metadata) else {
             return;
         };
         self.changes.pdb(&meta.namespace, &meta.name);
         if let Some(new) = &change.new {
-            self.evictions
-                .note(change.old.as_deref(), new, self.clock.now());
+            self.eviction_times
+                .note(eviction_times(new), self.clock.now());
         }
         if change.alters(|pdb| {
             let annotations = &pdb.metadata.annotations;
@@ -118,14 +149,19 @@ impl Caches {
         }) {
             self.changes.guard();
         }
-        let install = &self.install;
-        let tracked = change
+        let selector = change
             .new
             .as_deref()
-            .filter(|pdb| install.serves(pdb) || install.guards(&meta.namespace));
-        let selector = tracked.and_then(|pdb| pdb.spec.selector.as_ref());
-        self.pods
-            .track(&meta.namespace, &meta.name, selector, &mut self.changes);
+            .and_then(|pdb| self.selector_to_track(pdb));
+        if self.pods.selector_of(&meta.namespace, &meta.name) != selector {
+            self.pods
+                .track(&meta.namespace, &meta.name, selector, &mut self.changes);
+            for daemonset in self.daemonsets.within(&meta.namespace) {
+                self.pods
+                    .note_template(daemonset, Some(&meta.name), &mut self.changes);
+            }
+            self.changes.guard();
+        }
         if selector.is_some()
             && change.alters(|pdb| {
                 (
@@ -138,27 +174,31 @@ impl Caches {
         }
     }
 
-    fn await_replacement(&mut self, pdb: &Pdb) {
-        let snapshot = Snapshot(self);
-        let Some(coverage) = snapshot.coverage(pdb).ok().filter(Coverage::is_guarded) else {
-            return;
+    /// What is stored as missing may have come and gone since, before any leader could take note.
+    fn await_again<T: Object>(&mut self, event: &Event<T>) {
+        let deleted = match event {
+            Event::Init => None,
+            Event::Delete(object) => Some(object.meta().key()),
+            _ => return,
         };
-        let pods = coverage
-            .groups
+        let is_its = |key: &str, entry| {
+            deleted
+                .as_ref()
+                .is_none_or(|deleted| deleted == key || missing::has(key, entry, deleted))
+        };
+        let entries = self
+            .reserved
+            .pdbs
             .iter()
-            .flat_map(|group| group.pods().values());
-        let nodes = pods.filter_map(|pod| snapshot.node(pod.node.as_deref()?));
-        let node_uids = nodes.map(|node| node.metadata.uid.clone()).collect();
-        let key = PdbKey {
-            namespace: pdb.metadata.namespace.clone(),
-            name: pdb.metadata.name.clone(),
-        };
-        self.departures.note_pdb(key, node_uids);
+            .filter(|(key, entry)| is_its(key, entry));
+        self.reserved_times.restart(
+            entries.filter_map(|(_, entry)| entry.missing_since),
+            self.clock.now(),
+        );
     }
 
     fn finish_listing_pdbs(&mut self) {
         self.is_listing_pdbs = false;
-        self.pdbs_listed_at = Some(Instant::now());
         for (namespace, pdb) in self.pods.tracked() {
             if self.pdbs.get(&namespace, &pdb).is_none() {
                 self.pods.track(&namespace, &pdb, None, &mut self.changes);
@@ -167,15 +207,41 @@ impl Caches {
     }
 
     pub(super) fn apply_reservations(&mut self, event: Event<ConfigMap>) {
-        let change = self.reservations.apply(event);
-        if change.object().is_some() {
-            let reserved = change
-                .new
-                .and_then(|stored| Reservations::read(&stored).ok())
-                .unwrap_or_default();
-            if reserved.nodes != self.reserved.nodes {
-                self.changes.all_pdbs();
+        match &event {
+            Event::Init => self.reserved_version.clear(),
+            Event::Apply(stored) => self.put_reservations(
+                &stored.metadata,
+                Reservations::read(stored).unwrap_or_default(),
+            ),
+            Event::Delete(stored) => {
+                self.put_reservations(&stored.metadata, Reservations::default())
             }
+            Event::Confirmed(_) if !self.reservations.is_fresh() => self.changes.guard(),
+            _ => {}
+        }
+        if self
+            .reservations
+            .apply(event)
+            .alters(|stored| &stored.metadata.uid)
+        {
+            self.changes.guard();
+        }
+    }
+
+    pub(super) fn put_reservations(&mut self, config_map: &Meta, reserved: Reservations) {
+        if compare_versions(&config_map.resource_version, &self.reserved_version)
+            == Some(Ordering::Less)
+        {
+            return;
+        }
+        self.reserved_version
+            .clone_from(&config_map.resource_version);
+        if reserved.nodes != self.reserved.nodes {
+            self.changes.all_pdbs();
+        }
+        if reserved != self.reserved {
+            self.reserved_times
+                .keep_only(reserved.times(), self.clock.now());
             self.reserved = reserved;
             self.changes.guard();
         }
@@ -206,48 +272,75 @@ impl Caches {
             self.changes.guard();
         }
 
-        let is_cordoned = change
-            .new
-            .as_ref()
-            .is_some_and(|node| node.spec.unschedulable);
-        if self.cordons.note_node(name, is_cordoned) && self.install.links() {
+        let cordon = change.new.as_ref().filter(|node| node.spec.unschedulable);
+        if self
+            .cordons
+            .note_node(name, cordon.map(|node| &*node.metadata.resource_version))
+            && self.install.links()
+        {
             self.changes.links();
         }
     }
 
     pub(super) fn apply_pod(&mut self, event: Event<Pod>) {
         self.pods.freshness.observe(&event);
-        self.replicas.apply(&event, &self.install.namespace);
-        if self.install.guard_drains && self.guard_pods.apply(&event, &self.install.namespace) {
+        self.changes.has_news |= self.replicas.apply(&event, &self.install.namespace);
+        let now = self.clock.now();
+        if let Event::Apply(pod) | Event::Delete(pod) = &event {
+            let version = &pod.metadata.resource_version;
+            if compare_versions(version, &self.pods_version) != Some(Ordering::Less) {
+                self.pods_version.clone_from(version);
+            }
+        }
+        if let Event::Delete(pod) = &event {
+            self.note_departure(pod, now);
+        }
+        if self.install.guard_drains && self.guard_pods.apply(&event, &self.install.namespace, now)
+        {
             self.changes.guard();
         }
         match event {
             Event::Init => {
-                self.departures.note_list(self.clock.now());
+                self.departures.listed_at = Some(now);
+                self.pods_version.clear();
                 self.pods.reset();
             }
             Event::Apply(pod) if self.install.links() && self.pods.freshness.holds() => {
                 self.put_and_hold(pod);
             }
             Event::Apply(pod) => self.pods.put(pod, &mut self.changes),
-            Event::Delete(Pod { metadata, spec, .. }) => {
-                if let Some(node) = spec.node()
-                    && self
-                        .pods
-                        .group_of(&metadata.namespace, &metadata.name)
-                        .is_some()
-                {
-                    self.departures.note_pod(node, self.clock.now());
-                }
-                self.evictions.note_deleted(&metadata);
+            Event::Delete(Pod { metadata, .. }) => {
                 self.pods
                     .remove(&metadata.namespace, &metadata.name, &mut self.changes);
             }
             Event::Confirmed(_) => {
                 self.cordons.expire_holds();
-                self.departures.expire(self.clock.now());
+                self.departures.expire(now);
             }
             Event::Interrupted => {}
+        }
+    }
+
+    fn note_departure(&mut self, pod: &Pod, now: Timestamp) {
+        let Some(node) = pod.spec.node().and_then(|node| self.nodes.get("", node)) else {
+            return;
+        };
+        let Meta { name, uid, .. } = &node.metadata;
+        if let Some(owner) = owner_references::daemonset(&pod.metadata.owner_references) {
+            self.departures.pods.insert(
+                (
+                    uid.clone(),
+                    format!("{}/{}", pod.metadata.namespace, owner.name),
+                ),
+                now,
+            );
+        }
+        if self
+            .guard_pods
+            .on(name)
+            .any(|guard_pod| guard_pod.holds_its_node() && *guard_pod.uid == pod.metadata.uid)
+        {
+            self.departures.guard_pods.insert(uid.clone(), now);
         }
     }
 
@@ -262,6 +355,12 @@ impl Caches {
             .pods
             .group_of(&namespace, &name)
             .map(PodGroup::is_linked);
+        if was_linked == Some(true)
+            && let Some(node) = &node
+        {
+            self.cordons
+                .note_linked_until(node, &pod.metadata.resource_version);
+        }
         self.pods.put(pod, &mut self.changes);
         let snapshot = Snapshot(self);
         if was_linked != Some(false)

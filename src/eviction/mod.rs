@@ -2,5 +2,4 @@
 //!
 //! It has one webhook, which writes only the reservations, where an eviction under a guarded PDB takes its place.
 
-pub mod decision;
 pub mod webhook;

@@ -76,6 +76,10 @@ pub fn assess(snapshot: Snapshot, pdb: &Pdb, now: Timestamp) -> Option<Assessmen
         }
         Err(Unknown::Unlisted) => return None,
     };
+    // Its mark keeps its evictions checked, and only `unlink` takes that away for good.
+    if !snapshot.is_registered() && coverage.is_guarded() {
+        return None;
+    }
     let Some(mark) = Mark::due(&coverage) else {
         return unmarking();
     };

@@ -31,7 +31,7 @@ pub fn complete(
 ) -> Completion {
     let pdb = coverage.pdb;
     let mut disrupted_pods = pdb.status.disrupted_pods.clone();
-    disrupted_pods.retain(|name, Time(at)| count.evicted.get(name.as_str()) == Some(at));
+    disrupted_pods.retain(|name, _| count.evicted.contains_key(name.as_str()));
 
     let is_allowed = numbers.disruptions_allowed > 0;
     let reason = if is_allowed {

@@ -99,7 +99,7 @@ pub const SCALE_UNREACHABLE: &str = "scale_unreachable";
 pub const COUNT_DIFFERS: &str = "count_differs";
 
 pub fn next_step(snapshot: Snapshot, write: &Write, workloads: &Workloads, now: Timestamp) -> Step {
-    if !snapshot.install().scope.contains(write.namespace) {
+    if !snapshot.is_registered() || !snapshot.install().scope.contains(write.namespace) {
         return Step::Decline(Declined::NotCovered);
     }
 
@@ -119,7 +119,7 @@ pub fn next_step(snapshot: Snapshot, write: &Write, workloads: &Workloads, now: 
         return Step::Decline(Declined::NotCovered);
     }
 
-    // Having seen every version up to this one, we know of every eviction that it has ever listed.
+    // The status is made from the cached PDB, so that must be the one that is written.
     let Some((pdb, coverage)) = cached else {
         return Step::Wait;
     };
@@ -132,7 +132,7 @@ pub fn next_step(snapshot: Snapshot, write: &Write, workloads: &Workloads, now: 
     let coverage = match coverage {
         Ok(coverage) if is_covered => coverage,
         // The controller has seen a DaemonSet's pod that our watch, or a list, has yet to show.
-        Ok(coverage) if coverage.daemonsets.is_empty() => return Step::Wait,
+        Ok(coverage) if !coverage.has_daemonset_pods() => return Step::Wait,
         Err(Unknown::Unlisted) => return Step::List,
         Ok(_) | Err(Unknown::Untracked) => return Step::Decline(Declined::NotCovered),
     };
@@ -142,6 +142,7 @@ pub fn next_step(snapshot: Snapshot, write: &Write, workloads: &Workloads, now: 
         None => correct_success(&coverage, write.sent, now),
     };
     step.unwrap_or_else(|uncounted| match uncounted {
+        Uncounted::Unlisted => Step::List,
         Uncounted::UnknownDaemonSet(owner) => Step::FindDaemonSet(owner),
         Uncounted::Unread(controllers) => Step::ReadScales(controllers),
         Uncounted::TooManyOwners(message) => Step::Fail(message, Declined::TooManyOwners),
@@ -180,7 +181,8 @@ fn correct_success(
         now,
     )?;
     let count = count.with_other_replicas(other_replicas);
-    let numbers = count.numbers().with_at_most_healthy(sent.current_healthy);
+    let mut numbers = count.numbers().with_at_most_healthy(sent.current_healthy);
+    numbers.disruptions_allowed = numbers.disruptions_allowed.max(count.owed_evictions);
 
     let status = PdbStatus {
         disrupted_pods: sent.disrupted_pods.clone(),
@@ -305,8 +307,8 @@ mod tests {
                     reference: controllers[0].clone(),
                     replicas,
                 },
-            )]
-            .into();
+            )];
+            let workloads = Workloads::from_iter(workloads);
             next_step(cluster.snapshot(), &write, &workloads, Timestamp::now())
         };
         assert!(matches!(with(Ok(2)), Step::Complete { status, .. } if status.expected_pods == 5));
@@ -352,7 +354,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn it_needs_the_very_version_and_counts_an_eviction_that_is_no_longer_listed() {
+    async fn it_needs_the_very_version_and_counts_an_eviction_whatever_its_time() {
         let mut cluster = Fixture::new(Install::default());
         cluster.add("a", 3, 0);
         assert!(matches!(step(&cluster, "10"), Step::Wait));
@@ -362,9 +364,8 @@ mod tests {
         ));
         cluster.set_status(
             "a",
-            json!({"disruptedPods": {"a-0": Time(Timestamp::now())}}),
+            json!({"disruptedPods": {"a-0": Time(Timestamp::UNIX_EPOCH)}}),
         );
-        cluster.set_status("a", json!({}));
         assert_eq!(allowed(&cluster), Some(0));
     }
 }

@@ -4,16 +4,16 @@ use std::{convert::Infallible, time::Duration};
 
 use tokio::time::Instant;
 
-use super::decision::{self, Decision, Refusal};
 use crate::{
     cache::{Revisions, Snapshot},
     collections::HashMap,
     k8s::{
         client::{ApiError, Client},
-        objects::{Meta, ObjectRef, Resource},
+        objects::{Meta, Node, ObjectRef, Resource},
     },
     metrics::{METRICS, gauge_value},
     pdb::{
+        admit::{Disruption, Reason, Verdict, admit},
         coverage::{Cluster, Coverage, Workloads},
         guard_settings,
         room::Room,
@@ -49,7 +49,7 @@ struct Said {
 
 /// Something that lasts, and has an Event while it does.
 enum Topic<'a> {
-    WaitingNode(&'a str),
+    WaitingNode(&'a Node),
     RefusingPdb(Vec<&'a str>),
     Annotations(&'a Coverage<'a>),
 }
@@ -86,7 +86,7 @@ impl Planner for Announcer {
                     .is_none_or(|said| now >= said.checked_at + gap)
             {
                 explained += 1;
-                let message = topic.message(snapshot, &guarded).unwrap_or_default();
+                let message = topic.message(snapshot).unwrap_or_default();
                 let same =
                     said.filter(|said| said.message == message && now < said.at + REPEAT_AFTER);
                 if same.is_none() && !message.is_empty() {
@@ -117,10 +117,11 @@ impl Planner for Announcer {
 fn report(snapshot: Snapshot) {
     let stored = snapshot.reservations();
     let held = || {
-        stored
-            .nodes
-            .keys()
-            .filter_map(|name| stored.of(snapshot.node(name)?))
+        stored.nodes.iter().filter_map(|(uid, reservation)| {
+            snapshot
+                .node_with(&reservation.name, uid)
+                .and(Some(reservation))
+        })
     };
     METRICS.reserved_nodes.set(gauge_value(held().count()));
     METRICS.oldest_reservation.set(
@@ -141,11 +142,12 @@ fn topics<'a>(
     for coverage in guarded {
         let pdb = &coverage.pdb.metadata;
         let key = pdb.key();
-        let nodes = Vec::from_iter(
+        let mut nodes = Vec::from_iter(
             waits()
                 .filter(|(_, wait)| wait.pdb == key)
-                .map(|(node, _)| node.as_str()),
+                .map(|(_, wait)| wait.name.as_str()),
         );
+        nodes.sort_unstable();
         if !nodes.is_empty() {
             topics.push((pdb, Topic::RefusingPdb(nodes)));
         }
@@ -155,8 +157,8 @@ fn topics<'a>(
             topics.push((pdb, Topic::Annotations(coverage)));
         }
     }
-    for node in waits().filter_map(|(name, _)| snapshot.node(name)) {
-        topics.push((&node.metadata, Topic::WaitingNode(&node.metadata.name)));
+    for node in waits().filter_map(|(uid, wait)| snapshot.node_with(&wait.name, uid)) {
+        topics.push((&node.metadata, Topic::WaitingNode(node)));
     }
     topics
 }
@@ -178,11 +180,16 @@ impl Topic<'_> {
     }
 
     /// `None` if there is nothing to say.
-    fn message(&self, snapshot: Snapshot, guarded: &[Coverage]) -> Option<String> {
+    fn message(&self, snapshot: Snapshot) -> Option<String> {
         match self {
-            Self::WaitingNode(node) => Some(refusal(snapshot, guarded, node)?.message(node)),
+            Self::WaitingNode(node) => {
+                Some(Disruption::Drain(node).refusal(&reasons(snapshot, node)?))
+            }
             Self::RefusingPdb(nodes) => {
-                let cause = refusal(snapshot, guarded, nodes.first()?)?.cause;
+                let cause = reasons(snapshot, snapshot.node(nodes.first()?)?)?
+                    .into_iter()
+                    .next()?
+                    .cause;
                 Some(format!(
                     "It holds {} ({}). {cause}",
                     counted(nodes.len(), "drain"),
@@ -200,37 +207,37 @@ impl Topic<'_> {
     }
 }
 
-fn refusal(snapshot: Snapshot, guarded: &[Coverage], node: &str) -> Option<Refusal> {
-    let reservations = snapshot.reservations();
-    match decision::decide(
-        guarded,
-        snapshot.node(node)?,
-        reservations,
+fn reasons(snapshot: Snapshot, node: &Node) -> Option<Vec<Reason>> {
+    let stored = snapshot.reservations();
+    match admit(
+        &snapshot,
         &Workloads::default(),
+        stored,
+        Disruption::Drain(node),
         snapshot.now(),
     ) {
-        Decision::Wait(refusal, _) => Some(refusal),
-        Decision::Go(_) => None,
-        Decision::Read(..) => Some(Refusal {
-            pdb: reservations.waits.get(node)?.pdb.clone(),
+        Verdict::Wait(reasons, _) => Some(reasons),
+        Verdict::Read(..) => Some(vec![Reason {
+            pdb: stored.waits.get(&node.metadata.uid)?.pdb.clone(),
             cause:
                 "It also counts other workloads; daemonset-scale explain pdb says what uses it up."
                     .into(),
             is_for_turn: false,
-        }),
+        }]),
+        Verdict::Go(_) | Verdict::List(_) | Verdict::InDoubt(_) => None,
     }
 }
 
 impl Announcer {
     fn announce_reservations(&mut self, snapshot: Snapshot) -> Vec<Event> {
         let mut current = HashMap::default();
-        for (name, reservation) in &snapshot.reservations().nodes {
+        for (uid, reservation) in &snapshot.reservations().nodes {
             let node = ObjectRef {
                 namespace: String::new(),
-                name: name.clone(),
-                uid: reservation.uid.clone(),
+                name: reservation.name.clone(),
+                uid: uid.clone(),
             };
-            current.insert(reservation.uid.clone(), node);
+            current.insert(uid.clone(), node);
         }
         let Some(earlier) = self.reserved.replace(current.clone()) else {
             return Vec::new();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{decision, writes};
+use super::writes;
 use crate::{
     cache::{Revisions, Snapshot},
     collections::HashMap,
@@ -14,7 +14,7 @@ use crate::{
         client::{ApiError, Client},
         objects::ObjectRef,
     },
-    pdb::coverage::Cluster,
+    pdb::{admit::goes_without_waiting, coverage::Cluster, loss::Loss, room::Room},
     runtime::{
         driver::{Planner, Round},
         events::Event,
@@ -126,12 +126,12 @@ impl Hints {
             let Some(count) = coverage.estimate(reservations, wall) else {
                 continue;
             };
-            for node in decision::nodes_without_room(&count, wall)
-                .into_iter()
-                .filter_map(|name| snapshot.node(name))
-            {
+            let room = Room::of(&count);
+            let closed = Loss::of_each_node(&count, wall)
+                .filter(|loss| room.shortage(loss.node, loss.cost).is_some());
+            for node in closed.filter_map(|loss| snapshot.node(loss.node?)) {
                 // Karpenter would not even ask for a pod with its hint.
-                if !node.is_being_removed() && !decision::is_let_through(node, reservations) {
+                if !node.is_being_removed() && !goes_without_waiting(node, reservations) {
                     let name = &node.metadata.name;
                     self.closed_since
                         .insert(name.clone(), earlier.get(name).copied().unwrap_or(now));

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use tokio::time::Instant;
 
 use super::{
-    decision,
     step::{Situation, Step},
     writes::{self, Form},
 };
@@ -21,13 +21,16 @@ use crate::{
     },
     metrics::{METRICS, gauge_value},
     names,
-    pdb::coverage::{Cluster, Coverage},
+    pdb::{
+        coverage::{Cluster, Coverage},
+        missing,
+        node_state::NodeState,
+    },
     runtime::{
         driver::{Planner, Round},
         events::Event,
         scheduler::{Outcome, Policy, Scheduler, Turn},
     },
-    timings::TIME_TO_REPLACE_A_PDB,
 };
 
 /// Steps begun in one round, which makes 50 a second.
@@ -44,6 +47,8 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(1);
 /// The first and the longest wait before a node without room is tried again.
 const RETRY_WITHOUT_ROOM: (Duration, Duration) =
     (Duration::from_secs(30), Duration::from_secs(600));
+/// A node that has lost its guard pod within this time gets its spare first.
+const EXPOSURE: SignedDuration = SignedDuration::from_secs(30);
 const RECHECK: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -59,6 +64,7 @@ enum Action {
         config_map: ObjectRef,
         slot: Slot,
         form: Form,
+        settled_at: Option<Timestamp>,
     },
     Delete(ObjectRef),
 }
@@ -76,11 +82,9 @@ enum Urgency {
 pub struct GuardKeeper {
     namespace: String,
     scheduler: Scheduler<(String, Step)>,
-    /// The nodes whose guard pod was refused. That has been reported.
+    /// The nodes whose guard pod was refused. That has been reported. Both are by uid.
     failing: HashSet<String>,
     without_room: HashMap<String, Retry>,
-    /// Until then, a PDB may have been deleted just before this replica started.
-    knows_the_past_from: Instant,
 }
 
 struct Retry {
@@ -105,23 +109,35 @@ impl Planner for GuardKeeper {
             return round;
         }
         let guarded = snapshot.guarded();
-        let to_guard = decision::nodes_to_guard(&guarded);
+        let to_guard = nodes_to_guard(&guarded);
         report(snapshot, &to_guard);
 
         let mut jobs = Vec::new();
         let mut kept = to_guard.clone();
         for (name, slot, pod) in snapshot.guard_pods().all() {
-            match self.fate(snapshot, &guarded, &to_guard, name, now) {
-                Fate::Needed => {
+            match snapshot.node(name) {
+                Some(node) if proves_nothing(snapshot, node, pod) => {
+                    jobs.push(self.removal(snapshot, name, slot, pod))
+                }
+                Some(node)
+                    if to_guard.contains(name)
+                        || keeps_its_guard_pods(snapshot, &guarded, node) =>
+                {
                     kept.insert(name);
                 }
-                Fate::Undecided(until) => round.run_again_at(until),
-                Fate::Unneeded => jobs.push(self.removal(snapshot, name, slot, pod)),
+                _ => jobs.push(self.removal(snapshot, name, slot, pod)),
             }
         }
-        self.failing.retain(|node| kept.contains(node.as_str()));
-        self.without_room
-            .retain(|node, _| kept.contains(node.as_str()));
+        // A node gets no new pod in the round in which it loses one.
+        for (_, job) in &jobs {
+            kept.remove(job.node.name.as_str());
+        }
+        let uids = HashSet::from_iter(
+            kept.iter()
+                .filter_map(|name| Some(&snapshot.node(name)?.metadata.uid)),
+        );
+        self.failing.retain(|uid| uids.contains(uid));
+        self.without_room.retain(|uid, _| uids.contains(uid));
 
         let mut may_replace = true;
         for name in kept {
@@ -131,7 +147,7 @@ impl Planner for GuardKeeper {
             let situation = self.situation(snapshot, node, to_guard.contains(name), now);
             let begins_replacement = situation.is_outdated && situation.spare.is_none();
             match situation.next_step() {
-                Step::Rest => self.rest(name, &situation, &mut round, now),
+                Step::Rest => self.rest(&node.metadata.uid, &situation, &mut round, now),
                 Step::Wait => round.run_again_at(now + RECHECK),
                 // One in each round.
                 _ if begins_replacement && !may_replace => round.run_again_at(now),
@@ -157,7 +173,18 @@ impl Planner for GuardKeeper {
                 config_map,
                 slot,
                 form,
-            } => writes::create_pod(client, config_map, &job.node.name, *slot, *form).await,
+                settled_at,
+            } => {
+                writes::create_pod(
+                    client,
+                    config_map,
+                    &job.node.name,
+                    *slot,
+                    *form,
+                    *settled_at,
+                )
+                .await
+            }
             Action::Delete(pod) => client
                 .delete_exactly(Resource::PODS, pod)
                 .await
@@ -182,7 +209,7 @@ impl Planner for GuardKeeper {
             .or(error.is_refusal().then_some(PAUSE_AFTER_REFUSAL));
         self.scheduler.finish(&key, Outcome::Failure, pause, now);
         let is_news = matches!(job.action, Action::Create { .. })
-            && self.failing.insert(job.node.name.clone());
+            && self.failing.insert(job.node.uid.clone());
         let message = format!(
             "This node gets no new guard pod, so it may be removed without waiting: {error}"
         );
@@ -190,11 +217,41 @@ impl Planner for GuardKeeper {
     }
 }
 
-/// Of the guard pods that a node has.
-enum Fate {
-    Needed,
-    Undecided(Instant),
-    Unneeded,
+/// The nodes that need a guard pod: those to which a DaemonSet pod of a guarded PDB is bound.
+pub fn nodes_to_guard<'a>(guarded: &[Coverage<'a>]) -> HashSet<&'a str> {
+    let groups = guarded
+        .iter()
+        .flat_map(|coverage| &coverage.groups)
+        .filter(|group| group.daemonset().is_some());
+    groups
+        .flat_map(|group| group.pods().values())
+        .filter(|pod| pod.is_bound)
+        .filter_map(|pod| pod.node.as_deref())
+        .collect()
+}
+
+/// They stay while a guarded pod, its DaemonSet or its PDB is replaced.
+fn keeps_its_guard_pods(snapshot: Snapshot, guarded: &[Coverage], node: &Node) -> bool {
+    guarded
+        .iter()
+        .any(|coverage| coverage.expects_a_pod_on(node))
+        || !snapshot.has_reservations()
+        || missing::lacks_a_daemonset(&snapshot, snapshot.reservations())
+        || missing::awaited_on(&snapshot, snapshot.reservations(), node)
+            .next()
+            .is_some()
+}
+
+fn settled_at(snapshot: Snapshot, node: &Node) -> Option<Timestamp> {
+    match snapshot.reservations().of(node)?.state {
+        NodeState::Settled { since } => Some(since),
+        _ => None,
+    }
+}
+
+/// A pod from before its reserved node had settled makes way for one that can prove the node back.
+fn proves_nothing(snapshot: Snapshot, node: &Node, pod: &GuardPod) -> bool {
+    settled_at(snapshot, node).is_some_and(|since| pod.settled_at != Some(since))
 }
 
 fn report(snapshot: Snapshot, to_guard: &HashSet<&str>) {
@@ -218,36 +275,6 @@ impl GuardKeeper {
             scheduler: Scheduler::new(POLICY),
             failing: HashSet::default(),
             without_room: HashMap::default(),
-            knows_the_past_from: Instant::now() + TIME_TO_REPLACE_A_PDB,
-        }
-    }
-
-    fn fate(
-        &self,
-        snapshot: Snapshot,
-        guarded: &[Coverage],
-        to_guard: &HashSet<&str>,
-        name: &str,
-        now: Instant,
-    ) -> Fate {
-        let Some(node) = snapshot.node(name) else {
-            return Fate::Unneeded;
-        };
-        // They stay while the guarded pod is replaced.
-        if to_guard.contains(name)
-            || guarded
-                .iter()
-                .any(|coverage| coverage.expects_a_pod_on(node))
-        {
-            Fate::Needed
-        } else if snapshot.pods().has_unlisted_pdbs() {
-            Fate::Undecided(now + RECHECK)
-        } else if let Some((_, until)) = snapshot.awaited_pdb(node) {
-            Fate::Undecided(until)
-        } else if now < self.knows_the_past_from {
-            Fate::Undecided(self.knows_the_past_from)
-        } else {
-            Fate::Unneeded
         }
     }
 
@@ -302,9 +329,12 @@ impl GuardKeeper {
                 && !may_block_a_pod
                 && self
                     .without_room
-                    .get(name)
+                    .get(&node.metadata.uid)
                     .is_none_or(|retry| retry.at <= now),
-            is_exposed: pods.has_just_lost_one(name) && snapshot.reservations().of(node).is_none(),
+            is_exposed: snapshot
+                .last_loss_of_a_guard_pod(node)
+                .is_some_and(|at| snapshot.now().duration_since(at) < EXPOSURE)
+                && snapshot.reservations().of(node).is_none(),
             is_outdated,
             now: snapshot.now(),
         }
@@ -331,18 +361,22 @@ impl GuardKeeper {
         situation: &Situation,
     ) -> Option<(Urgency, Job)> {
         let name = &node.metadata.name;
-        let creation = |slot, form| {
-            // Its drain waits for the guard pod to be gone.
-            if !node.is_in_service() && snapshot.reservations().of(node).is_some() {
-                return None;
-            }
-            let config_map = (&snapshot.guard_config_map()?.metadata).into();
-            Some(Action::Create {
-                config_map,
-                slot,
-                form,
-            })
-        };
+        let creation =
+            |slot, form| {
+                // Its drain waits for the guard pod to be gone.
+                if snapshot.reservations().of(node).is_some_and(|reservation| {
+                    reservation.state.is_leaving() || !node.is_in_service()
+                }) {
+                    return None;
+                }
+                let config_map = (&snapshot.guard_config_map()?.metadata).into();
+                Some(Action::Create {
+                    config_map,
+                    slot,
+                    form,
+                    settled_at: settled_at(snapshot, node),
+                })
+            };
         let action = match step {
             Step::Start(slot) => creation(slot, Form::Running)?,
             Step::AddFinished => creation(Slot::Spare, Form::Finished)?,
@@ -388,7 +422,7 @@ impl GuardKeeper {
                 self.scheduler.start(key, &self.namespace);
                 // Not when the call returns: the watch can show the deletion before then.
                 if matches!(job.step, Step::GiveUp(_)) {
-                    self.note_no_room(job.node.name.clone(), now);
+                    self.note_no_room(job.node.uid.clone(), now);
                 }
                 round.jobs.push(job);
             }
@@ -432,7 +466,15 @@ mod tests {
         cluster.reserve(&["node-0"]);
         assert_eq!(steps(&cluster), []);
         cluster.cordon("node-0", false);
+        cluster.set_state(
+            "node-0",
+            NodeState::Settled {
+                since: Timestamp::MIN,
+            },
+        );
         assert_eq!(steps(&cluster), [Step::Start(Slot::Main)]);
+        cluster.put_guard_pod("node-0", "Running");
+        assert_eq!(steps(&cluster), [Step::Delete(Slot::Main)]);
     }
 
     #[tokio::test(start_paused = true)]

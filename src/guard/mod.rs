@@ -5,15 +5,12 @@
 //! namespace, and Events.
 
 pub mod announcer;
-pub mod decision;
 pub mod hints;
 pub mod keeper;
 pub mod other_pods;
-mod proof;
 pub mod releaser;
 pub mod rollout;
 mod step;
-mod update;
 mod waits;
 pub mod webhook;
 mod writes;

@@ -1,277 +1,330 @@
-//! Ends the reservations of nodes that are back or replaced, and drops the other entries when they have served.
+//! Steps each reserved node's state, and drops the other entries when they have served.
 //!
 //! Only a node's own state ends its reservation, and never that of a PDB.
 
 use std::time::Duration;
 
-use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
+use futures::future::try_join_all;
+use k8s_openapi::api::coordination::v1::Lease;
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::{
-    proof::{Evidence, Return, Verdict},
-    update::{Fate, Update, can_serve},
-};
 use crate::{
-    cache::{ReservationStore, Revisions, Snapshot, guard_pods::Slot},
-    collections::{HashMap, HashSet},
+    cache::{ReservationStore, Revisions, Snapshot, barrier::Barrier, guard_pods::Phase},
+    collections::HashSet,
     k8s::{
         client::{ApiError, Client},
-        objects::{Node, ObjectRef, Resource},
+        objects::Node,
     },
     names,
     pdb::{
         coverage::{Cluster, Coverage},
-        guard_settings::DEFAULT_REPLACEMENT_TIMEOUT,
+        missing,
+        node_state::{InService, NodeState, Observed},
         reservations::{Reservation, Reservations},
+        stored::Claim,
     },
     runtime::{
         driver::{Planner, Round},
         events::Event,
     },
-    timings::STALENESS_BOUND,
+    timings::{GUARD_DEADLINE, POD_ENTRY_LIFETIME, WAIT_LIFETIME},
 };
 
-/// The most requests of each kind in one round.
+/// The most nodes in one round.
 const BATCH: usize = 20;
-/// While anything is stored, since time alone can end it.
+/// While time alone can change an entry.
 const RECHECK: Duration = Duration::from_secs(1);
 
 pub struct Releaser {
+    barrier: Barrier,
     store: ReservationStore,
-    returns: HashMap<Stay, Return>,
-    /// Those with a read or a deletion in flight.
-    busy: HashSet<Stay>,
+    /// The uids of the reserved nodes that are known to have a Lease.
+    with_lease: HashSet<String>,
     /// `None` while an update is in flight.
     next_update: Option<Instant>,
 }
 
-/// A node on one boot, under one admission of its drain.
-#[derive(Clone, Eq, Hash, PartialEq)]
-pub struct Stay {
-    node: String,
-    admitted_at: Timestamp,
-    boot_id: String,
+pub struct Update {
+    barrier: Barrier,
+    store: ReservationStore,
+    /// By uid, each with the reservation that is due for a step.
+    nodes: Vec<(String, Reservation)>,
 }
 
-pub enum Job {
-    FindLease(Stay),
-    DeleteGuardPod(Stay, ObjectRef),
-    Update(ReservationStore, Update),
+/// A reserved node as it was just read. An eviction can arrive before our watch shows the node, or its cordon.
+struct Live<'a> {
+    uid: &'a str,
+    node: Option<Node>,
+    has_lease: bool,
 }
 
-impl Planner for Releaser {
-    type Job = Job;
-    /// Whether a Lease was found.
-    type Done = bool;
-
-    const TICK: Duration = Duration::from_millis(200);
-
-    fn revision(revisions: Revisions) -> u64 {
-        revisions.guard
-    }
-
-    fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Job> {
-        let wall = snapshot.now();
-        let mut round = Round::default();
-        let mut earlier_returns = std::mem::take(&mut self.returns);
-        let stored = snapshot.reservations();
-        if stored == Reservations::NONE {
-            return round;
-        }
-        round.run_again_at(now + RECHECK);
-
-        let guarded = snapshot.guarded();
-        let mut update = Update::default();
-        let mut deleted = Vec::new();
-        for (name, reservation) in &stored.nodes {
-            let Some(node) = snapshot
-                .node(name)
-                .filter(|node| node.metadata.uid == reservation.uid)
-            else {
-                deleted.push((name, reservation));
-                continue;
-            };
-            if !can_serve(node) {
-                continue;
-            }
-            let stay = Stay {
-                node: name.clone(),
-                admitted_at: reservation.admitted_at,
-                boot_id: node.boot_id().into(),
-            };
-            let evidence = evidence(snapshot, &guarded, node, reservation);
-            let mut back = earlier_returns
-                .remove(&stay)
-                .unwrap_or_else(|| Return::new(&evidence, now));
-            back.advance(&evidence, now);
-            let job = match back.verdict(&evidence, now) {
-                Verdict::Back => {
-                    update.nodes.push((
-                        name.clone(),
-                        reservation.clone(),
-                        Fate::Back(stay.boot_id.clone()),
-                    ));
-                    None
-                }
-                Verdict::Renew(uid) => guard_pod(snapshot, name, &uid)
-                    .map(|pod| Job::DeleteGuardPod(stay.clone(), pod)),
-                Verdict::NotYet if back.has_lease.is_none() => Some(Job::FindLease(stay.clone())),
-                Verdict::NotYet => None,
-            };
-            if let Some(job) = job
-                && self.busy.len() < BATCH
-                && !self.busy.contains(&stay)
-            {
-                self.busy.insert(stay.clone());
-                round.jobs.push(job);
-            }
-            self.returns.insert(stay, back);
-        }
-        update
-            .nodes
-            .extend(fates_of_deleted(snapshot, &guarded, deleted, wall));
-        update.nodes.truncate(BATCH);
-
-        for (name, wait) in &stored.waits {
-            let node = snapshot
-                .node(name)
-                .filter(|node| node.metadata.uid == wait.uid);
-            if node.is_none_or(Node::is_in_service) {
-                update.ended_waits.push(name.clone());
-            }
-        }
-        let mut due = stored.clone();
-        update.apply(&mut due, wall);
-        if due != *stored && self.next_update.is_some_and(|next| next <= now) {
-            self.next_update = None;
-            round.jobs.push(Job::Update(self.store.clone(), update));
-        }
-        round
-    }
-
-    async fn send(client: &Client, job: &Job) -> Result<bool, ApiError> {
-        match job {
-            Job::FindLease(stay) => Ok(client
-                .get::<Lease>(Some(names::NODE_LEASES), &stay.node)
-                .await?
-                .is_some()),
-            Job::DeleteGuardPod(_, pod) => client
-                .delete_exactly(Resource::PODS, pod)
-                .await
-                .map(|()| false),
-            Job::Update(store, update) => update.send(client, store).await.map(|()| false),
-        }
-    }
-
-    fn record(&mut self, job: Job, outcome: Result<bool, ApiError>, now: Instant) -> Option<Event> {
-        if let Err(error) = &outcome {
-            warn!(%error, "cannot end reservations now");
-        }
-        match job {
-            Job::FindLease(stay) => {
-                self.busy.remove(&stay);
-                if let Some(back) = self.returns.get_mut(&stay) {
-                    back.has_lease = outcome.ok();
-                }
-            }
-            Job::DeleteGuardPod(stay, _) => {
-                self.busy.remove(&stay);
-            }
-            Job::Update(..) => {
-                self.next_update = Some(if outcome.is_ok() { now } else { now + RECHECK })
-            }
-        }
-        None
-    }
+pub struct Done {
+    with_lease: Vec<String>,
+    has_changed: bool,
 }
 
 impl Releaser {
-    pub fn new(store: &ReservationStore) -> Self {
+    pub fn new(barrier: &Barrier, store: &ReservationStore) -> Self {
         Self {
+            barrier: barrier.clone(),
             store: store.clone(),
-            returns: HashMap::default(),
-            busy: HashSet::default(),
+            with_lease: HashSet::default(),
             next_update: Some(Instant::now()),
         }
     }
 }
 
-fn evidence<'a>(
-    snapshot: Snapshot<'a>,
-    guarded: &[Coverage],
-    node: &'a Node,
-    reservation: &Reservation,
-) -> Evidence<'a> {
-    let name = &node.metadata.name;
-    let has_rebooted = !reservation.boot_id.is_empty() && node.boot_id() != reservation.boot_id;
-    let mut guarded_pods = guarded.iter().flat_map(|coverage| coverage.pods_on(name));
-    Evidence {
-        guard_pods: snapshot.guard_pods().on(name).collect(),
-        needs_guard_pod: guarded.iter().any(|coverage| coverage.concerns(node)),
-        has_reported_a_reboot: has_rebooted
-            && guarded_pods.all(|pod| !pod.is_healthy() || pod.since > reservation.admitted_at),
+impl Planner for Releaser {
+    type Job = Update;
+    type Done = Done;
+
+    const TICK: Duration = Duration::from_millis(200);
+
+    fn revision(revisions: Revisions) -> u64 {
+        revisions.guard + revisions.links
+    }
+
+    fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Update> {
+        let mut round = Round::default();
+        let stored = snapshot.reservations();
+        let step = Step::new(&snapshot, stored);
+        self.with_lease.retain(|uid| stored.nodes.contains_key(uid));
+        let is_due = |(uid, reservation): &(&String, &Reservation)| {
+            let node = snapshot.node_with(&reservation.name, uid);
+            step.next(reservation, node, self.with_lease.contains(*uid))
+                .as_ref()
+                != Some(reservation)
+        };
+        let nodes = Vec::from_iter(
+            stored
+                .nodes
+                .iter()
+                .filter(is_due)
+                .take(BATCH)
+                .map(|(uid, reservation)| (uid.clone(), reservation.clone())),
+        );
+        let has_work = !nodes.is_empty() || step.tidied() != *stored;
+
+        if has_work || stored.times().next().is_some() {
+            round.run_again_at(now + RECHECK);
+        }
+        if has_work
+            && snapshot.guard_config_map().is_some()
+            && self.next_update.is_some_and(|next| next <= now)
+        {
+            self.next_update = None;
+            round.jobs.push(Update {
+                barrier: self.barrier.clone(),
+                store: self.store.clone(),
+                nodes,
+            });
+        }
+        round
+    }
+
+    async fn send(client: &Client, update: &Update) -> Result<Done, ApiError> {
+        // A kube-apiserver that lags leaves a cache looking fresh, and what is released lets something through.
+        update
+            .barrier
+            .pass()
+            .await
+            .map_err(|unproven| ApiError::without_answer(&unproven.cause))?;
+        let live = try_join_all(
+            update
+                .nodes
+                .iter()
+                .map(|(uid, reservation)| read(client, uid, &reservation.name)),
+        )
+        .await?;
+        let change = |snapshot: Snapshot, stored: &Reservations| {
+            let step = Step::new(&snapshot, stored);
+            let mut changed = step.tidied();
+            for (
+                (uid, planned_for),
+                Live {
+                    node, has_lease, ..
+                },
+            ) in update.nodes.iter().zip(&live)
+            {
+                if stored.nodes.get(uid) == Some(planned_for) {
+                    changed.nodes.remove(uid);
+                    changed.nodes.extend(
+                        step.next(planned_for, node.as_ref(), *has_lease)
+                            .map(|next| (uid.clone(), next)),
+                    );
+                }
+            }
+            let has_changed = changed != *stored;
+            (Some((changed, Claim::Release)), has_changed)
+        };
+        let has_changed = update
+            .store
+            .transact(Instant::now() + GUARD_DEADLINE, change)
+            .await;
+        Ok(Done {
+            has_changed: has_changed.map_err(|cause| ApiError::without_answer(&cause))?,
+            with_lease: live
+                .iter()
+                .filter(|live| live.has_lease)
+                .map(|live| live.uid.into())
+                .collect(),
+        })
+    }
+
+    fn record(
+        &mut self,
+        _: Update,
+        outcome: Result<Done, ApiError>,
+        now: Instant,
+    ) -> Option<Event> {
+        self.next_update = Some(now + RECHECK);
+        match outcome {
+            Ok(Done {
+                with_lease,
+                has_changed,
+            }) => {
+                self.with_lease.extend(with_lease);
+                if has_changed {
+                    self.next_update = Some(now);
+                }
+            }
+            Err(error) => warn!(%error, "cannot end reservations now"),
+        }
+        None
     }
 }
 
-fn guard_pod(snapshot: Snapshot, node: &str, uid: &str) -> Option<ObjectRef> {
-    let has_it = |slot: &Slot| {
-        snapshot
-            .guard_pods()
-            .get(node, *slot)
-            .is_some_and(|pod| *pod.uid == *uid)
-    };
-    Some(ObjectRef {
-        namespace: snapshot.guard_config_map()?.metadata.namespace.clone(),
-        name: Slot::BOTH.into_iter().find(has_it)?.pod_name(node),
-        uid: uid.into(),
+async fn read<'a>(client: &Client, uid: &'a str, name: &str) -> Result<Live<'a>, ApiError> {
+    let lease = client.get::<Lease>(Some(names::NODE_LEASES), name).await?;
+    let node = client.get::<Node>(None, name).await?;
+    Ok(Live {
+        uid,
+        node: node.filter(|node| node.metadata.uid == uid),
+        has_lease: lease.is_some(),
     })
 }
 
-fn fates_of_deleted(
-    snapshot: Snapshot,
-    guarded: &[Coverage],
-    deleted: Vec<(&String, &Reservation)>,
-    now: Timestamp,
-) -> Vec<(String, Reservation, Fate)> {
-    if deleted.is_empty() {
-        return Vec::new();
-    }
-    let counts = Vec::from_iter(
-        guarded
-            .iter()
-            .filter_map(|coverage| coverage.estimate(snapshot.reservations(), now)),
-    );
-    let with_a_place: HashSet<_> = counts
-        .iter()
-        .flat_map(|count| count.reserved_nodes())
-        .collect();
-    let counted: HashSet<_> = counts
-        .iter()
-        .flat_map(|count| &count.sizes)
-        .map(|(daemonset, _)| daemonset.metadata.key())
-        .collect();
-    let lacks_its_pdb = |daemonset: &String| {
-        let exists = daemonset
-            .split_once('/')
-            .is_some_and(|(namespace, name)| snapshot.daemonsets().get(namespace, name).is_some());
-        exists && !counted.contains(daemonset)
-    };
+/// One look at the cluster.
+struct Step<'a> {
+    snapshot: &'a Snapshot<'a>,
+    stored: &'a Reservations,
+    guarded: Vec<Coverage<'a>>,
+    /// The deleted nodes that a PDB counts as down, or may once it can be counted.
+    replacing: Vec<&'a Reservation>,
+}
 
-    let mut fates = Vec::new();
-    for (name, reservation) in deleted {
-        let Some(deleted_at) = reservation.deleted_at else {
-            fates.push((name.clone(), reservation.clone(), Fate::Deleted));
-            continue;
-        };
-        let gone_for = now.duration_since(deleted_at);
-        // Another replica may still have the node and its Ready pods.
-        let is_news = gone_for.unsigned_abs() < STALENESS_BOUND;
-        let awaits_pdb = gone_for < DEFAULT_REPLACEMENT_TIMEOUT
-            && reservation.place.counts.keys().any(lacks_its_pdb);
-        if !is_news && !awaits_pdb && !with_a_place.contains(name.as_str()) {
-            fates.push((name.clone(), reservation.clone(), Fate::Replaced));
+impl<'a> Step<'a> {
+    fn new(snapshot: &'a Snapshot<'a>, stored: &'a Reservations) -> Self {
+        let guarded = snapshot.guarded();
+        let deleted = Vec::from_iter(
+            stored
+                .nodes
+                .values()
+                .filter(|node| matches!(node.state, NodeState::AwaitingReplacement { .. })),
+        );
+        let mut replacing = Vec::new();
+        for coverage in guarded.iter().filter(|_| !deleted.is_empty()) {
+            let has_counted = |node: &&Reservation| {
+                coverage
+                    .known_daemonsets()
+                    .any(|daemonset| node.node.sizes.contains_key(&daemonset.metadata.key()))
+            };
+            match coverage.estimate(stored, snapshot.now()) {
+                Some(count) => replacing.extend(count.reserved_nodes()),
+                None => replacing.extend(deleted.iter().copied().filter(has_counted)),
+            }
+        }
+        Self {
+            snapshot,
+            stored,
+            guarded,
+            replacing,
         }
     }
-    fates
+
+    /// `None` ends it.
+    fn next(
+        &self,
+        reservation: &Reservation,
+        node: Option<&Node>,
+        has_lease: bool,
+    ) -> Option<Reservation> {
+        let now = self.snapshot.now();
+        let observed = match node {
+            None => Observed::Deleted {
+                keeps_its_place: self.keeps_its_place(reservation),
+            },
+            Some(node) if !node.is_in_service() || node.is_dead() => Observed::OutOfService,
+            Some(node) => Observed::InService(self.in_service(reservation, node, has_lease)),
+        };
+        let age = self
+            .snapshot
+            .age(reservation.state.since().unwrap_or(now), now);
+        let mut next = Reservation {
+            state: reservation.state.next(observed, age, now)?,
+            ..reservation.clone()
+        };
+        if let (Observed::InService(_), Some(node)) = (observed, node) {
+            next.boot_id = node.boot_id().into();
+        }
+        Some(next)
+    }
+
+    fn keeps_its_place(&self, reservation: &Reservation) -> bool {
+        self.replacing.contains(&reservation)
+            || reservation
+                .node
+                .sizes
+                .keys()
+                .any(|daemonset| missing::awaits(self.snapshot, self.stored, daemonset))
+    }
+
+    fn in_service(&self, reservation: &Reservation, node: &Node, has_lease: bool) -> InService {
+        let name = &node.metadata.name;
+        let admitted_at = self
+            .snapshot
+            .first_seen(reservation.admitted_at)
+            .unwrap_or(self.snapshot.now());
+        let mut guarded_pods = self
+            .guarded
+            .iter()
+            .flat_map(|coverage| coverage.pods_on(name));
+        let guard_pods = || self.snapshot.guard_pods().on(name);
+        InService {
+            has_rebooted: !reservation.boot_id.is_empty() && node.boot_id() != reservation.boot_id,
+            has_reported_its_pods: guarded_pods
+                .all(|pod| !pod.is_healthy() || !pod.is_older_than_seen && pod.since > admitted_at),
+            has_lease,
+            needs_guard_pod: self.guarded.iter().any(|coverage| coverage.concerns(node)),
+            has_live_guard_pod: self.snapshot.has_live_guard_pod(name),
+            has_running_guard_pod: guard_pods().any(|pod| pod.phase == Phase::Running),
+            proof: guard_pods()
+                .filter(|pod| pod.holds_its_node() && pod.is_reported)
+                .find_map(|pod| pod.settled_at),
+        }
+    }
+
+    /// Without the pods and waits that are over, and with today's guarded PDBs.
+    fn tidied(&self) -> Reservations {
+        let (snapshot, mut tidied) = (self.snapshot, self.stored.clone());
+        let age = |stored| snapshot.age(stored, snapshot.now()).unsigned_abs();
+        tidied
+            .pods
+            .retain(|_, pod| age(pod.since) < POD_ENTRY_LIFETIME);
+        tidied.waits.retain(|uid, wait| {
+            age(wait.asked_at) < WAIT_LIFETIME
+                && snapshot
+                    .node_with(&wait.name, uid)
+                    .is_some_and(|node| !node.is_in_service())
+        });
+        missing::update(
+            snapshot,
+            &self.guarded,
+            &mut tidied,
+            snapshot.known_until(),
+            snapshot.now(),
+        );
+        tidied
+    }
 }

@@ -74,7 +74,7 @@ impl Situation<'_> {
     }
 
     fn has_no_room(&self, pod: &GuardPod) -> bool {
-        let is_overdue = self.now.duration_since(pod.created) > TIME_TO_SCHEDULE;
+        let is_overdue = self.now.duration_since(pod.first_seen) > TIME_TO_SCHEDULE;
         pod.phase == Phase::Unplaced || pod.phase == Phase::Unbound && is_overdue
     }
 }
@@ -86,7 +86,8 @@ fn from_any_state_it_comes_to_rest_with_one_pod_and_never_opens_a_node() {
         uid: "".into(),
         phase,
         is_reported: false,
-        created: now,
+        first_seen: now,
+        settled_at: None,
         generation: None,
         has_daemonset_owner: false,
         has_hints: false,

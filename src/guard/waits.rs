@@ -7,16 +7,19 @@ use std::{
     time::Duration,
 };
 
-use k8s_openapi::jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 use tracing::debug;
 
-use super::decision::Refusal;
 use crate::{
-    cache::ReservationStore,
+    cache::{ReservationStore, Snapshot, State},
     collections::HashMap,
-    k8s::{client::Rewrite, objects::Node},
-    pdb::reservations::{MOST_WAITS, Place, Reservations, Wait},
+    k8s::objects::Node,
+    pdb::{
+        admit::Reason,
+        coverage::Cluster,
+        reservations::{NodeAtReservation, Reservations, Wait},
+        stored::Claim,
+    },
     timings::{GUARD_DEADLINE, WAIT_RENEW},
 };
 
@@ -25,47 +28,50 @@ const GATHERING: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct WaitRecorder {
+    state: State,
     store: ReservationStore,
     gathered: Arc<Mutex<Gathered>>,
 }
 
 #[derive(Default)]
 struct Gathered {
-    /// The latest refusal of each node.
+    /// The latest refusal of each node, by uid.
     waits: HashMap<String, Wait>,
     is_write_planned: bool,
 }
 
 impl WaitRecorder {
-    pub fn new(store: &ReservationStore) -> Self {
+    pub fn new(state: &State, store: &ReservationStore) -> Self {
         Self {
+            state: state.clone(),
             store: store.clone(),
             gathered: Arc::default(),
         }
     }
 
-    pub fn note(&self, node: &Node, refusal: &Refusal, place: Place, cached: &Reservations) {
-        let now = self.store.clock.now();
-        let name = &node.metadata.name;
+    pub fn note(&self, node: &Node, reason: &Reason, at: NodeAtReservation) {
+        let now = self.state.now();
         let wait = Wait {
-            uid: node.metadata.uid.clone(),
+            name: node.metadata.name.clone(),
             since: now,
             asked_at: now,
-            pdb: refusal.pdb.clone(),
-            is_for_turn: refusal.is_for_turn,
-            counts: place.counts,
+            pdb: reason.pdb.clone(),
+            is_for_turn: reason.is_for_turn,
+            node: at,
         };
-        let is_news = match cached.waits.get(name) {
-            Some(stored) => {
-                !is_recent(stored, now)
-                    || stored.uid != wait.uid
-                    || stored.pdb != wait.pdb
-                    || stored.is_for_turn != wait.is_for_turn
-            }
-            None => cached.waits.len() < MOST_WAITS,
+        let is_recorded = |snapshot: Snapshot| {
+            snapshot
+                .reservations()
+                .waits
+                .get(&node.metadata.uid)
+                .is_some_and(|stored| {
+                    (&stored.pdb, stored.is_for_turn) == (&wait.pdb, wait.is_for_turn)
+                        && snapshot.age(stored.asked_at, now).unsigned_abs() < WAIT_RENEW
+                })
         };
+        let is_news = self.state.decide(is_recorded) == Some(false);
         let mut gathered = self.lock();
-        gathered.waits.insert(name.clone(), wait);
+        gathered.waits.insert(node.metadata.uid.clone(), wait);
         if is_news && !gathered.is_write_planned {
             gathered.is_write_planned = true;
             tokio::spawn(self.clone().write_soon());
@@ -74,111 +80,27 @@ impl WaitRecorder {
 
     async fn write_soon(self) {
         sleep(GATHERING).await;
-        let waits = std::mem::take(&mut *self.lock()).waits;
-        if let Err(cause) = self.write(&waits).await {
+        let mut waits = std::mem::take(&mut *self.lock()).waits;
+        let now = self.state.now();
+        waits.retain(|_, wait| now.duration_since(wait.asked_at).unsigned_abs() < WAIT_RENEW);
+        let add = |_: Snapshot, stored: &Reservations| {
+            let mut stored = stored.clone();
+            for (uid, wait) in &waits {
+                stored.note_wait(uid, wait.clone());
+            }
+            (Some((stored, Claim::Wait)), ())
+        };
+        if let Err(cause) = self
+            .store
+            .transact(Instant::now() + GUARD_DEADLINE, add)
+            .await
+        {
             // The next refusal tries again.
             debug!(cause, "cannot record the drains that wait");
         }
     }
 
-    async fn write(&self, waits: &HashMap<String, Wait>) -> Result<(), String> {
-        let deadline = Instant::now() + GUARD_DEADLINE;
-        while Instant::now() < deadline {
-            let mut draft = self.store.open(deadline).await?;
-            for (node, wait) in waits
-                .iter()
-                .filter(|(_, wait)| is_recent(wait, self.store.clock.now()))
-            {
-                add(&mut draft.reservations, node, wait);
-            }
-            if draft.commit().await? == Rewrite::Done {
-                return Ok(());
-            }
-        }
-        Err("other writes keep coming first".into())
-    }
-
     fn lock(&self) -> MutexGuard<'_, Gathered> {
         self.gathered.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-fn is_recent(wait: &Wait, now: Timestamp) -> bool {
-    now.duration_since(wait.asked_at).unsigned_abs() < WAIT_RENEW
-}
-
-fn add(reservations: &mut Reservations, node: &str, wait: &Wait) {
-    let reservation = reservations.nodes.get(node);
-    if reservation.is_some_and(|reservation| reservation.uid == wait.uid) {
-        return;
-    }
-    let mut wait = wait.clone();
-    match reservations.waits.get(node) {
-        Some(stored) if stored.asked_at > wait.asked_at => return,
-        Some(stored) if stored.uid == wait.uid => {
-            wait.since = stored.since;
-            wait.counts.extend(stored.counts.clone());
-        }
-        None if reservations.waits.len() >= MOST_WAITS => return,
-        _ => {}
-    }
-    reservations.waits.insert(node.into(), wait);
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn wait(uid: &str, second: i64, counts: &[(&str, i64)]) -> Wait {
-        let at = Timestamp::from_second(second).unwrap();
-        Wait {
-            uid: uid.into(),
-            since: at,
-            asked_at: at,
-            pdb: "n/a".into(),
-            is_for_turn: false,
-            counts: counts
-                .iter()
-                .map(|(daemonset, size)| (daemonset.to_string(), *size))
-                .collect(),
-        }
-    }
-
-    fn after(waits: &[Wait]) -> Reservations {
-        let mut reservations = Reservations::default();
-        for wait in waits {
-            add(&mut reservations, "node", wait);
-        }
-        reservations
-    }
-
-    #[test]
-    fn a_wait_keeps_its_beginning_and_each_daemonsets_first_count() {
-        let stored = after(&[
-            wait("u", 1, &[("n/a", 4)]),
-            wait("u", 9, &[("n/a", 6), ("n/b", 6)]),
-        ]);
-        let expected = Wait {
-            since: Timestamp::from_second(1).unwrap(),
-            ..wait("u", 9, &[("n/a", 4), ("n/b", 6)])
-        };
-        assert_eq!(stored.waits["node"], expected);
-    }
-
-    #[test]
-    fn a_new_node_takes_nothing_from_an_earlier_one_of_its_name() {
-        let (old, new) = (wait("old", 1, &[("n/a", 3)]), wait("new", 9, &[("n/a", 5)]));
-        assert_eq!(after(&[old.clone(), new.clone()]).waits["node"], new);
-
-        let mut node = Node::default();
-        node.metadata.name = "node".into();
-        node.metadata.uid = "new".into();
-        let place = Place {
-            counts: new.counts,
-            ..Place::default()
-        };
-        let mut stored = after(&[old]);
-        stored.reserve(&node, place.clone(), new.since);
-        assert_eq!(stored.nodes["node"].place, place);
     }
 }

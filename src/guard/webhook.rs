@@ -1,4 +1,4 @@
-//! Decides the eviction of a guard pod, and reserves its node. [`super::decision`] has the rule.
+//! Asks the one rule when a drain evicts a guard pod.
 //!
 //! It goes by the pod's name, so a drain that has listed a pod stays held while that pod is replaced. In any doubt it
 //! answers 429, which every drainer retries.
@@ -13,24 +13,27 @@ use tokio::time::{Instant, sleep};
 use tracing::info;
 
 use super::{
-    decision::{self, Decision},
     other_pods::{self, Evictable},
     waits::WaitRecorder,
 };
 use crate::{
-    cache::{ReservationStore, Snapshot, State, failed_call, guard_pods, scales},
+    cache::{ReservationStore, Snapshot, State, failed_call, guard_pods},
     collections::HashMap,
     k8s::{
-        client::{ApiError, Client, Query, Rewrite, pace::Pace},
-        objects::{Node, OwnerReference, Pod},
+        client::{ApiError, Client, Query, pace::Pace},
+        objects::{Node, Pod},
     },
     metrics::METRICS,
     pdb::{
-        coverage::{Cluster, Coverage, Workloads},
-        owner_references,
-        reservations::{MOST_RESERVATIONS, Place, Reservations},
+        admit::{Disruption, Reason, Verdict, admit, goes_without_waiting},
+        coverage::{Cluster, Workloads},
+        reservations::NodeAtReservation,
+        sync_failure::PROBE_STALE,
     },
-    runtime::admission::{Response, Webhook},
+    runtime::{
+        admission::{Response, Webhook},
+        gate::{self, Gate},
+    },
     text::object_name,
     timings::GUARD_DEADLINE,
 };
@@ -43,7 +46,7 @@ const HEAD_START: Duration = Duration::from_millis(300);
 pub struct GuardWebhook {
     client: Client,
     state: State,
-    store: ReservationStore,
+    gate: Gate,
     waits: WaitRecorder,
     /// Of the reads that it causes.
     pace: Pace,
@@ -73,20 +76,17 @@ struct DeleteOptions {
     dry_run: Vec<String>,
 }
 
+/// In words.
 #[derive(Clone)]
 enum Refused {
     NoRoom(String),
-    Doubt(String),
+    InDoubt(String),
 }
 
 impl From<ApiError> for Refused {
     fn from(error: ApiError) -> Self {
-        Self::Doubt(failed_call(error))
+        Self::InDoubt(failed_call(error))
     }
-}
-
-fn doubt(cause: &str) -> Refused {
-    Refused::Doubt(cause.into())
 }
 
 /// One attempt to drain a node.
@@ -94,14 +94,6 @@ struct Drain {
     node: String,
     is_dry_run: bool,
     deadline: Instant,
-}
-
-enum Next {
-    Reserve(Place),
-    /// Nothing guards the node.
-    Pass,
-    /// The scales of these controllers, in this namespace.
-    Read(String, Vec<OwnerReference>),
 }
 
 impl Webhook for GuardWebhook {
@@ -123,7 +115,7 @@ impl Webhook for GuardWebhook {
                 METRICS.guard_decisions.no_room.inc();
                 Response::TryLater(message)
             }
-            Err(Refused::Doubt(cause)) => self.in_doubt(&cause),
+            Err(Refused::InDoubt(cause)) => self.in_doubt(&cause),
         }
     }
 
@@ -136,12 +128,12 @@ impl Webhook for GuardWebhook {
 }
 
 impl GuardWebhook {
-    pub fn new(client: &Client, state: &State, store: &ReservationStore) -> Self {
+    pub fn new(client: &Client, state: &State, store: &ReservationStore, gate: Gate) -> Self {
         Self {
             client: client.clone(),
             state: state.clone(),
-            store: store.clone(),
-            waits: WaitRecorder::new(store),
+            gate,
+            waits: WaitRecorder::new(state, store),
             pace: Pace::after_burst_of(500),
             evictable: Mutex::default(),
             recent_refusals: Mutex::default(),
@@ -172,17 +164,20 @@ impl GuardWebhook {
         };
 
         // Waiting drains ask again and again. Refusing is safe on old news, so it costs no request.
-        self.with_snapshot(|snapshot| match snapshot.node(&drain.node) {
-            Some(node) => self
-                .decide(
-                    snapshot,
-                    &drain,
-                    node,
-                    snapshot.reservations(),
-                    &Workloads::default(),
-                )
-                .map(drop),
-            None => Ok(()),
+        self.with_snapshot(|snapshot| {
+            let Some(node) = snapshot.node(&drain.node) else {
+                return Ok(());
+            };
+            match admit(
+                &snapshot,
+                &Workloads::default(),
+                snapshot.reservations(),
+                Disruption::Drain(node),
+                snapshot.now(),
+            ) {
+                Verdict::Wait(reasons, at) => Err(self.refuse(&drain, node, &reasons, at)),
+                _ => Ok(()),
+            }
         })?;
         if is_dry_run {
             return self.reserve(&drain).await;
@@ -203,7 +198,7 @@ impl GuardWebhook {
         outcome
     }
 
-    /// Decides on live reads of the node, its pods and the reservations.
+    /// Decides on live reads of the node and its pods.
     async fn reserve(&self, drain: &Drain) -> Result<(), Refused> {
         self.await_turn(1, drain).await?;
         let read_node = async { Ok(self.client.get::<Node>(None, &drain.node).await?) };
@@ -216,74 +211,35 @@ impl GuardWebhook {
             self.ensure_others_have_left(drain, &node, &pods)?;
         }
 
-        let mut workloads = Workloads::default();
-        loop {
-            let mut draft = self
-                .store
-                .open(drain.deadline)
-                .await
-                .map_err(Refused::Doubt)?;
-            let reservations = &mut draft.reservations;
-            let decided = self.with_snapshot(|snapshot| {
-                if is_behind(snapshot, &node, &pods) {
-                    return Err(doubt("its cache has not caught up with this node"));
-                }
-                self.decide(snapshot, drain, &node, reservations, &workloads)
-            })?;
-            match decided {
-                Next::Pass => return Ok(()),
-                Next::Reserve(place) => reservations.reserve(&node, place, self.state.now()),
-                Next::Read(namespace, controllers) => {
-                    drop(draft);
-                    self.await_turn(scales::requests(&controllers), drain)
-                        .await?;
-                    workloads.extend(scales::read(&self.client, &namespace, controllers).await?);
-                    continue;
-                }
+        match self
+            .gate
+            .pass(Disruption::Drain(&node), drain.is_dry_run, drain.deadline)
+            .await
+        {
+            Ok(()) if drain.is_dry_run => {}
+            Ok(()) => info!(node = drain.node, "admitted a drain"),
+            Err(gate::Refused::NoRoom(reasons, at)) => {
+                return Err(self.refuse(drain, &node, &reasons, at));
             }
-            if reservations.nodes.len() > MOST_RESERVATIONS {
-                return Err(Refused::Doubt(format!(
-                    "{MOST_RESERVATIONS} nodes are reserved already, which is its limit"
-                )));
-            }
-            if drain.is_dry_run {
-                return Ok(());
-            }
-            if draft.commit().await.map_err(Refused::Doubt)? == Rewrite::Done {
-                info!(node = drain.node, "admitted a drain");
-                return Ok(());
-            }
+            Err(gate::Refused::InDoubt(cause)) => return Err(Refused::InDoubt(cause)),
         }
+        Ok(())
     }
 
-    /// Notes the wait if the node has no room.
-    fn decide(
+    fn refuse(
         &self,
-        snapshot: Snapshot,
         drain: &Drain,
         node: &Node,
-        reservations: &Reservations,
-        workloads: &Workloads,
-    ) -> Result<Next, Refused> {
-        let guarded = snapshot.guarded();
-        if !decision::is_let_through(node, reservations) {
-            ensure_nothing_is_missing(snapshot, &guarded, node)?;
+        reasons: &[Reason],
+        at: NodeAtReservation,
+    ) -> Refused {
+        if let Some(first) = reasons
+            .first()
+            .filter(|_| !drain.is_dry_run && !node.is_in_service())
+        {
+            self.waits.note(node, first, at);
         }
-        match decision::decide(&guarded, node, reservations, workloads, snapshot.now()) {
-            Decision::Go(place)
-                if place.counts.is_empty() && !snapshot.guard_pods().hold(&drain.node) =>
-            {
-                Ok(Next::Pass)
-            }
-            Decision::Go(place) => Ok(Next::Reserve(place)),
-            Decision::Read(namespace, controllers) => Ok(Next::Read(namespace, controllers)),
-            Decision::Wait(refusal, place) => {
-                if !drain.is_dry_run && !node.is_in_service() {
-                    self.waits.note(node, &refusal, place, reservations);
-                }
-                Err(Refused::NoRoom(refusal.message(&drain.node)))
-            }
-        }
+        Refused::NoRoom(Disruption::Drain(node).refusal(reasons))
     }
 
     fn ensure_others_have_left(
@@ -293,7 +249,7 @@ impl GuardWebhook {
         pods: &[Pod],
     ) -> Result<(), Refused> {
         self.with_snapshot(|snapshot| {
-            if drain.is_dry_run || decision::is_let_through(node, snapshot.reservations()) {
+            if drain.is_dry_run || goes_without_waiting(node, snapshot.reservations()) {
                 return Ok(());
             }
             let mut remaining =
@@ -322,7 +278,9 @@ impl GuardWebhook {
         if self.pace.admits(requests, drain.deadline).await {
             Ok(())
         } else {
-            Err(doubt("too many nodes are being drained at once"))
+            Err(Refused::InDoubt(
+                "too many nodes are being drained at once".into(),
+            ))
         }
     }
 
@@ -332,62 +290,6 @@ impl GuardWebhook {
     ) -> Result<T, Refused> {
         self.state
             .decide(look)
-            .unwrap_or_else(|| Err(doubt("its cache is stale")))
+            .unwrap_or_else(|| Err(Refused::InDoubt(PROBE_STALE.into())))
     }
-}
-
-/// A tool that replaces our APIService, or a PDB, must not let every waiting drain through meanwhile.
-fn ensure_nothing_is_missing(
-    snapshot: Snapshot,
-    guarded: &[Coverage],
-    node: &Node,
-) -> Result<(), Refused> {
-    let name = &node.metadata.name;
-    if !snapshot.is_registered() {
-        return Err(doubt("it is being installed or removed"));
-    }
-    if let Some((pdb, _)) = snapshot.awaited_pdb(node) {
-        return Err(Refused::NoRoom(format!(
-            "Node {name} must wait for PodDisruptionBudget {}/{}. That disruption budget was just \
-             deleted, and has half a minute to come back.",
-            pdb.namespace, pdb.name
-        )));
-    }
-    // This replica may have started after the deletion. The keeper removes the pod when the time is up.
-    if snapshot.guard_pods().hold(name) && !guarded.iter().any(|coverage| coverage.concerns(node)) {
-        return Err(Refused::NoRoom(format!(
-            "Node {name} must wait for up to half a minute, in case the disruption budget that guarded it comes back."
-        )));
-    }
-    Ok(())
-}
-
-/// A node would pass as costing nothing if the cache lacked it, or a healthy guarded pod that is on it now.
-fn is_behind(snapshot: Snapshot, node: &Node, pods: &[Pod]) -> bool {
-    let is_missed = |pod: &Pod| {
-        let namespace = &pod.metadata.namespace;
-        let owner = owner_references::daemonset(&pod.metadata.owner_references);
-        let Some(owner) = owner else { return false };
-        let daemonset = snapshot.daemonset(namespace, owner);
-        let cached = snapshot
-            .pods()
-            .group_of(namespace, pod.name())
-            .and_then(|group| group.pods().get(pod.name()));
-
-        snapshot
-            .pdbs_of(pod)
-            .any(|pdb| match snapshot.coverage(pdb) {
-                Ok(_) if cached.is_some_and(|cached| cached.is_healthy()) => false,
-                Ok(coverage) if coverage.is_guarded() => true,
-                _ => snapshot.install().guards_pdb(pdb, daemonset),
-            })
-    };
-    let is_cached = snapshot
-        .node(&node.metadata.name)
-        .is_some_and(|cached| cached.metadata.uid == node.metadata.uid);
-    !is_cached
-        || pods
-            .iter()
-            .filter(|pod| pod.is_ready() && !pod.is_terminating())
-            .any(is_missed)
 }

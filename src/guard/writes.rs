@@ -1,7 +1,7 @@
 //! Makes and changes guard pods.
 
 use http::StatusCode;
-use k8s_openapi::DeepMerge;
+use k8s_openapi::{DeepMerge, jiff::Timestamp};
 use kube::core::params::Patch;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Map, Value, json};
@@ -48,6 +48,7 @@ pub async fn create_pod(
     node: &str,
     slot: Slot,
     form: Form,
+    settled_at: Option<Timestamp>,
 ) -> Result<Rewrite, ApiError> {
     let namespace = Some(config_map.namespace.as_str());
     let (node, template) = tokio::try_join!(
@@ -72,6 +73,7 @@ pub async fn create_pod(
     })?;
 
     let mut pod = from_template(template, config_map, &node, slot, form);
+    pod.merge_from(json!({"metadata": {"annotations": {names::SETTLED_ANNOTATION: settled_at}}}));
     let name = &node.metadata.name;
     match form {
         Form::Finished => {

@@ -36,15 +36,18 @@ impl Announcer {
                 continue;
             };
             for pods in coverage.daemonsets.iter().filter(|pods| pods.linked() > 0) {
-                let pair = (ObjectRef::from(&pdb.metadata), pods.owner.uid.clone());
-                let is_settled = !unsettled.contains(pods.owner.uid.as_str());
+                let Some(owner) = pods.groups.first().and_then(|group| group.daemonset()) else {
+                    continue;
+                };
+                let pair = (ObjectRef::from(&pdb.metadata), owner.uid.clone());
+                let is_settled = !unsettled.contains(owner.uid.as_str());
                 if (is_settled || !self.has_baseline && !pods.has_unlinked())
                     && !self.linked.contains_key(&pair)
                 {
-                    self.linked.insert(pair.clone(), pods.owner.clone());
+                    self.linked.insert(pair.clone(), owner.clone());
                     if self.has_baseline {
                         let linked = counted(pods.linked(), "pod");
-                        let name = &pods.owner.name;
+                        let name = &owner.name;
                         let message = format!(
                             "Linked {linked} of DaemonSet {name}, so that this PDB can read its scale"
                         );

@@ -12,7 +12,7 @@ use super::{
     coverage::{Cluster, count},
     numbers::Numbers,
     pod_group::{Member, PodGroup},
-    reservations::Reservations,
+    reservations::{Reservation, Reservations, Wait},
 };
 use crate::{
     collections::HashMap,
@@ -42,6 +42,9 @@ pub struct Count<'a> {
     pub up: Vec<Replica<'a>>,
     /// The Ready pods of deleted nodes. They show in the status until they are collected, and make no room.
     pub left_behind: i64,
+    /// For the status: the pods that reserved nodes' drains have yet to evict. They may go whatever else is down, or
+    /// those nodes would keep their places for good. The eviction check gives that room to no other pod.
+    pub owed_evictions: i64,
     pub gaps: Vec<Gap<'a>>,
     /// The healthy pods that share their node with another of their DaemonSet.
     pub second_pods: Vec<Replica<'a>>,
@@ -63,10 +66,9 @@ pub enum Cause<'a> {
     Unhealthy(Replica<'a>),
     /// Ready, and not yet for the DaemonSet's `minReadySeconds`.
     Warming(Replica<'a>),
-    /// The name of the node.
-    Reserved(&'a str),
+    Reserved(&'a Reservation),
     /// This reserved node is deleted, and keeps its place until there is another.
-    Replacing(&'a str),
+    Replacing(&'a Reservation),
     /// This node has no pod that the PDB selects.
     NoPod(&'a str),
     /// The DaemonSet is that many nodes below its floor.
@@ -105,7 +107,7 @@ impl<'a> Count<'a> {
             expected_pods: numbers.expected_pods + self.left_behind,
             current_healthy: numbers.current_healthy + self.left_behind,
             desired_healthy: numbers.desired_healthy + self.left_behind,
-            ..numbers
+            disruptions_allowed: numbers.disruptions_allowed.max(self.owed_evictions),
         }
     }
 
@@ -128,38 +130,64 @@ impl<'a> Count<'a> {
         costs
     }
 
-    /// Those that take a place in this PDB, in order.
-    pub fn reserved_nodes(&self) -> Vec<&'a str> {
-        let mut nodes = Vec::from_iter(self.gaps.iter().filter_map(Gap::reserved_node));
-        nodes.sort_unstable();
-        nodes.dedup();
+    /// Those that take a place in this PDB, in the order of their names.
+    pub fn reserved_nodes(&self) -> Vec<&'a Reservation> {
+        let mut nodes = Vec::from_iter(self.gaps.iter().filter_map(Gap::reservation));
+        nodes.sort_unstable_by_key(|reservation| (&reservation.name, reservation.since));
+        nodes.dedup_by_key(|reservation| (&reservation.name, reservation.since));
         nodes
     }
 
-    /// Those whose drains this PDB is refusing.
-    pub fn waiting_nodes(&self) -> Vec<&'a str> {
+    /// Of the node that has this name now. Without the nodes, any of that name.
+    pub fn reservation_of(&self, node: &str) -> Option<&'a Reservation> {
+        match self.cluster.nodes() {
+            Some(nodes) => self.reservations.of(nodes.get(node)?),
+            None => self
+                .reservations
+                .nodes
+                .values()
+                .find(|reservation| reservation.name == node),
+        }
+    }
+
+    /// The drains that this PDB is refusing, in the order of their nodes' names.
+    pub fn waits(&self) -> Vec<&'a Wait> {
         let key = self.pdb.metadata.key();
+        let is_current = |uid: &str, wait: &Wait| {
+            self.cluster.nodes().is_none() || self.cluster.node_with(&wait.name, uid).is_some()
+        };
         let waits = self
             .reservations
             .waits
             .iter()
-            .filter(|(_, wait)| wait.pdb == key);
-        waits.map(|(node, _)| node.as_str()).collect()
+            .filter(|(uid, wait)| wait.pdb == key && is_current(uid, wait));
+        let mut waits = Vec::from_iter(waits.map(|(_, wait)| wait));
+        waits.sort_unstable_by_key(|wait| &wait.name);
+        waits
     }
 }
 
 impl<'a> Gap<'a> {
+    /// `None` for a reserved node that is deleted, since its name may be another's by now.
     pub fn node(&self) -> Option<&'a str> {
         match self.cause {
             Cause::Unhealthy(replica) | Cause::Warming(replica) => replica.node(),
-            Cause::Reserved(node) | Cause::Replacing(node) | Cause::NoPod(node) => Some(node),
-            Cause::BelowFloor(_) | Cause::Unseen(_) => None,
+            Cause::Reserved(reservation) => Some(&reservation.name),
+            Cause::NoPod(node) => Some(node),
+            Cause::Replacing(_) | Cause::BelowFloor(_) | Cause::Unseen(_) => None,
         }
     }
 
-    pub fn reserved_node(&self) -> Option<&'a str> {
+    pub fn replica(&self) -> Option<Replica<'a>> {
         match self.cause {
-            Cause::Reserved(node) | Cause::Replacing(node) => Some(node),
+            Cause::Unhealthy(replica) | Cause::Warming(replica) => Some(replica),
+            _ => None,
+        }
+    }
+
+    pub fn reservation(&self) -> Option<&'a Reservation> {
+        match self.cause {
+            Cause::Reserved(reservation) | Cause::Replacing(reservation) => Some(reservation),
             _ => None,
         }
     }

@@ -4,15 +4,18 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::{
     count::{Cause, Count, Gap, Purpose, Replica},
-    coverage::{Coverage, Uncounted, Workloads},
-    guard_settings, placement,
+    coverage::{Coverage, Uncounted, Workloads, count},
+    guard_settings,
+    node_state::NodeState,
+    placement,
     pod_group::PodGroup,
     reservations::Reservations,
     scale,
 };
 use crate::{
     collections::{HashMap, HashSet},
-    k8s::objects::{DaemonSet, Node, Nodes, Taint},
+    k8s::objects::{DaemonSet, Node, Nodes},
+    timings::{LONG_UNHEALTHY, STALENESS_BOUND},
 };
 
 /// How much a pod does for its node. The best one stands for the node.
@@ -36,24 +39,13 @@ struct Counter<'a> {
 }
 
 impl<'a> Coverage<'a> {
-    /// With the reservations that the cluster has.
     pub fn count(
         &self,
         workloads: &Workloads,
         purpose: Purpose,
         now: Timestamp,
     ) -> Result<Count<'a>, Uncounted> {
-        self.count_with(self.cluster.reservations(), workloads, purpose, now)
-    }
-
-    pub fn count_with(
-        &self,
-        reservations: &'a Reservations,
-        workloads: &Workloads,
-        purpose: Purpose,
-        now: Timestamp,
-    ) -> Result<Count<'a>, Uncounted> {
-        let count = Count::of(self, reservations, purpose, now)?;
+        let count = Count::of(self, self.cluster.reservations(), purpose, now)?;
         Ok(count.with_other_replicas(self.other_replicas(workloads)?))
     }
 
@@ -76,6 +68,9 @@ impl<'a> Count<'a> {
         purpose: Purpose,
         now: Timestamp,
     ) -> Result<Self, Uncounted> {
+        if !coverage.is_listed {
+            return Err(Uncounted::Unlisted);
+        }
         let is_guarded = coverage.is_guarded();
         let reservations = if is_guarded {
             reservations
@@ -93,6 +88,7 @@ impl<'a> Count<'a> {
                 sizes: Vec::new(),
                 up: Vec::new(),
                 left_behind: 0,
+                owed_evictions: 0,
                 gaps: Vec::new(),
                 second_pods: Vec::new(),
                 evicted: coverage.evicted(now),
@@ -106,11 +102,21 @@ impl<'a> Count<'a> {
             purpose,
             now,
         };
-        for pods in &coverage.daemonsets {
-            let daemonset = pods
-                .daemonset
-                .ok_or_else(|| Uncounted::UnknownDaemonSet(pods.owner.clone()))?;
-            counter.add_daemonset(daemonset, &pods.groups);
+        // The disruption controller alone writes the status of a PDB that selects no DaemonSet's pod.
+        let has_daemonsets = purpose == Purpose::Decision || coverage.has_daemonset_pods();
+        for pods in coverage.daemonsets.iter().filter(|_| has_daemonsets) {
+            // A DaemonSet is stored before its pods, so our watch has shown it by then unless it is deleted.
+            let is_new = |replica: Replica| {
+                !replica.pod.is_terminating
+                    && now.duration_since(replica.pod.first_seen).unsigned_abs() < STALENESS_BOUND
+            };
+            match pods.daemonset {
+                Ok(daemonset) => counter.add_daemonset(daemonset, &pods.groups),
+                Err(owner) if replicas(&pods.groups).any(is_new) => {
+                    return Err(Uncounted::UnknownDaemonSet(owner.clone()));
+                }
+                Err(_) => {}
+            }
         }
         for replica in replicas(&coverage.other_groups()) {
             counter.add_replica(None, replica);
@@ -121,11 +127,13 @@ impl<'a> Count<'a> {
 
 fn let_go<'a>(coverage: &Coverage, reservations: &'a Reservations) -> HashSet<&'a str> {
     let mut names = HashSet::default();
-    for (key, at) in &reservations.pods {
+    for (key, leaving) in &reservations.pods {
         // An entry says nothing about a later pod of the same name.
         if let Some((namespace, name)) = key.split_once('/')
             && namespace == coverage.pdb.metadata.namespace
-            && coverage.pod(name).is_some_and(|pod| pod.created <= *at)
+            && coverage
+                .pod(name)
+                .is_some_and(|pod| leaving.uid.is_empty() || *pod.uid == leaving.uid)
         {
             names.insert(name);
         }
@@ -149,21 +157,33 @@ impl<'a> Counter<'a> {
         // The DaemonSet's status drops a node only at its next pod event.
         let mut lingering_in_status = 0;
 
+        let nodes_with_pods = count(best_pods.len());
+        let mut without_pods = Vec::new();
         for (name, node) in self.nodes.into_iter().flatten() {
-            let best = best_pods.remove(name.as_str());
-            let has_bound_pod = best.is_some_and(|replica| replica.pod.is_bound);
-            if !has_bound_pod && !self.counts_without_a_pod(daemonset, node) {
-                lingering_in_status += i64::from(best.is_some());
-                continue;
-            }
-            self.count.expected += 1;
-            match best {
-                Some(replica) => self.add_replica(Some(daemonset), replica),
-                None if self.is_reserved(name) => {
-                    self.add_gap(Some(daemonset), Cause::Reserved(name))
+            match best_pods.remove(name.as_str()) {
+                Some(replica)
+                    if replica.pod.is_bound || self.should_have_a_pod(daemonset, node) =>
+                {
+                    self.count.expected += 1;
+                    self.add_replica(Some(daemonset), replica);
                 }
-                None => self.add_gap(Some(daemonset), Cause::NoPod(name)),
+                Some(_) => lingering_in_status += 1,
+                None if self.should_have_a_pod(daemonset, node) => without_pods.push(&**node),
+                None => {}
             }
+        }
+        // A node replaces another only once the DaemonSet controller has given it a pod.
+        let mut replacements = self.count.expected - expected_before;
+        for node in self.truly_wanted(daemonset, without_pods, nodes_with_pods) {
+            self.count.expected += 1;
+            let reservation = self.count.reservations.of(node);
+            replacements += i64::from(
+                reservation.is_some() || self.count.cluster.has_guard_pod(&node.metadata.name),
+            );
+            self.add_gap(
+                Some(daemonset),
+                reservation.map_or(Cause::NoPod(&node.metadata.name), Cause::Reserved),
+            );
         }
 
         let mut down_with_deleted_nodes = Vec::new();
@@ -184,7 +204,7 @@ impl<'a> Counter<'a> {
         }
 
         let present = self.count.expected - expected_before;
-        let nodes = present + self.add_unreplaced_nodes(daemonset, present);
+        let nodes = present + self.add_unreplaced_nodes(daemonset, replacements);
         self.count.sizes.push((daemonset, nodes));
         if self.count.pdb.needs_scale() {
             self.add_rest_of_scale(daemonset, nodes, lingering_in_status);
@@ -195,28 +215,76 @@ impl<'a> Counter<'a> {
         }
     }
 
+    /// The DaemonSet's current status says how many nodes lack a pod, and our placement only says which. OpenShift's
+    /// controller also applies the namespace's node selector.
+    fn truly_wanted(
+        &self,
+        daemonset: &DaemonSet,
+        nodes: Vec<&'a Node>,
+        nodes_with_pods: i64,
+    ) -> Vec<&'a Node> {
+        let (status, cluster) = (&daemonset.status, self.count.cluster);
+        if nodes.is_empty() || status.observed_generation < daemonset.metadata.generation {
+            return nodes;
+        }
+        // The status cannot speak for a node that is on its way out, or that has lost its pod just now.
+        let key = daemonset.metadata.key();
+        let is_certain = |node: &&Node| match self.count.reservations.of(node) {
+            Some(reservation) => {
+                reservation.node.sizes.contains_key(&key) || reservation.node.sizes.is_empty()
+            }
+            None => {
+                let last_loss = cluster.last_loss_of_a_pod(daemonset, &node.metadata.name);
+                !placement::is_wanted(daemonset.pod_spec(), node)
+                    || last_loss.is_some_and(|at| {
+                        self.now.duration_since(at).unsigned_abs() < STALENESS_BOUND
+                    })
+            }
+        };
+        let (mut wanted, mut doubtful): (Vec<_>, Vec<_>) = nodes.into_iter().partition(is_certain);
+        let with_pods = i64::from(status.current_number_scheduled)
+            .min(nodes_with_pods - i64::from(status.number_misscheduled));
+        let in_status = count(
+            wanted
+                .iter()
+                .filter(|node| placement::is_wanted(daemonset.pod_spec(), node))
+                .count(),
+        );
+        let lacking = i64::from(status.desired_number_scheduled) - with_pods - in_status;
+        doubtful.sort_by_key(|node| !cluster.has_guard_pod(&node.metadata.name));
+        wanted.extend(doubtful.into_iter().take(lacking.try_into().unwrap_or(0)));
+        wanted
+    }
+
     /// Returns how many reserved nodes are deleted and keep their place. A new node replaces the oldest.
     fn add_unreplaced_nodes(&mut self, daemonset: &'a DaemonSet, present: i64) -> i64 {
-        let Some(nodes) = self.nodes else { return 0 };
-        let key = daemonset.metadata.key();
-        let timeout = guard_settings::replacement_timeout(self.count.pdb);
-        let mut deleted = Vec::from_iter(self.count.reservations.nodes.iter().filter(
-            |(name, reservation)| {
-                nodes
-                    .get(*name)
-                    .is_none_or(|node| node.metadata.uid != reservation.uid)
-            },
-        ));
-        deleted.sort_by_key(|(_, reservation)| std::cmp::Reverse(reservation.since));
+        let cluster = self.count.cluster;
+        let is_deleted =
+            |uid: &str, name: &str| self.nodes.is_some() && cluster.node_with(name, uid).is_none();
+        let reserved = self.count.reservations.nodes.iter();
+        let mut deleted = Vec::from_iter(
+            reserved
+                .filter(|(uid, reservation)| is_deleted(uid, &reservation.name))
+                .map(|(_, reservation)| reservation),
+        );
+        deleted.sort_by_key(|reservation| std::cmp::Reverse(reservation.since));
 
+        let (key, timeout) = (
+            daemonset.metadata.key(),
+            guard_settings::replacement_timeout(self.count.pdb),
+        );
         let mut kept = 0;
-        for (name, reservation) in deleted {
-            let size_then = reservation.place.counts.get(&key).copied().unwrap_or(0);
-            let given_up_at = after(reservation.deleted_at.unwrap_or(self.now), timeout);
+        for reservation in deleted {
+            let size_then = reservation.node.sizes.get(&key).copied().unwrap_or(0);
+            let deleted_at = match reservation.state {
+                NodeState::AwaitingReplacement { since } => cluster.first_seen(since),
+                _ => None,
+            };
+            let given_up_at = after(deleted_at.unwrap_or(self.now), timeout);
             if present + kept < size_then && self.now < given_up_at {
                 kept += 1;
                 self.count.expected += 1;
-                self.add_gap(Some(daemonset), Cause::Replacing(name));
+                self.add_gap(Some(daemonset), Cause::Replacing(reservation));
                 self.improves_at(given_up_at);
             }
         }
@@ -266,7 +334,7 @@ impl<'a> Counter<'a> {
             pair.sort_by_key(|replica| {
                 (
                     self.standing(Some(daemonset), *replica),
-                    replica.pod.created,
+                    replica.pod.first_seen,
                     replica.name,
                 )
             });
@@ -281,15 +349,22 @@ impl<'a> Counter<'a> {
 
     fn add_replica(&mut self, daemonset: Option<&'a DaemonSet>, replica: Replica<'a>) {
         let standing = self.standing(daemonset, replica);
-        if let Some(node) = replica.node()
-            && self.is_reserved(node)
+        if !self.count.reservations.nodes.is_empty()
+            && let Some(reservation) = replica
+                .node()
+                .and_then(|node| self.count.reservation_of(node))
         {
-            if standing >= Standing::Warming(Timestamp::MIN)
-                && self.stays_up_for_its_drain(daemonset, replica)
-            {
+            let is_awaited =
+                self.purpose == Purpose::Status && self.is_evicted_by_its_drain(daemonset, replica);
+            self.count.owed_evictions += i64::from(
+                is_awaited
+                    && standing > Standing::Terminating
+                    && !self.count.evicted.contains_key(replica.name),
+            );
+            if is_awaited && standing >= Standing::Warming(Timestamp::MIN) {
                 self.count.up.push(replica);
             } else {
-                self.add_gap(daemonset, Cause::Reserved(node));
+                self.add_gap(daemonset, Cause::Reserved(reservation));
             }
             return;
         }
@@ -327,8 +402,12 @@ impl<'a> Counter<'a> {
             if !self.count.is_guarded || min_ready_seconds == 0 {
                 return Standing::Healthy;
             }
+            let node = pod
+                .node
+                .as_deref()
+                .and_then(|node| self.count.cluster.node(node));
             let available_at = after(
-                pod.since,
+                pod.ready_since(node, self.now),
                 SignedDuration::from_secs(min_ready_seconds.into()),
             );
             if self.now < available_at {
@@ -345,48 +424,47 @@ impl<'a> Counter<'a> {
         }
     }
 
-    fn is_reserved(&self, name: &str) -> bool {
-        let Some(reservation) = self.count.reservations.nodes.get(name) else {
-            return false;
-        };
-        let node = self.nodes.and_then(|nodes| nodes.get(name));
-        node.is_none_or(|node| node.metadata.uid == reservation.uid)
-    }
-
-    fn counts_without_a_pod(&self, daemonset: &DaemonSet, node: &Node) -> bool {
+    fn should_have_a_pod(&self, daemonset: &DaemonSet, node: &Node) -> bool {
         let belongs_there = || placement::is_wanted_in_service(daemonset.pod_spec(), node);
         match self.count.reservations.of(node) {
             Some(reservation) => {
                 reservation
-                    .place
-                    .counts
+                    .node
+                    .sizes
                     .contains_key(&daemonset.metadata.key())
                     || belongs_there()
             }
-            // Karpenter can evict an unready pod unchecked. Its node must still be reserved, and replaced.
-            None if self.count.is_guarded && self.count.cluster.holds_karpenter(node) => {
-                belongs_there()
-            }
+            None if self.is_held_without_its_pod(daemonset, node) => belongs_there(),
             None => placement::is_wanted(daemonset.pod_spec(), node),
         }
     }
 
-    /// The Eviction API would refuse a reserved node's own drain if the status showed that node's pod as down already.
-    fn stays_up_for_its_drain(&self, daemonset: Option<&DaemonSet>, replica: Replica) -> bool {
-        if self.purpose != Purpose::Status {
-            return false;
-        }
-        let node = self
-            .nodes
-            .zip(replica.node())
-            .and_then(|(nodes, name)| nodes.get(name));
+    /// An autoscaler can evict an unready pod unchecked. Its node must still be reserved, and replaced. That pod never
+    /// comes back, so two such nodes could wait for each other, and the node counts only for a while.
+    fn is_held_without_its_pod(&self, daemonset: &DaemonSet, node: &Node) -> bool {
+        let (cluster, name) = (self.count.cluster, &node.metadata.name);
+        self.count.is_guarded
+            && node.is_being_removed()
+            && cluster.has_guard_pod(name)
+            && self
+                .now
+                .duration_since(cluster.without_a_pod_since(daemonset, name, self.now))
+                < LONG_UNHEALTHY
+    }
+
+    fn is_evicted_by_its_drain(&self, daemonset: Option<&DaemonSet>, replica: Replica) -> bool {
+        let node = replica
+            .node()
+            .and_then(|node| self.count.cluster.node(node));
         let (Some(daemonset), Some(node)) = (daemonset, node) else {
             return true;
         };
-        let kubectl_evicts_it = node.spec.unschedulable && replica.group.is_linked();
-        let karpenter_evicts_it = node.is_tainted_by_karpenter()
-            && !placement::tolerates(daemonset.pod_spec(), &Taint::of_karpenter());
-        kubectl_evicts_it || karpenter_evicts_it
+        let kubectl_evicts_it = node.spec.unschedulable
+            && (replica.group.is_linked()
+                || self.count.cluster.had_links_at_cordon(&node.metadata.name));
+        let mut removal_taints = node.hard_taints().filter(|taint| taint.marks_removal());
+        kubectl_evicts_it
+            || removal_taints.any(|taint| !placement::tolerates(daemonset.pod_spec(), taint))
     }
 }
 

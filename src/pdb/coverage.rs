@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::{
     install::{Choice, Install, asks_for_guard},
@@ -24,31 +24,73 @@ pub trait Cluster {
 
     fn pdb(&self, namespace: &str, name: &str) -> Option<&Pdb>;
 
+    /// Those in one namespace, or all.
+    fn pdbs<'a>(&'a self, namespace: Option<&'a str>) -> Box<dyn Iterator<Item = &'a Pdb> + 'a>;
+
+    /// `None` until its pods are listed.
+    fn pods_selected_by(&self, pdb: &Pdb) -> Option<Vec<&PodGroup>>;
+
+    /// The DaemonSets whose pod template it selects.
+    fn templates_selected_by(&self, pdb: &Pdb) -> Vec<&DaemonSet>;
+
+    fn daemonset_named(&self, namespace: &str, name: &str) -> Option<&DaemonSet>;
+
     /// The DaemonSet that `owner` refers to, and not a later one of the same name.
-    fn daemonset(&self, namespace: &str, owner: &OwnerReference) -> Option<&DaemonSet>;
+    fn daemonset(&self, namespace: &str, owner: &OwnerReference) -> Option<&DaemonSet> {
+        self.daemonset_named(namespace, &owner.name)
+            .filter(|daemonset| daemonset.metadata.uid == owner.uid)
+    }
 
     /// `None` if they cannot be read.
     fn nodes(&self) -> Option<&Nodes>;
 
+    fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes()?.get(name).map(AsRef::as_ref)
+    }
+
+    /// This very node, and not a later one of the same name.
+    fn node_with(&self, name: &str, uid: &str) -> Option<&Node> {
+        self.node(name).filter(|node| node.metadata.uid == uid)
+    }
+
     /// Empty if they cannot be read.
     fn reservations(&self) -> &Reservations;
 
-    /// The pods that an earlier status of any PDB listed as evicted, and when.
-    fn evictions(&self, _namespace: &str) -> Option<&HashMap<String, Timestamp>> {
-        None
+    /// When we first saw a time that another machine has stored, by our own clock. A command has only the time itself.
+    fn first_seen(&self, stored: Timestamp) -> Option<Timestamp> {
+        Some(stored)
     }
+
+    /// How long ago something was stored, at least.
+    fn age(&self, stored: Timestamp, now: Timestamp) -> SignedDuration {
+        now.duration_since(self.first_seen(stored).unwrap_or(now))
+    }
+
+    fn has_guard_pod(&self, node: &str) -> bool;
 
     /// Whether the node has a guard pod that has not finished. Autoscalers see no other.
     fn has_live_guard_pod(&self, node: &str) -> bool;
 
-    /// When the node last lost a pod that a PDB counts. If that is not known, the latest that it can have been.
-    fn last_loss_of_a_pod(&self, _node: &str, now: Timestamp) -> Timestamp {
-        now
+    /// When the node lost this DaemonSet's pod, if that was recent and has been seen.
+    fn last_loss_of_a_pod(&self, _daemonset: &DaemonSet, _node: &str) -> Option<Timestamp> {
+        None
     }
 
-    /// Whether Karpenter is removing the node, and has yet to get past its guard pod.
-    fn holds_karpenter(&self, node: &Node) -> bool {
-        node.is_tainted_by_karpenter() && self.has_live_guard_pod(&node.metadata.name)
+    /// Whether a pod was still linked when this node was cordoned, so that kubectl may have listed it for eviction.
+    fn had_links_at_cordon(&self, _node: &str) -> bool {
+        false
+    }
+
+    /// What was lost before then has not been seen.
+    fn pods_listed_at(&self) -> Option<Timestamp> {
+        None
+    }
+
+    /// For a node that has none of this DaemonSet's. If that is not known, the latest that it can have been.
+    fn without_a_pod_since(&self, daemonset: &DaemonSet, node: &str, now: Timestamp) -> Timestamp {
+        self.last_loss_of_a_pod(daemonset, node)
+            .max(self.pods_listed_at())
+            .unwrap_or(now)
     }
 
     /// Whether the group's pods get the link on a node that is not cordoned.
@@ -87,14 +129,17 @@ pub struct Coverage<'a> {
     pub cluster: &'a dyn Cluster,
     pub pdb: &'a Pdb,
     pub groups: Vec<&'a PodGroup>,
+    /// Until then, it has no groups.
+    pub is_listed: bool,
+    /// Under the guard, also those that have no pod left.
     pub daemonsets: Vec<DaemonSetPods<'a>>,
+    is_guarded: bool,
 }
 
 /// The selected pods of one DaemonSet.
 pub struct DaemonSetPods<'a> {
-    pub owner: &'a OwnerReference,
-    /// `None` if it is brand new, or gone.
-    pub daemonset: Option<&'a DaemonSet>,
+    /// The pods' reference to it, if it is brand new or gone.
+    pub daemonset: Result<&'a DaemonSet, &'a OwnerReference>,
     pub groups: Vec<&'a PodGroup>,
 }
 
@@ -115,6 +160,8 @@ impl DaemonSetPods<'_> {
 /// Why the expected pods cannot be added up.
 #[derive(Debug)]
 pub enum Uncounted {
+    /// Its pods must be listed first.
+    Unlisted,
     UnknownDaemonSet(OwnerReference),
     /// The scales of these controllers must be read first.
     Unread(Vec<OwnerReference>),
@@ -127,6 +174,7 @@ pub enum Uncounted {
 impl fmt::Display for Uncounted {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
+            Self::Unlisted => out.write_str("its pods have not been listed"),
             Self::UnknownDaemonSet(owner) => write!(out, "DaemonSet {} is not known", owner.name),
             Self::Unread(_) => out.write_str("the scale of another workload could not be read"),
             Self::Failure(message) | Self::TooManyOwners(message) => out.write_str(message),
@@ -135,26 +183,60 @@ impl fmt::Display for Uncounted {
 }
 
 impl<'a> Coverage<'a> {
-    pub fn of(cluster: &'a dyn Cluster, pdb: &'a Pdb, groups: Vec<&'a PodGroup>) -> Self {
+    pub fn of(cluster: &'a dyn Cluster, pdb: &'a Pdb) -> Self {
+        let listed = cluster.pods_selected_by(pdb);
+        let (is_listed, groups) = (listed.is_some(), listed.unwrap_or_default());
         let mut daemonsets = BTreeMap::new();
         for group in &groups {
-            let Some(owner) = group.daemonset() else {
-                continue;
-            };
-            let daemonset = cluster.daemonset(&pdb.metadata.namespace, owner);
-            let pods = daemonsets.entry(&owner.uid).or_insert(DaemonSetPods {
-                owner,
-                daemonset,
-                groups: Vec::new(),
-            });
-            pods.groups.push(*group);
+            if let Some(owner) = group.daemonset() {
+                let daemonset = cluster
+                    .daemonset(&pdb.metadata.namespace, owner)
+                    .ok_or(owner);
+                let pods = daemonsets.entry(&owner.uid).or_insert(DaemonSetPods {
+                    daemonset,
+                    groups: Vec::new(),
+                });
+                pods.groups.push(*group);
+            }
+        }
+
+        let by_template = cluster.templates_selected_by(pdb);
+        let by_pod = daemonsets.values().filter_map(|pods| pods.daemonset.ok());
+        let is_asked_for = cluster
+            .install()
+            .guards_pdb(pdb, by_pod.chain(by_template.iter().copied()));
+        for daemonset in by_template
+            .into_iter()
+            .filter(|daemonset| is_asked_for && daemonset.metadata.deletion_timestamp.is_none())
+        {
+            daemonsets
+                .entry(&daemonset.metadata.uid)
+                .or_insert(DaemonSetPods {
+                    daemonset: Ok(daemonset),
+                    groups: Vec::new(),
+                });
         }
         Self {
             cluster,
             pdb,
             groups,
+            is_listed,
+            is_guarded: is_asked_for && !daemonsets.is_empty(),
             daemonsets: daemonsets.into_values().collect(),
         }
+    }
+
+    /// The PDBs that the drain guard protects.
+    pub fn all_guarded(cluster: &'a dyn Cluster) -> Vec<Self> {
+        cluster
+            .pdbs(None)
+            .map(|pdb| Self::of(cluster, pdb))
+            .filter(Self::is_guarded)
+            .collect()
+    }
+
+    pub fn has_daemonset_pods(&self) -> bool {
+        self.daemonsets.iter().any(|pods| !pods.groups.is_empty())
     }
 
     pub fn has_linked_pods(&self) -> bool {
@@ -167,15 +249,11 @@ impl<'a> Coverage<'a> {
 
     /// Whether its status depends on us.
     pub fn is_served(&self) -> bool {
-        !self.daemonsets.is_empty() && self.cluster.install().serves(self.pdb)
+        self.has_daemonset_pods() && self.cluster.install().serves(self.pdb)
     }
 
     pub fn is_guarded(&self) -> bool {
-        !self.daemonsets.is_empty()
-            && self
-                .cluster
-                .install()
-                .guards_pdb(self.pdb, self.known_daemonsets())
+        self.is_guarded
     }
 
     /// Whether its evictions pass the eviction check.
@@ -190,11 +268,19 @@ impl<'a> Coverage<'a> {
     }
 
     pub fn known_daemonsets(&self) -> impl Iterator<Item = &'a DaemonSet> {
-        self.daemonsets.iter().filter_map(|pods| pods.daemonset)
+        self.daemonsets
+            .iter()
+            .filter_map(|pods| pods.daemonset.ok())
     }
 
     pub fn pod(&self, name: &str) -> Option<&'a Member> {
-        self.groups.iter().find_map(|group| group.pods().get(name))
+        Some(self.group_of(name)?.1)
+    }
+
+    pub fn group_of(&self, pod: &str) -> Option<(&'a PodGroup, &'a Member)> {
+        self.groups
+            .iter()
+            .find_map(|group| Some((*group, group.pods().get(pod)?)))
     }
 
     /// Whether one of its DaemonSets belongs on this node while that is in service.
@@ -238,7 +324,12 @@ impl<'a> Coverage<'a> {
 
     /// What the disruption controller reads for the DaemonSets.
     pub fn sum_of_scales(&self) -> i64 {
-        self.known_daemonsets()
+        let with_pods = self
+            .daemonsets
+            .iter()
+            .filter(|pods| !pods.groups.is_empty());
+        with_pods
+            .filter_map(|pods| pods.daemonset.ok())
             .map(|daemonset| i64::from(scale::replicas(daemonset)))
             .sum()
     }
@@ -282,31 +373,17 @@ impl<'a> Coverage<'a> {
         }
     }
 
-    /// The pods that were evicted, and have not begun to terminate, each with the time of its eviction.
+    /// The pods that were evicted, and have not begun to terminate, each with when we first saw that.
     pub fn evicted(&self, now: Timestamp) -> BTreeMap<&'a str, Timestamp> {
-        let mut evicted = BTreeMap::new();
-        let is_recent = |at: Timestamp| now.duration_since(at) < DELETION_TIMEOUT;
-        for (name, at) in self
-            .cluster
-            .evictions(&self.pdb.metadata.namespace)
-            .into_iter()
-            .flatten()
-        {
-            // A remembered eviction says nothing about a later pod of the same name.
-            if is_recent(*at)
-                && self
-                    .pod(name)
-                    .is_some_and(|pod| !pod.is_terminating && pod.created <= *at)
-            {
-                evicted.insert(name.as_str(), *at);
-            }
-        }
-        for (name, at) in &self.pdb.status.disrupted_pods {
-            if is_recent(at.0) && self.pod(name).is_some_and(|pod| !pod.is_terminating) {
-                evicted.insert(name.as_str(), at.0);
-            }
-        }
+        let listed = self.pdb.status.disrupted_pods.iter();
+        let evicted =
+            listed.map(|(name, at)| (name.as_str(), self.cluster.first_seen(at.0).unwrap_or(now)));
         evicted
+            .filter(|(name, at)| {
+                now.duration_since(*at) < DELETION_TIMEOUT
+                    && self.pod(name).is_some_and(|pod| !pod.is_terminating)
+            })
+            .collect()
     }
 }
 

@@ -90,6 +90,8 @@ pub struct Install {
     /// Without it no API is served, and nothing is linked. That is the webhook-only install.
     pub has_api_service: bool,
     pub scope: Scope,
+    /// An uninstall first deletes the APIService, or without one the fallback's webhook.
+    pub is_registered: bool,
 }
 
 impl Default for Install {
@@ -100,23 +102,21 @@ impl Default for Install {
             guard_drains: true,
             has_api_service: true,
             scope: Scope::default(),
+            is_registered: true,
         }
     }
 }
 
-/// In force while we are not registered with kube-apiserver.
-pub static DO_NOTHING: Install = Install {
-    namespace: String::new(),
-    link: Mode::Off,
-    guard_drains: false,
-    has_api_service: false,
-    scope: Scope {
-        include: Some(Vec::new()),
-        exclude: Vec::new(),
-    },
-};
-
 impl Install {
+    /// It links and serves nothing, and what it guards waits.
+    pub fn unregistered(&self) -> Self {
+        Self {
+            link: Mode::Off,
+            is_registered: false,
+            ..self.clone()
+        }
+    }
+
     /// Whether a DaemonSet's pod gets the link on a node that is not cordoned. `selecting` are the PDBs that select it.
     pub fn wants_link<'a>(
         &self,
@@ -143,7 +143,7 @@ impl Install {
 
     /// Whether we serve this PDB if it selects a DaemonSet's pod.
     pub fn serves(&self, pdb: &Pdb) -> bool {
-        pdb.needs_scale() && self.scope.contains(&pdb.metadata.namespace)
+        self.is_registered && pdb.needs_scale() && self.scope.contains(&pdb.metadata.namespace)
     }
 
     /// Whether a PDB in this namespace can be guarded.

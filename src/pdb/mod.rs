@@ -1,12 +1,17 @@
-//! What a PDB covers, and the one count of its room. Nothing here does I/O, reads a clock or counts a metric.
+//! What a PDB covers, the one count of its room, and the one rule that admits a disruption.
+//! Nothing here does I/O, reads a clock or counts a metric.
 
+pub mod admit;
 pub mod count;
 mod counter;
 pub mod coverage;
 pub mod eviction_api;
 pub mod guard_settings;
 pub mod install;
+pub mod loss;
 pub mod mark;
+pub mod missing;
+pub mod node_state;
 pub mod numbers;
 pub mod owner_references;
 pub mod placement;
@@ -15,5 +20,7 @@ pub mod reservations;
 pub mod room;
 pub mod scale;
 pub mod shortage;
+pub mod stored;
 pub mod sync_failure;
+mod turns;
 pub mod zones;

@@ -28,7 +28,8 @@ pub fn may_stay(pod: &PodSpec, node: &Node) -> bool {
     is_selected(pod, node) && untolerated(pod, node).all(|taint| taint.effect != "NoExecute")
 }
 
-fn is_selected(pod: &PodSpec, node: &Node) -> bool {
+/// Whatever its taints.
+pub fn is_selected(pod: &PodSpec, node: &Node) -> bool {
     pinned_elsewhere(pod, node).is_none()
         && unmet_labels(pod, node).next().is_none()
         && meets_affinity(pod, node)

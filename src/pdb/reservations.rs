@@ -1,202 +1,217 @@
 //! The places that are taken in guarded PDBs. They are all in one ConfigMap, so that a write on its version takes one.
 //!
-//! These types are what clusters store. Every later release must read them.
+//! Each time in it is by the clock of the replica that wrote it. To measure a wait, ask the cluster for its `age`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    k8s::objects::{ConfigMap, Node},
-    names,
-    text::object_name,
-};
+use super::node_state::NodeState;
+use crate::k8s::objects::Node;
 
-pub const KEY: &str = "reservations";
-/// Version 1 lacks the fields that have a default.
-const FORMAT_VERSION: u32 = 2;
-pub const MOST_RESERVATIONS: usize = 2000;
-pub const MOST_WAITS: usize = 1000;
-const MOST_PODS: usize = 1000;
+/// So that one tenant's PDBs cannot fill the ConfigMap.
+const MOST_BYTES_OF_PDBS: usize = 64 * 1024;
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reservations {
-    /// The nodes whose drains were admitted, by name.
+    /// The nodes whose drains were admitted, by uid.
     pub nodes: BTreeMap<String, Reservation>,
-    /// When each pod, by namespace and name, was let go. An entry lasts until every replica's watch has shown that.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub pods: BTreeMap<String, Timestamp>,
-    /// The nodes whose drains are being refused, by name.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    /// The nodes whose drains are being refused, by uid.
     pub waits: BTreeMap<String, Wait>,
+    /// The pods whose deletion was admitted, and may not be stored yet, by namespace and name.
+    pub pods: BTreeMap<String, LeavingPod>,
+    /// The guarded PDBs, by namespace and name, so that every replica notices when one is missing.
+    pub pdbs: BTreeMap<String, GuardedPdb>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Reservation {
-    pub uid: String,
+    #[serde(default)]
+    pub name: String,
     pub since: Timestamp,
-    /// Each admitted eviction changes it, which cancels a release that was planned before then.
+    /// Each admitted eviction changes it, which cancels a transition that was planned before then.
     pub admitted_at: Timestamp,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub boot_id: String,
+    #[serde(default, skip_serializing_if = "NodeState::is_leaving")]
+    pub state: NodeState,
+    /// When its zone's turn began.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub deleted_at: Option<Timestamp>,
-    #[serde(flatten)]
-    pub place: Place,
+    pub turn_began: Option<Timestamp>,
+    #[serde(skip)]
+    pub node: NodeAtReservation,
 }
 
 /// Where a node stood when it was reserved. It stays there, whatever happens to its taints, labels or pods.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Place {
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeAtReservation {
     /// For each DaemonSet that counted it, by namespace and name, how many nodes that counted.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub counts: BTreeMap<String, i64>,
+    pub sizes: BTreeMap<String, i64>,
     /// Those of its labels that a PDB takes its zones from.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub zones: BTreeMap<String, String>,
-    /// When its zone's turn began.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub turn_began: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Wait {
-    pub uid: String,
+    #[serde(default)]
+    pub name: String,
     pub since: Timestamp,
     pub asked_at: Timestamp,
-    /// The namespace and name of the PDB that refused it.
+    /// The namespace and name of the first PDB that refused it.
     pub pdb: String,
     /// Whether it waits for its zone's turn.
     pub is_for_turn: bool,
-    /// As in a [`Place`], when it began.
-    pub counts: BTreeMap<String, i64>,
+    /// When it began to wait.
+    #[serde(skip)]
+    pub node: NodeAtReservation,
 }
 
-#[derive(Deserialize, Serialize)]
-struct Stored<Content> {
-    version: u32,
-    #[serde(flatten)]
-    content: Content,
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct LeavingPod {
+    /// Empty stands for any pod of its name.
+    pub uid: String,
+    pub since: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GuardedPdb {
+    /// Their names.
+    pub daemon_sets: BTreeSet<String>,
+    /// Since when it, or one of them, has been missing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub missing_since: Option<Timestamp>,
 }
 
 impl Reservations {
     pub const NONE: &Self = &Self {
         nodes: BTreeMap::new(),
-        pods: BTreeMap::new(),
         waits: BTreeMap::new(),
+        pods: BTreeMap::new(),
+        pdbs: BTreeMap::new(),
     };
 
-    /// The `Err` says in words why they cannot be read.
-    pub fn read(stored: &ConfigMap) -> Result<Self, String> {
-        let Some(text) = stored.data.get(KEY) else {
-            return Ok(Self::default());
-        };
-        match serde_json::from_str(text) {
-            Ok(Stored {
-                version: 1..=FORMAT_VERSION,
-                content,
-            }) => Ok(content),
-            _ => Err(format!(
-                "the key {KEY} of the ConfigMap {}/{} is not in format 1 or {FORMAT_VERSION}",
-                stored.metadata.namespace,
-                names::GUARD
-            )),
-        }
-    }
-
-    /// `None` when there is nothing to store.
-    pub fn to_text(&self) -> Option<String> {
-        if self == Self::NONE {
-            return None;
-        }
-        serde_json::to_string(&Stored {
-            version: FORMAT_VERSION,
-            content: self,
-        })
-        .ok()
-    }
-
-    /// That of this very node, and not of an earlier one of the same name.
     pub fn of(&self, node: &Node) -> Option<&Reservation> {
-        let reservation = self.nodes.get(&node.metadata.name)?;
-        (reservation.uid == node.metadata.uid).then_some(reservation)
+        self.nodes.get(&node.metadata.uid)
     }
 
-    /// The `Err` says in words why it cannot.
-    pub fn let_go(&mut self, namespace: &str, pod: &str, now: Timestamp) -> Result<(), String> {
-        object_name(pod)?;
-        if self.pods.len() >= MOST_PODS {
-            return Err(format!(
-                "{MOST_PODS} pods are leaving already, which is its limit"
-            ));
-        }
-        self.pods.insert(format!("{namespace}/{pod}"), now);
-        Ok(())
-    }
-
-    /// A node that is reserved already keeps its place.
-    pub fn reserve(&mut self, node: &Node, mut place: Place, now: Timestamp) {
+    /// A node that is reserved already keeps its place, and is leaving again.
+    pub fn reserve(
+        &mut self,
+        node: &Node,
+        mut at: NodeAtReservation,
+        turn_began: Option<Timestamp>,
+        now: Timestamp,
+    ) {
         // A replacement that has come while it waited is its replacement.
-        let wait = self
-            .waits
-            .remove(&node.metadata.name)
-            .filter(|wait| wait.uid == node.metadata.uid);
-        for (daemonset, size_then) in wait.into_iter().flat_map(|wait| wait.counts) {
-            place
-                .counts
+        let wait = self.waits.remove(&node.metadata.uid);
+        for (daemonset, size_then) in wait.into_iter().flat_map(|wait| wait.node.sizes) {
+            at.sizes
                 .entry(daemonset)
                 .and_modify(|size| *size = size_then.min(*size));
         }
         let mut since = now;
         if let Some(earlier) = self.of(node) {
             since = earlier.since;
-            place.counts.extend(earlier.place.counts.clone());
-            place.zones.extend(earlier.place.zones.clone());
+            at.sizes.extend(earlier.node.sizes.clone());
+            at.zones.extend(earlier.node.zones.clone());
         }
         let reservation = Reservation {
-            uid: node.metadata.uid.clone(),
+            name: node.metadata.name.clone(),
             since,
             admitted_at: now,
             boot_id: node.boot_id().into(),
-            deleted_at: None,
-            place,
+            state: NodeState::Leaving,
+            turn_began,
+            node: at,
         };
-        self.nodes.insert(node.metadata.name.clone(), reservation);
+        self.nodes.insert(node.metadata.uid.clone(), reservation);
+    }
+
+    /// A wait keeps its beginning, and each DaemonSet's first size.
+    pub fn note_wait(&mut self, uid: &str, mut wait: Wait) {
+        if let Some(earlier) = self.waits.remove(uid) {
+            wait.since = earlier.since;
+            wait.node.sizes.extend(earlier.node.sizes);
+        }
+        if !self.nodes.contains_key(uid) {
+            self.waits.insert(uid.into(), wait);
+        }
+    }
+
+    /// A PDB for which there is no room is guarded all the same, but not awaited when it is deleted.
+    pub fn remember(&mut self, pdb: String, entry: GuardedPdb) {
+        if self.pdbs.get(&pdb) == Some(&entry) {
+            return;
+        }
+        self.pdbs.insert(pdb.clone(), entry);
+        let names = self
+            .pdbs
+            .iter()
+            .flat_map(|(pdb, entry)| entry.daemon_sets.iter().chain([pdb]));
+        if names.map(|name| name.len() + 16).sum::<usize>() > MOST_BYTES_OF_PDBS {
+            self.pdbs.remove(&pdb);
+        }
+    }
+
+    /// Every time that a wait is measured from.
+    pub fn times(&self) -> impl Iterator<Item = Timestamp> {
+        let of_nodes = self
+            .nodes
+            .values()
+            .flat_map(|node| [Some(node.admitted_at), node.turn_began, node.state.since()]);
+        let of_pdbs = self.pdbs.values().map(|pdb| pdb.missing_since);
+        let of_waits = self
+            .waits
+            .values()
+            .flat_map(|wait| [wait.since, wait.asked_at]);
+        of_nodes
+            .chain(of_pdbs)
+            .flatten()
+            .chain(of_waits)
+            .chain(self.pods.values().map(|pod| pod.since))
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+#[test]
+fn a_wait_keeps_its_beginning_and_each_daemonsets_first_size_into_the_reservation() {
+    let at = |second| Timestamp::from_second(second).unwrap();
+    let sizes = |sizes: &[(&str, i64)]| NodeAtReservation {
+        sizes: sizes
+            .iter()
+            .map(|(daemonset, size)| (daemonset.to_string(), *size))
+            .collect(),
+        ..NodeAtReservation::default()
+    };
+    let wait = |second, node| Wait {
+        name: "node".into(),
+        since: at(second),
+        asked_at: at(second),
+        pdb: "n/a".into(),
+        is_for_turn: false,
+        node,
+    };
+    let mut stored = Reservations::default();
+    stored.note_wait("old", wait(1, sizes(&[("n/a", 4)])));
+    stored.note_wait("old", wait(9, sizes(&[("n/a", 6), ("n/b", 6)])));
+    assert_eq!(
+        stored.waits["old"],
+        Wait {
+            since: at(1),
+            ..wait(9, sizes(&[("n/a", 4), ("n/b", 6)]))
+        }
+    );
 
-    const VERSION_1: &str = r#"{"nodes":{"a":{"admittedAt":"2026-01-01T00:00:05Z","since":"2026-01-01T00:00:00Z","uid":"u"}},"version":1}"#;
-    const VERSION_2: &str = r#"{"version":2,
-        "nodes":{"a":{"uid":"u","since":"2026-01-01T00:00:00Z","admittedAt":"2026-01-01T00:00:05Z","bootId":"b",
-            "deletedAt":"2026-01-01T00:00:09Z","counts":{"n/d":3},"zones":{"zone":"z"},"turnBegan":"2026-01-01T00:00:00Z"}},
-        "pods":{"n/p":"2026-01-01T00:00:07Z"},
-        "waits":{"b":{"uid":"v","since":"2026-01-01T00:00:01Z","askedAt":"2026-01-01T00:00:06Z","pdb":"n/d","isForTurn":true,"counts":{"n/d":3}}}}"#;
-
-    fn written_back(text: &str) -> Result<String, String> {
-        let stored = ConfigMap {
-            data: [(KEY.into(), text.into())].into(),
-            ..ConfigMap::default()
-        };
-        Ok(Reservations::read(&stored)?.to_text().unwrap())
+    // A new node takes nothing from an earlier one of its name.
+    for (uid, size) in [("new", 7), ("old", 4)] {
+        let node =
+            serde_json::from_value(serde_json::json!({"metadata": {"name": "node", "uid": uid}}))
+                .unwrap();
+        stored.reserve(&node, sizes(&[("n/a", 7)]), None, at(10));
+        assert_eq!(stored.nodes[uid].node, sizes(&[("n/a", size)]));
     }
-
-    #[test]
-    fn every_stored_form_is_read_whole() {
-        let migrated = r#"{"version":2,"nodes":{"a":{"uid":"u","since":"2026-01-01T00:00:00Z","admittedAt":"2026-01-01T00:00:05Z"}}}"#;
-        assert_eq!(written_back(VERSION_1).unwrap(), migrated);
-        assert_eq!(
-            written_back(VERSION_2).unwrap(),
-            VERSION_2.replace([' ', '\n'], "")
-        );
-        let later = written_back(&VERSION_1.replace(":1}", ":3}"));
-        assert!(later.unwrap_err().contains("not in format 1 or 2"));
-    }
+    assert!(stored.waits.is_empty());
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::{
     count::{Cause, Count, Gap},
     guard_settings,
+    loss::Loss,
     room::{Room, Shortage},
     scale,
     zones::{Zone, Zones},
@@ -15,8 +16,8 @@ use crate::{
 };
 
 impl<'a> Room<'a> {
-    /// `cost` is how many replicas were to go down.
-    pub fn in_words(&self, shortage: &Shortage<'a>, cost: i64) -> String {
+    pub fn in_words(&self, shortage: &Shortage<'a>, loss: &Loss) -> String {
+        let cost = loss.cost;
         let limit = self
             .count
             .pdb
@@ -35,7 +36,7 @@ impl<'a> Room<'a> {
             }
             Shortage::Turn(zone) => (
                 format!(
-                    "It lets nodes be down in one {} at a time, and {zone} has some.",
+                    "Only one {} may be down at a time, and {zone} is.",
                     label_of(&self.turns)
                 ),
                 self.gaps_in(&self.turns, Some(zone)),
@@ -63,16 +64,45 @@ impl<'a> Room<'a> {
         } else {
             remedy(self.count, &gaps)
         };
-        format!("{rule}{} {remedy}", gaps_in_words(&gaps))
+        format!(
+            "{rule}{} {remedy}{}",
+            gaps_in_words(&gaps),
+            self.advice_for_a_drain(shortage, loss)
+        )
+    }
+
+    fn advice_for_a_drain(&self, shortage: &Shortage, loss: &Loss) -> String {
+        let (count, mut advice) = (self.count, String::new());
+        if loss.is_of_a_node && loss.cost == 0 {
+            advice += " This node may also go once its own pod has been unhealthy for 5 minutes.";
+        }
+        let is_cordoned = |name| {
+            count
+                .cluster
+                .node(name)
+                .is_some_and(|node| node.spec.unschedulable)
+        };
+        let mut others = count
+            .up
+            .iter()
+            .filter_map(|replica| replica.node())
+            .filter(|other| Some(*other) != loss.node);
+        let may_be_a_whole_pool = loss.is_of_a_node
+            && count.gaps.iter().any(|gap| gap.reservation().is_some())
+            && others.any(is_cordoned);
+        if matches!(shortage, Shortage::Limit { .. })
+            && count.pdb.needs_scale()
+            && may_be_a_whole_pool
+        {
+            advice += " To drain a whole pool before any of its nodes is deleted, use an integer minAvailable.";
+        }
+        advice
     }
 
     fn gaps_in(&self, zones: &Option<Zones<'a>>, zone: Option<Zone<'a>>) -> Vec<&'a Gap<'a>> {
         let mut gaps = Vec::from_iter(&self.count.gaps);
         if let Some((zones, zone)) = zones.as_ref().zip(zone) {
-            gaps.retain(|gap| {
-                gap.node()
-                    .is_some_and(|node| zones.zones_down_with(node).contains(&zone))
-            });
+            gaps.retain(|gap| zones.zones_down_with(gap).contains(&zone));
         }
         gaps
     }
@@ -97,10 +127,10 @@ fn gaps_in_words(gaps: &[&Gap]) -> String {
             .map_or("", |daemonset| &daemonset.metadata.name);
         match gap.cause {
             Cause::Reserved(node) => {
-                reserved.insert(node.to_owned());
+                reserved.insert(node.name.clone());
             }
             Cause::Replacing(node) => {
-                replacing.insert(node.to_owned());
+                replacing.insert(node.name.clone());
             }
             Cause::Unhealthy(replica) => {
                 unhealthy.insert(replica.to_string());
@@ -142,13 +172,10 @@ fn gaps_in_words(gaps: &[&Gap]) -> String {
 
 fn remedy(count: &Count, gaps: &[&Gap]) -> String {
     let reservation_of = |gap: &&Gap| {
-        let (node, reservation) = count
-            .reservations
-            .nodes
-            .get_key_value(gap.reserved_node()?)?;
+        let reservation = gap.reservation()?;
         Some((
             reservation.since,
-            node,
+            reservation.name.clone(),
             matches!(gap.cause, Cause::Replacing(_)),
         ))
     };

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use super::count::Count;
+use super::count::{Count, Gap};
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub enum Zone<'a> {
@@ -36,8 +36,8 @@ impl<'a> Zones<'a> {
         for node in count.up.iter().filter_map(|replica| replica.node()) {
             zones.tallies.entry(zones.zone_of(node)).or_default().up += 1;
         }
-        for node in count.gaps.iter().filter_map(|gap| gap.node()) {
-            for zone in zones.zones_down_with(node) {
+        for gap in &count.gaps {
+            for zone in zones.zones_down_with(gap) {
                 zones.tallies.entry(zone).or_default().down += 1;
             }
         }
@@ -52,20 +52,27 @@ impl<'a> Zones<'a> {
     }
 
     /// A reserved node stays in its zone. If its label has changed, nobody knows which is true, so it is down in both.
-    pub fn zones_down_with(&self, node: &'a str) -> Vec<Zone<'a>> {
-        let recorded = self
-            .count
-            .reservations
-            .nodes
-            .get(node)
-            .and_then(|reservation| reservation.place.zones.get(self.label));
-        match (recorded, self.current_value(node)) {
-            (Some(recorded), Some(current)) if recorded != current => {
-                vec![Zone::Value(recorded), Zone::Value(current)]
-            }
-            (Some(recorded), _) => vec![Zone::Value(recorded)],
-            (None, _) => vec![self.zone_of(node)],
+    pub fn zones_down_with(&self, gap: &Gap<'a>) -> Vec<Zone<'a>> {
+        let reservation = gap.reservation();
+        let recorded = reservation.and_then(|reservation| reservation.node.zones.get(self.label));
+        let current = gap.node().and_then(|node| self.current_value(node));
+        let mut zones = Vec::from_iter(
+            recorded
+                .map(String::as_str)
+                .into_iter()
+                .chain(current)
+                .map(Zone::Value),
+        );
+        zones.dedup();
+        if zones.is_empty() {
+            zones.extend(
+                reservation
+                    .map(|reservation| reservation.name.as_str())
+                    .or(gap.node())
+                    .map(Zone::Node),
+            );
         }
+        zones
     }
 
     pub fn tally(&self, zone: Zone<'a>) -> Tally {
@@ -88,8 +95,7 @@ impl<'a> Zones<'a> {
     fn current_value(&self, node: &str) -> Option<&'a str> {
         self.count
             .cluster
-            .nodes()?
-            .get(node)?
+            .node(node)?
             .metadata
             .labels
             .get(self.label)

@@ -3,6 +3,7 @@
 pub mod admission;
 pub mod driver;
 pub mod events;
+pub mod gate;
 pub mod http;
 pub mod lease;
 pub mod scheduler;

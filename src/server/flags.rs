@@ -78,6 +78,7 @@ impl Flags {
             },
             guard_drains: self.guard_drains.unwrap_or(defaults.guard_drains),
             has_api_service,
+            is_registered: true,
             scope: Scope {
                 include,
                 exclude: self.exclude_namespaces.clone().unwrap_or_default().0,

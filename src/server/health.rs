@@ -1,7 +1,6 @@
 //! `/livez`, `/readyz` and `/metrics`, over plain HTTP.
 //!
-//! Readiness does not wait for the APIService, which waits for readiness. Nor does a broken watch end it:
-//! reads then go to kube-apiserver, and all replicas would turn unready at once.
+//! Readiness does not wait for the APIService, which waits for readiness. [`super::readiness`] says when it ends.
 
 use std::{
     convert::Infallible,
@@ -40,7 +39,7 @@ fn answer(path: &str, is_ready: bool) -> Reply {
         "/readyz" if !is_ready => reply(
             StatusCode::SERVICE_UNAVAILABLE,
             TEXT,
-            "starting or shutting down\n",
+            "starting, shutting down, or unable to prove its cache\n",
         ),
         "/livez" | "/readyz" => reply(StatusCode::OK, TEXT, "ok\n"),
         "/metrics" => reply(StatusCode::OK, OPEN_METRICS, METRICS.render()),

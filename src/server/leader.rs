@@ -3,7 +3,7 @@
 use std::{convert::Infallible, time::Duration};
 
 use crate::{
-    cache::{Caches, ReservationStore, State},
+    cache::{Caches, ReservationStore, State, barrier::Barrier},
     fallback::nudger::Nudger,
     guard::{announcer::Announcer, hints::Hints, keeper::GuardKeeper, releaser::Releaser},
     k8s::client::Client,
@@ -17,6 +17,7 @@ use crate::{
 pub async fn run(
     client: &Client,
     state: &State,
+    barrier: &Barrier,
     store: &ReservationStore,
     install: &Install,
     pod_name: &str,
@@ -33,7 +34,7 @@ pub async fn run(
                 _ = drive(Linker::new(), client, state) => {}
                 _ = drive(Nudger::new(), client, state) => {}
                 _ = drive(GuardKeeper::new(&install.namespace), client, state), if install.guard_drains => {}
-                _ = drive(Releaser::new(store), client, state), if install.guard_drains => {}
+                _ = drive(Releaser::new(barrier, store), client, state), if install.guard_drains => {}
                 _ = drive(Hints::new(&install.namespace), client, state), if install.guard_drains => {}
                 _ = drive(Announcer::default(), client, state), if install.guard_drains => {}
                 _ = drive(FloorReporter::default(), client, state) => {}

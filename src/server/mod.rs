@@ -6,6 +6,7 @@ mod leader;
 mod logging;
 mod peers;
 mod permissions;
+mod readiness;
 pub mod replica;
 mod router;
 
@@ -16,7 +17,7 @@ use k8s_openapi::apimachinery::pkg::version::Info;
 use tokio::{
     net::TcpListener,
     signal::unix::{Signal, SignalKind, signal},
-    sync::watch,
+    sync::{Notify, watch},
     time::sleep,
 };
 use tracing::info;
@@ -105,17 +106,16 @@ pub async fn run(
     ready.send_replace(true);
     info!(version = env!("CARGO_PKG_VERSION"), address = %socket.local_addr()?, "ready");
 
-    let mut readiness = ready.subscribe();
-    let leading = async {
-        let stop = async {
-            let _ = readiness.wait_for(|ready| !ready).await;
-        };
-        replica.lead(stop).await;
-    };
+    let stopping = Notify::new();
+    let leading = replica.lead(stopping.notified());
     let stop = async {
-        any_of(&mut signals).await;
+        tokio::select! {
+            () = any_of(&mut signals) => {}
+            _ = replica.keep_readiness(|is_ready| ready.send_modify(|ready| *ready = is_ready)) => {}
+        }
         info!("shutting down");
         ready.send_replace(false);
+        stopping.notify_one();
         sleep(shutdown_delay).await;
     };
     let serving = Router::new(replica.clone(), front_proxy, ready.subscribe()).serve(

@@ -20,7 +20,7 @@ use crate::{
     collections::HashMap,
     k8s::{
         client::Client,
-        objects::{Partial, Pod},
+        objects::{ObjectRef, Partial, Pod},
     },
     names::NODE_LEASES,
 };
@@ -70,36 +70,44 @@ pub async fn watch_over(client: Client, state: State, own_name: String) -> Infal
     let mut heartbeats = HashMap::<String, Heartbeat>::default();
     loop {
         sleep(TICK).await;
-        let mut peers = state
-            .decide(|snapshot| Vec::from_iter(snapshot.replicas().all().cloned()))
-            .unwrap_or_default();
-        peers.retain(|peer| peer.pod.name != own_name);
-        heartbeats.retain(|pod, _| peers.iter().any(|peer| peer.pod.uid == *pod));
+        let is_peer = |replica: &&Replica| replica.pod.name != own_name;
+        let with_node =
+            |replica: &Replica| Some((ObjectRef::from(&replica.pod), replica.serves_from.clone()?));
+        let peers = state.read(|caches| {
+            Vec::from_iter(
+                caches
+                    .replicas()
+                    .all()
+                    .filter(is_peer)
+                    .filter_map(with_node)
+                    .filter(|_| caches.is_fresh()),
+            )
+        });
+        heartbeats.retain(|pod, _| peers.iter().any(|(peer, _)| peer.uid == *pod));
 
-        for peer in peers {
+        for (peer, node) in peers {
             if heartbeats
-                .get(&peer.pod.uid)
+                .get(&peer.uid)
                 .is_some_and(|last| !last.is_worth_reading(Instant::now()))
             {
                 continue;
             }
             let asked = Instant::now();
             let lease = client
-                .get::<Lease>(Some(NODE_LEASES), &peer.node)
+                .get::<Lease>(Some(NODE_LEASES), &node)
                 .await
                 .unwrap_or_default();
-            let heartbeat =
-                Heartbeat::after(heartbeats.remove(&peer.pod.uid), lease, Instant::now());
+            let heartbeat = Heartbeat::after(heartbeats.remove(&peer.uid), lease, Instant::now());
             if heartbeat.has_stopped(asked) {
-                mark_not_ready(&client, &peer).await;
+                mark_not_ready(&client, &peer, &node).await;
             } else {
-                heartbeats.insert(peer.pod.uid, heartbeat);
+                heartbeats.insert(peer.uid, heartbeat);
             }
         }
     }
 }
 
-async fn mark_not_ready(client: &Client, Replica { pod, node }: &Replica) {
+async fn mark_not_ready(client: &Client, pod: &ObjectRef, node: &str) {
     let not_ready = json!({"type": "Ready", "status": "False", "reason": "NodeSilent", "lastTransitionTime": Time(Timestamp::now())});
     let patch = Patch::Strategic(
         json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [not_ready]}}),

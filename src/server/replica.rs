@@ -1,15 +1,15 @@
 //! One replica without its sockets and certificates: the caches, the webhooks and the leader's loops.
 
-use std::time::Duration;
+use std::{convert::Infallible, time::Duration};
 
 use http::Request;
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::{flags::Flags, leader, peers};
+use super::{flags::Flags, leader, peers, readiness::Readiness};
 use crate::{
-    cache::{Caches, ReservationStore, State},
+    cache::{Caches, ReservationStore, State, barrier::Barrier},
     clock::Clock,
     eviction::webhook::EvictionWebhook,
     fallback::webhook::FallbackWebhook,
@@ -19,6 +19,7 @@ use crate::{
     pdb::install::Install,
     runtime::{
         admission::Admission,
+        gate::Gate,
         http::{Reply, StatusError, limits::RequestBody},
     },
     tasks::Tasks,
@@ -31,6 +32,7 @@ const WAIT_FOR_PODS: Duration = Duration::from_secs(30);
 pub struct Replica {
     pub(super) client: Client,
     pub(super) state: State,
+    barrier: Barrier,
     store: ReservationStore,
     install: Install,
     pod_name: String,
@@ -70,7 +72,9 @@ impl Replica {
         tasks: &mut Tasks,
     ) -> Self {
         let state = State::start(client, install, clock, tasks);
-        let store = ReservationStore::new(client, &install.namespace, clock);
+        let store = ReservationStore::new(client, &state);
+        let barrier = Barrier::new(client, &state, pod_name);
+        let gate = || Gate::new(client, &state, &barrier, &store);
         tasks.spawn(
             "watch over the other replicas",
             peers::watch_over(client.clone(), state.clone(), pod_name.into()),
@@ -78,15 +82,16 @@ impl Replica {
         Self {
             admission: Admission::new(),
             cordon: CordonWebhook::new(client, &state),
-            eviction: EvictionWebhook::new(client, &state, &store),
+            eviction: EvictionWebhook::new(&state, gate()),
             fallback: FallbackWebhook::new(client, &state),
-            guard: GuardWebhook::new(client, &state, &store),
+            guard: GuardWebhook::new(client, &state, &store, gate()),
             owners: OwnersWebhook::new(client, &state),
-            rollout: RolloutWebhook::new(&state, &store),
+            rollout: RolloutWebhook::new(&state, gate()),
             client: client.clone(),
             install: install.clone(),
             pod_name: pod_name.into(),
             state,
+            barrier,
             store,
         }
     }
@@ -106,12 +111,32 @@ impl Replica {
         leader::run(
             &self.client,
             &self.state,
+            &self.barrier,
             &self.store,
             &self.install,
             &self.pod_name,
             stop,
         )
         .await;
+    }
+
+    /// Says whenever this replica should leave the Service, or come back.
+    pub async fn keep_readiness(&self, set_ready: impl FnMut(bool)) -> Infallible {
+        let Self {
+            client,
+            state,
+            barrier,
+            pod_name,
+            ..
+        } = self;
+        Readiness {
+            client,
+            state,
+            barrier,
+            pod_name,
+        }
+        .keep(set_ready)
+        .await
     }
 
     /// Answers a call to the webhook of this name.

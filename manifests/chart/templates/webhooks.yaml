@@ -73,13 +73,16 @@ webhooks:
       - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets/status], operations: [UPDATE], scope: Namespaced}
     matchConditions:
       # An unguarded PDB with an integer minAvailable never needs us, even while it still has the mark.
-      - name: an-eviction-under-our-mark-or-a-probe
+      - name: an-eviction-under-our-mark-or-the-guard-or-a-probe
         expression: >-
           request.userInfo.username == 'system:apiserver' &&
-          object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue() &&
+          (object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue() &&
           ({{ include "daemonset-scale.needsScale" . }} ||
+          'daemonset-scale.io/guarded-by' in object.metadata.annotations)
+          {{- if .Values.guardDrains }} ||
           object.metadata.?annotations[?'daemonset-scale.io/guard-drains'].orValue('') == 'true' ||
-          ['guarded-by', 'one-at-a-time', 'limit-per'].exists(name, 'daemonset-scale.io/' + name in object.metadata.annotations)) ||
+          ['one-at-a-time', 'limit-per'].exists(name, object.metadata.?annotations[?('daemonset-scale.io/' + name)].hasValue())
+          {{- end }}) ||
           request.?dryRun.orValue(false) && object.metadata.?annotations[?'daemonset-scale.io/probe'].hasValue()
       {{- include "daemonset-scale.inScope" . | trim | nindent 6 }}
   {{- if include "daemonset-scale.links" . }}

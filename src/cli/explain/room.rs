@@ -39,23 +39,20 @@ struct ZoneReport {
 
 impl RoomReport {
     pub fn of(room: &Room) -> Self {
-        let stored = room.count.reservations;
-        let reserved = |node| Some(NodeSince::new(node, stored.nodes.get(node)?.since));
-        let waiting = |node| Some(NodeSince::new(node, stored.waits.get(node)?.since));
         Self {
             room: room.size(),
             zone: room.current_zone().map(|zone| zone.to_string()),
             reservations: room
                 .count
                 .reserved_nodes()
-                .into_iter()
-                .filter_map(reserved)
+                .iter()
+                .map(|node| NodeSince::new(&node.name, node.since))
                 .collect(),
             waits: room
                 .count
-                .waiting_nodes()
-                .into_iter()
-                .filter_map(waiting)
+                .waits()
+                .iter()
+                .map(|wait| NodeSince::new(&wait.name, wait.since))
                 .collect(),
             one_at_a_time: room.turns.as_ref().map(ZonesReport::of),
             limit_per: room.shares.as_ref().map(ZonesReport::of),

@@ -175,9 +175,9 @@ impl Ledger {
                     self.add_pod(Cause::Warming, -1, pod, None);
                 }
             }
-            count::Cause::Reserved(node) | count::Cause::Replacing(node) => {
-                self.add(Cause::Reserved, -1, None, None).add_node(node)
-            }
+            count::Cause::Reserved(node) | count::Cause::Replacing(node) => self
+                .add(Cause::Reserved, -1, None, None)
+                .add_node(&node.name),
             count::Cause::NoPod(node) => {
                 let mut own_pods = gap
                     .daemonset

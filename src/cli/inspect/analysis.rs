@@ -118,7 +118,7 @@ impl<'a> PdbAnalysis<'a> {
 
     /// Asks the core that the server asks.
     pub fn ask<T>(&self, install: &Install, question: impl FnOnce(Coverage) -> T) -> T {
-        question(Preview(self.inventory, install).coverage(self.pdb))
+        question(Coverage::of(&Preview(self.inventory, install), self.pdb))
     }
 
     /// The same of the room that a drain or an eviction would find now. `None` if the PDB cannot be counted.
@@ -134,11 +134,7 @@ impl<'a> PdbAnalysis<'a> {
     }
 
     pub fn is_guarded(&self) -> bool {
-        !self.daemonsets.is_empty()
-            && self
-                .inventory
-                .install
-                .guards_pdb(self.pdb, self.daemonsets.iter().copied())
+        self.ask(&self.inventory.install, |coverage| coverage.is_guarded())
     }
 
     pub fn subject(&self) -> String {

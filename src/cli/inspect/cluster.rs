@@ -121,7 +121,7 @@ async fn read_guard(client: &Client, namespace: &str) -> Result<GuardObjects, Ap
     };
     let mut pods = GuardPods::default();
     let note = |pod| {
-        pods.apply(&watcher::Event::Apply(pod), namespace);
+        pods.apply(&watcher::Event::Apply(pod), namespace, Timestamp::now());
     };
     client
         .for_each(&Query::within(Some(namespace)), note)

@@ -11,12 +11,12 @@ use super::{
 use crate::{
     cli::output::Page,
     collections::HashMap,
-    guard::{
-        decision::{self, Decision},
-        other_pods,
-    },
+    guard::{keeper::nodes_to_guard, other_pods},
     k8s::objects::{Node, Pod},
-    pdb::coverage::{Cluster, Coverage},
+    pdb::{
+        admit::{Disruption, Verdict, admit, goes_without_waiting},
+        coverage::{Cluster, Coverage},
+    },
     text::{counted, some_of},
 };
 
@@ -65,7 +65,7 @@ pub struct NodeGuard {
 fn coverages<'a>(preview: &'a Preview, analyses: &[PdbAnalysis<'a>]) -> Vec<Coverage<'a>> {
     analyses
         .iter()
-        .map(|analysis| preview.coverage(analysis.pdb))
+        .map(|analysis| Coverage::of(preview, analysis.pdb))
         .filter(Coverage::is_guarded)
         .collect()
 }
@@ -83,6 +83,12 @@ impl NodeSince {
             node: node.into(),
             since,
         }
+    }
+
+    fn sorted(nodes: impl Iterator<Item = Self>) -> Vec<Self> {
+        let mut nodes = Vec::from_iter(nodes);
+        nodes.sort_by(|first, second| first.node.cmp(&second.node));
+        nodes
     }
 
     /// One line for each of the first few. `state` is "reserved" or "waiting".
@@ -124,24 +130,21 @@ impl GuardReport {
         if let Some((objects, nodes)) = inventory.guard.as_ref().zip(inventory.nodes.as_ref())
             && let Ok(reservations) = &objects.reservations
         {
-            let held = reservations.nodes.iter().filter(|(name, _)| {
-                nodes
-                    .get(*name)
-                    .is_some_and(|node| reservations.of(node).is_some())
-            });
-            report.reservations = Some(
-                held.map(|(node, reservation)| NodeSince::new(node, reservation.since))
-                    .collect(),
-            );
-            report.waits = Some(
+            let held = reservations
+                .nodes
+                .iter()
+                .filter(|(uid, node)| preview.node_with(&node.name, uid).is_some());
+            report.reservations = Some(NodeSince::sorted(
+                held.map(|(_, node)| NodeSince::new(&node.name, node.since)),
+            ));
+            report.waits = Some(NodeSince::sorted(
                 reservations
                     .waits
-                    .iter()
-                    .map(|(node, wait)| NodeSince::new(node, wait.since))
-                    .collect(),
-            );
+                    .values()
+                    .map(|wait| NodeSince::new(&wait.name, wait.since)),
+            ));
 
-            let to_guard = decision::nodes_to_guard(&guarded);
+            let to_guard = nodes_to_guard(&guarded);
             let mut unguarded = Vec::new();
             for (name, node) in nodes {
                 if !to_guard.contains(name.as_str()) || reservations.of(node).is_some() {
@@ -195,36 +198,36 @@ impl GuardReport {
 }
 
 /// Whether a drain waits, and why.
-fn as_the_server_decides(
-    node: &Node,
-    pods: &[Pod],
-    preview: &Preview,
-    guarded: &[Coverage],
-) -> (Option<bool>, String) {
+fn as_the_server_decides(node: &Node, pods: &[Pod], preview: &Preview) -> (Option<bool>, String) {
     let (name, inventory, reservations) = (&node.metadata.name, preview.0, preview.reservations());
     if inventory.nodes.is_none() || inventory.pdbs.is_none() || inventory.pods.is_none() {
         return (None, "The nodes, PDBs or pods could not be read.".into());
     }
-    if decision::is_let_through(node, reservations) {
+    if goes_without_waiting(node, reservations) {
         return (
             Some(false),
             "It is reserved already, or annotated to go without waiting.".into(),
         );
     }
     let remaining = other_pods::remaining(node, pods, |pod| inventory.pdbs_of(pod));
-    match decision::decide(
-        guarded,
-        node,
-        reservations,
+    let drain = Disruption::Drain(node);
+    match admit(
+        preview,
         &inventory.workloads,
+        reservations,
+        drain,
         inventory.now,
     ) {
-        Decision::Wait(refusal, _) => (Some(true), refusal.message(name)),
-        Decision::Read(..) => (
+        Verdict::Wait(reasons, _) => (Some(true), drain.refusal(&reasons)),
+        Verdict::InDoubt(cause) => (
+            None,
+            format!("The server cannot decide it now, because {cause}."),
+        ),
+        Verdict::Read(..) | Verdict::List(_) => (
             None,
             "The scale of another workload could not be read.".into(),
         ),
-        Decision::Go(_) => match remaining.iter().find(|pod| !pod.answer.allowed) {
+        Verdict::Go(_) => match remaining.iter().find(|pod| !pod.answer.allowed) {
             Some(pod) => (Some(true), pod.message(name)),
             None => (Some(false), "Every guarded PDB has room for it.".into()),
         },
@@ -287,7 +290,7 @@ impl NodeGuard {
                 Some(false),
                 "Nothing holds it: the guard's webhook is missing.".into(),
             ),
-            _ => as_the_server_decides(node, pods, &preview, &guarded),
+            _ => as_the_server_decides(node, pods, &preview),
         };
         let budgets = guarded
             .iter()

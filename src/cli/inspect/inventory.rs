@@ -12,9 +12,9 @@ use super::{
 use crate::{
     cache::guard_pods::GuardPods,
     collections::HashMap,
-    eviction::decision,
     k8s::objects::{DaemonSet, Node, Nodes, OwnerReference, Pdb, Pod},
     pdb::{
+        admit::{self, Disruption},
         count::Purpose,
         coverage::{Cluster, Coverage, Uncounted, Workloads},
         eviction_api::{self, Answer},
@@ -22,6 +22,7 @@ use crate::{
         owner_references,
         pod_group::{PodGroup, Shape},
         reservations::Reservations,
+        room::Room,
     },
 };
 
@@ -83,8 +84,39 @@ impl Cluster for Preview<'_> {
             .find(|pdb| pdb.metadata.name == name && pdb.metadata.namespace == namespace)
     }
 
-    fn daemonset(&self, _namespace: &str, owner: &OwnerReference) -> Option<&DaemonSet> {
-        self.0.daemonsets.as_ref()?.get(&owner.uid)
+    fn pdbs<'a>(&'a self, namespace: Option<&'a str>) -> Box<dyn Iterator<Item = &'a Pdb> + 'a> {
+        Box::new(self.0.pdbs.iter().flatten().filter(move |pdb| {
+            namespace.is_none_or(|namespace| pdb.metadata.namespace == namespace)
+        }))
+    }
+
+    fn pods_selected_by(&self, pdb: &Pdb) -> Option<Vec<&PodGroup>> {
+        Some(
+            self.0
+                .groups_in(&pdb.metadata.namespace)
+                .filter(|group| pdb.selects(&group.shape.labels))
+                .collect(),
+        )
+    }
+
+    fn templates_selected_by(&self, pdb: &Pdb) -> Vec<&DaemonSet> {
+        self.0
+            .daemonsets_in(&pdb.metadata.namespace)
+            .filter(|daemonset| pdb.selects(daemonset.pod_labels()))
+            .collect()
+    }
+
+    fn daemonset_named(&self, namespace: &str, name: &str) -> Option<&DaemonSet> {
+        self.0
+            .daemonsets_in(namespace)
+            .find(|daemonset| daemonset.metadata.name == name)
+    }
+
+    fn has_guard_pod(&self, node: &str) -> bool {
+        self.0
+            .guard
+            .as_ref()
+            .is_some_and(|guard| guard.pods.hold(node))
     }
 
     fn nodes(&self) -> Option<&Nodes> {
@@ -104,16 +136,6 @@ impl Cluster for Preview<'_> {
             .guard
             .as_ref()
             .is_some_and(|guard| guard.pods.has_live_one(node))
-    }
-}
-
-impl Preview<'_> {
-    pub fn coverage<'a>(&'a self, pdb: &'a Pdb) -> Coverage<'a> {
-        let selected = self
-            .0
-            .groups_in(&pdb.metadata.namespace)
-            .filter(|group| pdb.selects(&group.shape.labels));
-        Coverage::of(self, pdb, selected.collect())
     }
 }
 
@@ -177,46 +199,71 @@ impl Inventory {
         self.source.observed()
     }
 
-    fn groups_in(&self, namespace: &str) -> impl Iterator<Item = &PodGroup> {
+    fn daemonsets_in(&self, namespace: &str) -> impl Iterator<Item = &DaemonSet> + use<'_> {
+        let namespace = namespace.to_owned();
+        self.daemonsets
+            .iter()
+            .flat_map(BTreeMap::values)
+            .filter(move |daemonset| daemonset.metadata.namespace == namespace)
+    }
+
+    fn groups_in(&self, namespace: &str) -> impl Iterator<Item = &PodGroup> + use<'_> {
         self.groups.get(namespace).into_iter().flatten()
     }
 
     /// What an eviction of each pod would get now.
     pub fn eviction_answers(&self, pods: &[&Pod]) -> Vec<Answer> {
         let preview = Preview(self, &self.install);
-        let mut counts = HashMap::default();
-        let mut answers = Vec::new();
-        for pod in pods {
-            let pdbs = self.pdbs_of(pod);
-            let counted = pdbs.first().map(|pdb| {
-                &*counts.entry(&pdb.metadata.uid).or_insert_with(|| {
-                    let coverage = preview.coverage(pdb);
-                    (
-                        coverage.count(&self.workloads, Purpose::Decision, self.now),
-                        coverage,
-                    )
-                })
+        let pdbs = Vec::from_iter(pods.iter().map(|pod| self.pdbs_of(pod)));
+        let mut refusals = HashMap::default();
+        for pdb in BTreeMap::from_iter(
+            pdbs.iter()
+                .filter_map(|pdbs| Some((&pdbs.first()?.metadata.uid, *pdbs.first()?))),
+        )
+        .into_values()
+        {
+            let coverage = Coverage::of(&preview, pdb);
+            let selected = pods.iter().filter(|pod| {
+                pod.metadata.namespace == pdb.metadata.namespace
+                    && coverage.pod(pod.name()).is_some()
             });
-            let refusal = match counted {
-                Some((_, coverage))
-                    if coverage.is_checked()
-                        && self.observed().eviction_webhook == Health::Broken =>
-                {
-                    Some("the eviction check does not work, and it fails closed".into())
-                }
-                Some((Ok(count), coverage)) if coverage.is_checked() => {
-                    decision::refusal(coverage, count, pod.name())
-                }
-                Some((Err(uncounted), coverage))
-                    if coverage.is_checked() && !matches!(uncounted, Uncounted::Unread(_)) =>
-                {
-                    Some(format!("its budget cannot be counted: {uncounted}"))
-                }
-                _ => None,
-            };
-            answers.push(eviction_api::answer(pod, &pdbs, refusal));
+            if coverage.is_checked() {
+                refusals.extend(self.refusals(&coverage, selected.copied().collect()));
+            }
         }
-        answers
+        pods.iter()
+            .zip(&pdbs)
+            .map(|(pod, pdbs)| {
+                eviction_api::answer(pod, pdbs, refusals.remove(&pod.metadata.key()))
+            })
+            .collect()
+    }
+
+    /// What the eviction check would say to those that it refuses, by namespace and name. One count serves them all.
+    fn refusals(&self, coverage: &Coverage, pods: Vec<&Pod>) -> Vec<(String, String)> {
+        let refuse_all = |cause: String| {
+            pods.iter()
+                .map(|pod| (pod.metadata.key(), cause.clone()))
+                .collect()
+        };
+        if self.observed().eviction_webhook == Health::Broken {
+            return refuse_all("the eviction check does not work, and it fails closed".into());
+        }
+        let count = match coverage.count(&self.workloads, Purpose::Decision, self.now) {
+            Ok(count) => count,
+            Err(Uncounted::Unread(_)) => return Vec::new(),
+            Err(uncounted) => {
+                return refuse_all(format!("its budget cannot be counted: {uncounted}"));
+            }
+        };
+        let room = Room::of(&count);
+        let refusal = |pod: &&Pod| {
+            let eviction = Disruption::Eviction(coverage.pdb, pod.name());
+            let reason =
+                admit::refusal(&room, &eviction.loss(coverage, &count, self.now)?, self.now)?;
+            Some((pod.metadata.key(), eviction.refusal(&[reason])))
+        };
+        pods.iter().filter_map(refusal).collect()
     }
 
     pub fn all_pods(&self) -> impl Iterator<Item = &Pod> {

@@ -128,7 +128,7 @@ impl Observed {
                 .await
                 .unwrap_or_default();
             let replicas = pods.iter().filter_map(|pod| Replica::of(pod, namespace));
-            observed.replica_nodes = replicas.map(|replica| replica.node).collect();
+            observed.replica_nodes = replicas.filter_map(|replica| replica.serves_from).collect();
             let deployment = client.get::<Deployment>(Some(namespace), names::APP).await;
             let deployment = unseen
                 .optional("our Deployment's flags", deployment)

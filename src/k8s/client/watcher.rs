@@ -7,6 +7,8 @@
 //! - A turn with no event at all. A collection that has not changed gets no bookmark.
 //! - A marker: the version that kube-apiserver reports after any other turn, once the watch has reached it.
 //!
+//! A watch that was cut resumes. After an outage or a stall it lists again, since etcd may have been restored meanwhile.
+//!
 //! kube-runtime's watcher hides endings and bookmarks, which is why it is not used.
 
 use std::{convert::Infallible, marker::PhantomData, time::Duration};
@@ -34,6 +36,8 @@ use crate::{
 const FIRST_TURN: Duration = Duration::from_secs(1);
 const MARKER_TIME: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(200);
+/// etcd cannot be restored, and kube-apiserver restarted, in less. After a restore, versions are used a second time.
+const SHORTEST_RESTORE: Duration = Duration::from_secs(2);
 const SLOWEST_RETRY: Duration = Duration::from_secs(4);
 
 #[derive(Debug)]
@@ -60,6 +64,7 @@ pub async fn watch<T: Object>(
         deliver,
         version: None,
         marker: None,
+        heard_at: Instant::now(),
         turn,
         kind: PhantomData,
     }
@@ -82,6 +87,8 @@ struct Watcher<T, Deliver> {
     /// Where to resume. `None` calls for a list.
     version: Option<String>,
     marker: Option<Marker>,
+    /// When kube-apiserver was last known to be up.
+    heard_at: Instant,
     turn: Duration,
     kind: PhantomData<T>,
 }
@@ -142,7 +149,13 @@ impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
             (self.deliver)(Event::Interrupted);
             self.turn = FIRST_TURN;
             self.marker = None;
-            if error.is(StatusCode::GONE) {
+            if error.code.is_some_and(|code| code.is_client_error()) {
+                self.heard_at = Instant::now();
+            }
+            // A long turn could hide a whole restore, and its collection is small.
+            let may_be_restored =
+                self.heard_at.elapsed() >= SHORTEST_RESTORE || !T::RESOURCE.decides_evictions();
+            if error.is(StatusCode::GONE) || may_be_restored {
                 self.version = None;
             }
             let earlier = trouble.replace(error.to_string());
@@ -182,6 +195,7 @@ impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
         // The list counts once a watch has taken over from it.
         let version = page.resource_version.unwrap_or_default();
         self.version = Some(version.clone());
+        self.heard_at = Instant::now();
         self.marker = Some(Marker { version, at });
         Ok(())
     }
@@ -199,6 +213,7 @@ impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
         if started.elapsed() > limit {
             return Err(stalled());
         }
+        self.heard_at = Instant::now();
         if started.elapsed() < self.turn.mul_f32(0.9) {
             return Err(ApiError::without_answer("the watch ended early"));
         }
@@ -237,6 +252,7 @@ impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
         let mut seen = Seen::Nothing;
         let mut line = Vec::new();
         while let Some(frame) = body.frame().await {
+            self.heard_at = Instant::now();
             let data = frame
                 .map_err(ApiError::other)?
                 .into_data()

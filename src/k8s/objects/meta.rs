@@ -93,6 +93,10 @@ pub struct Annotations {
     pub replacement_timeout: Option<Box<str>>,
     #[serde(rename = "daemonset-scale.io/node")]
     pub node: Option<Box<str>>,
+    #[serde(rename = "daemonset-scale.io/settled-at")]
+    pub settled_at: Option<Box<str>>,
+    #[serde(rename = "daemonset-scale.io/barrier")]
+    pub barrier: Option<Box<str>>,
     #[serde(rename = "karpenter.sh/do-not-disrupt")]
     pub do_not_disrupt: Option<String>,
 }

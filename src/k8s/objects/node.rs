@@ -1,6 +1,7 @@
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
-use serde::Deserialize;
+use k8s_openapi::jiff::Timestamp;
+use serde::{Deserialize, Deserializer};
 
 use super::meta::{Meta, object};
 
@@ -17,6 +18,23 @@ object!(Node, NODES);
 #[serde(default, rename_all = "camelCase")]
 struct NodeStatus {
     node_info: NodeInfo,
+    #[serde(rename = "conditions", deserialize_with = "last_heartbeat")]
+    last_heartbeat: Option<Timestamp>,
+}
+
+/// A time that is odd is left out, so that it cannot break a watch.
+fn last_heartbeat<'de, D: Deserializer<'de>>(conditions: D) -> Result<Option<Timestamp>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Condition {
+        r#type: Option<String>,
+        last_heartbeat_time: Option<String>,
+    }
+    let mut conditions = Option::<Vec<Condition>>::deserialize(conditions)?
+        .into_iter()
+        .flatten();
+    let ready = conditions.find(|condition| condition.r#type.as_deref() == Some("Ready"));
+    Ok(ready.and_then(|ready| ready.last_heartbeat_time?.parse().ok()))
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -74,6 +92,11 @@ impl Node {
 
     pub fn is_windows(&self) -> bool {
         self.metadata.labels.get("kubernetes.io/os") == Some("windows")
+    }
+
+    /// By its kubelet's clock. A kubelet reports at least every five minutes.
+    pub fn last_heartbeat(&self) -> Option<Timestamp> {
+        self.status.last_heartbeat
     }
 
     /// It changes with each reboot.

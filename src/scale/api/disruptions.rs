@@ -46,12 +46,15 @@ impl Disruptions {
                 found.zone = found
                     .zone
                     .or(room.current_zone().map(|zone| zone.to_string()));
-                found
-                    .reserved_nodes
-                    .extend(count.reserved_nodes().into_iter().map(String::from));
+                found.reserved_nodes.extend(
+                    count
+                        .reserved_nodes()
+                        .iter()
+                        .map(|reservation| reservation.name.clone()),
+                );
                 found
                     .waiting_nodes
-                    .extend(count.waiting_nodes().into_iter().map(String::from));
+                    .extend(count.waits().iter().map(|wait| wait.name.clone()));
             }
             found.room = Some(found.room.map_or(allowed, |room| room.min(allowed)));
         }

@@ -26,8 +26,8 @@ pub struct History {
     pub asked: BTreeMap<String, Asked>,
     pub away: BTreeMap<String, Away>,
     pub reserved: BTreeSet<String>,
-    /// The nodes that have had a guard pod since their last drain.
-    pub held_by_a_guard_pod: BTreeSet<String>,
+    /// When each node first had a guard pod, since its last drain.
+    pub guarded_since: BTreeMap<String, Duration>,
     /// The pods and nodes whose disruption was held to a limit.
     pub paced: BTreeSet<String>,
 }
@@ -163,7 +163,10 @@ impl History {
             .get(object["spec"]["nodeName"].text())
             .map(|node| node.uid());
         if is_guard_pod(object) {
-            return self.held_by_a_guard_pod.extend(node.map(String::from));
+            if let Some(node) = node {
+                self.guarded_since.entry(node.into()).or_insert(self.now);
+            }
+            return;
         }
         if let Some(node) = node.filter(|_| daemonset_of(object).is_some()) {
             self.pods.entry(object.uid().into()).or_insert_with(|| Pod {
@@ -199,6 +202,14 @@ impl History {
         }
     }
 
+    /// Whether a guard pod was there for its drain to find.
+    pub fn was_guarded(&self, node: &str) -> bool {
+        self.guarded_since
+            .get(node)
+            .zip(self.lives.get(node))
+            .is_some_and(|(since, life)| *since < life.left_service_at)
+    }
+
     pub fn leave(&mut self, node: &str) -> &mut Away {
         self.away.entry(node.into()).or_insert(Away {
             since: self.now,
@@ -211,7 +222,9 @@ impl History {
         let earlier = std::mem::take(self);
         self.away = earlier.away;
         self.away.retain(|_, away| away.since < backup_time);
-        for object in objects {
+        let (nodes, others): (Vec<_>, Vec<_>) =
+            objects.iter().partition(|object| object["kind"] == "Node");
+        for object in nodes.into_iter().chain(others) {
             self.store(object);
             if object["kind"] == "ConfigMap" {
                 self.reserved.extend(reserved_uids(object));

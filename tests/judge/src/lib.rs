@@ -69,8 +69,10 @@ impl Judge {
             }
             Fact::Drained(node) => {
                 let is_reserved = history.reserved.contains(node);
-                // A node that never got a guard pod is lost like one that dies.
-                if history.held_by_a_guard_pod.remove(node) || is_reserved {
+                let was_guarded = history.was_guarded(node);
+                history.guarded_since.remove(node);
+                // A node that has yet to get a guard pod is lost like one that dies.
+                if was_guarded || is_reserved {
                     let verdict = if is_reserved {
                         Ok(())
                     } else {

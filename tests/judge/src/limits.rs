@@ -17,6 +17,7 @@ const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(300);
 const TIME_TO_REPLACE_A_PDB: Duration = Duration::from_secs(30);
 /// A node that joined this long before a cordon may not have been counted by then.
 const TIME_TO_JOIN: Duration = Duration::from_secs(30);
+const TIME_TO_COUNT: Duration = Duration::from_secs(1);
 const DEAD: [&str; 2] = [
     "node.kubernetes.io/unreachable",
     "node.kubernetes.io/not-ready",
@@ -95,6 +96,20 @@ pub fn check(history: &History, disruption: Disruption, uid: &str) -> Result<boo
     })
 }
 
+impl Slot<'_> {
+    fn in_words(&self) -> String {
+        format!(
+            "{}{}",
+            self.node.map_or("a missing node", Value::name),
+            if self.is_away { " (drained)" } else { "" }
+        )
+    }
+}
+
+fn is_of(pod: &Pod, daemonset: &Value) -> bool {
+    daemonset_of(&pod.object).is_some_and(|owner| owner["uid"] == daemonset.uid())
+}
+
 fn existing(objects: &Objects) -> impl Iterator<Item = &Value> {
     objects
         .values()
@@ -137,12 +152,7 @@ impl<'a> Case<'a> {
             return Ok(false);
         }
         let breach = |rule: String| {
-            let down = Vec::from_iter(
-                slots
-                    .iter()
-                    .filter(|slot| !slot.is_up)
-                    .map(|slot| slot.node.map_or("a missing node", Value::name)),
-            );
+            let down = Vec::from_iter(slots.iter().filter(|slot| !slot.is_up).map(Slot::in_words));
             Err(format!(
                 "{rule} of PDB {}, with these of {} down: {}",
                 pdb.name(),
@@ -226,9 +236,7 @@ impl<'a> Case<'a> {
         let had_a_pod = pods
             .iter()
             .any(|pod| pod.bound_at < self.asked.at && pod.node == node.uid());
-        pods.retain(|pod| {
-            daemonset_of(&pod.object).is_some_and(|owner| owner["uid"] == daemonset.uid())
-        });
+        pods.retain(|pod| is_of(pod, daemonset));
 
         // What failed while the request was on its way may have been up when it was decided.
         let is_unpaced_news =
@@ -256,7 +264,10 @@ impl<'a> Case<'a> {
         let is_selected = has_labels(node, &daemonset["spec"]["template"]["spec"]["nodeSelector"]);
         let is_being_removed = is_guarded
             && has_taint(node, &REMOVAL_TAINTS)
-            && history.held_by_a_guard_pod.contains(node.uid());
+            && history.was_guarded(node.uid())
+            && self
+                .unhealthy_for(&pods)
+                .is_none_or(|time| time < LONG_UNHEALTHY);
         let should_have_one =
             is_selected && (node["spec"]["taints"].items().is_empty() || is_being_removed);
         let has_one = pods.iter().any(|pod| !pod.is_deleted);
@@ -315,10 +326,11 @@ impl<'a> Case<'a> {
                 .filter(|life| {
                     life.deleted_at.is_some_and(|at| history.now < at + timeout)
                         && !existing(self.nodes).any(|node| node.uid() == life.object.uid())
-                        && self
-                            .pods_on(daemonset, &life.object)
-                            .iter()
-                            .any(|pod| pod.node == life.object.uid())
+                        && self.pods_on(daemonset, &life.object).iter().any(|pod| {
+                            pod.node == life.object.uid()
+                                && is_of(pod, daemonset)
+                                && pod.bound_at + TIME_TO_COUNT < life.left_service_at
+                        })
                 }),
         );
         let Some(first_cordon) = deleted.iter().map(|life| life.left_service_at).min() else {

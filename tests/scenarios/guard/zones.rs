@@ -135,7 +135,7 @@ fn evictions_and_rollouts_keep_to_the_zone_whose_turn_it_is() {
     let pods = Vec::from_iter((0..6).map(|at| scene.only_pod_on(&format!("worker-{at}"))));
     scene.hold_new_pods();
     assert_eq!([0, 2, 1].map(|at| scene.evict(&pods[at])), [201, 429, 201]);
-    scene.await_refusal("worker-2", "at a time, and a has some");
+    scene.await_refusal("worker-2", "at a time, and a is");
     for node in ["worker-0", "worker-1"] {
         scene.only_pod_on(node);
     }
@@ -165,21 +165,21 @@ fn a_zone_stays_down_through_a_change_of_label_and_a_replacement_elsewhere() {
     scene.await_admission("worker-0");
     scene.merge_node("worker-0", in_zone("b"));
     scene.await_caches();
-    scene.await_refusal("worker-2", "and a has some. Being drained: worker-0.");
+    scene.await_refusal("worker-2", "and a is. Being drained: worker-0.");
 
     scene.remove_node("worker-0");
     scene.await_refusal(
         "worker-2",
-        "and a has some. Deleted and not yet replaced: worker-0.",
+        "and a is. Deleted and not yet replaced: worker-0.",
     );
     scene.hold_new_pods();
     let new = scene.only_pod_on(&scene.add_node(in_zone("c")));
-    scene.await_refusal("worker-2", "and c has some. Not healthy: ");
+    scene.await_refusal("worker-2", "and c is. Not healthy: ");
 
     // Broken pods in two zones stop both, and in one they stop only the others.
     let broken = scene.only_pod_on("worker-3");
     scene.set_ready(&broken, false);
-    scene.await_closed("worker-4", "and b has some. Not healthy: ");
+    scene.await_closed("worker-4", "and b is. Not healthy: ");
     scene.set_ready(&new, true);
     scene.await_admission("worker-2");
 }
@@ -222,7 +222,7 @@ fn several_pdbs_hold_with_their_own_labels_and_a_node_without_one_goes_alone() {
     );
     scene.set_cordoned("worker-0", false);
     scene.await_admission("worker-3");
-    scene.await_refusal("worker-4", "and worker-3 (no label) has some");
+    scene.await_refusal("worker-4", "and worker-3 (no label) is");
 }
 
 #[test]
@@ -232,7 +232,7 @@ fn drains_that_keep_arriving_in_one_zone_do_not_keep_its_turn() {
     scene.await_admission(out);
     // The zone is never whole, for as long as the guard plays along.
     eventually("a refusal in the zone whose turn it is", true, || {
-        scene.await_refusal("worker-2", "and a has some");
+        scene.await_refusal("worker-2", "and a is");
         if scene
             .ask_to_drain(next)
             .message()

@@ -160,8 +160,9 @@ impl Drain {
             self.evict_daemons().await;
         }
 
-        let mut last_refusal = String::new();
+        let (mut last_refusal, mut attempt) = (String::new(), 0);
         loop {
+            attempt += 1;
             let is_over = |state: &mut State| {
                 state.now() > began + patience
                     || state.restores != self.restores
@@ -183,7 +184,8 @@ impl Drain {
                 last_refusal = refusal;
             }
             sleep(seconds(3..7)).await;
-            if self.drainer == Drainer::Karpenter {
+            // kubectl keeps to its first list, until it times out and is run again.
+            if self.drainer == Drainer::Karpenter || attempt % 100 == 0 {
                 pods = self.world.call(|state| self.pods_to_evict(state)).await;
             }
         }

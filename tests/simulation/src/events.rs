@@ -108,9 +108,11 @@ async fn lose_node(world: World, is_deleted: bool) {
         return drainers::join(world, one_in(2).then_some(name), zone, seconds(1..60)).await;
     }
     world.lock().power_off(&uid);
+    let since = world.lock().machine(&uid).off_since;
     sleep(seconds(10..110)).await;
+    // A drainer may have rebooted or deleted it meanwhile.
     world.with(|state| {
-        if state.node(&uid).is_some() && state.machine(&uid).off_since.is_some() {
+        if state.machine(&uid).off_since == since {
             state.power_on(&uid);
         }
     });
@@ -199,13 +201,13 @@ async fn restore(world: &World) {
             machine.next_heartbeat = Duration::ZERO;
         }
         if frozen_for.is_zero() {
-            state.begin_fault(Event::Restart);
+            state.restart_after_restore();
         }
     };
     world.call(go_back).await;
     if !frozen_for.is_zero() {
         sleep(frozen_for).await;
-        world.lock().begin_fault(Event::Restart);
+        world.lock().restart_after_restore();
     }
 }
 
@@ -279,6 +281,31 @@ impl State {
                 json!({"metadata": {"name": UNLISTED, "namespace": UNLISTED}, "spec": spec}),
             );
         }
+    }
+
+    /// A restore that is over within one turn of a stalled watch would go unnoticed. No real one is that quick.
+    fn restart_after_restore(&mut self) {
+        let is_stalled = self.replicas.iter().any(|process| {
+            process
+                .stalled_until
+                .iter()
+                .any(|until| *until > self.now())
+        });
+        self.outage_until = self.outage_until.max(
+            self.now()
+                + if is_stalled {
+                    seconds(13..20)
+                } else {
+                    seconds(3..12)
+                },
+        );
+        self.note(format_args!(
+            "kube-apiserver is down until {:.1}",
+            self.outage_until.as_secs_f64()
+        ));
+        self.watches
+            .iter()
+            .for_each(|watches| watches.notify_waiters());
     }
 
     /// Returns when it ends.

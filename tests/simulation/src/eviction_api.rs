@@ -46,8 +46,9 @@ impl State {
 
 /// The chart's match condition.
 fn is_checked(pdb: &Value) -> bool {
-    annotation(pdb, "nudged-at").is_some()
-        && (needs_scale(pdb) || asks_for_guard(pdb) || annotation(pdb, "guarded-by").is_some())
+    asks_for_guard(pdb)
+        || annotation(pdb, "nudged-at").is_some()
+            && (needs_scale(pdb) || annotation(pdb, "guarded-by").is_some())
 }
 
 fn fail_closed(verdict: Verdict) -> Result<(), String> {

@@ -49,7 +49,16 @@ pub async fn keep_running(world: World, index: usize) {
         let life = async {
             replica.until_synced().await;
             world.lock().replicas[index].serving = Some(replica.clone());
-            replica.lead(pending()).await;
+            let set_ready = |is_ready: bool| {
+                world.with(|state| {
+                    state.note(format_args!(
+                        "replica {index} {} the Service",
+                        if is_ready { "is back in" } else { "leaves" }
+                    ));
+                    state.replicas[index].serving = is_ready.then(|| replica.clone());
+                })
+            };
+            futures::future::join(replica.lead(pending()), replica.keep_readiness(set_ready)).await;
         };
         tokio::select! {
             biased;

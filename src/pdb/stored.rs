@@ -1,0 +1,430 @@
+//! The reservations as the ConfigMap holds them. Every later release must read each of these formats.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    node_state::NodeState,
+    reservations::{GuardedPdb, LeavingPod, NodeAtReservation, Reservation, Reservations, Wait},
+};
+use crate::{k8s::objects::ConfigMap, names};
+
+pub const KEY: &str = "reservations";
+const KIB: usize = 1024;
+/// The most by which a node's or a PDB's entry grows before it ends.
+const ROOM_TO_CHANGE: usize = 96;
+
+/// Why something is stored. A ConfigMap holds 1,024 KiB, and each kind leaves room for those that matter more.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Claim {
+    Wait,
+    Place,
+    /// For a node that goes without waiting.
+    WayPast,
+    /// Entries change their state or end, for which each has kept room.
+    Release,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    version: u32,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Format3 {
+    version: u32,
+    nodes: BTreeMap<String, InGroup<Reservation>>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    waits: BTreeMap<String, InGroup<Wait>>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pods: BTreeMap<String, LeavingPod>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pdbs: BTreeMap<String, GuardedPdb>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    groups: Vec<Group>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    daemon_sets: Vec<String>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct InGroup<Entry> {
+    #[serde(flatten)]
+    entry: Entry,
+    /// An index into `groups`.
+    group: usize,
+}
+
+/// What nodes had in common when they were reserved.
+#[derive(Clone, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+struct Group {
+    /// Each has an index into `daemonSets`.
+    sizes: Vec<(usize, i64)>,
+    zones: BTreeMap<String, String>,
+}
+
+/// Format 1 lacks the fields that have a default.
+#[derive(Deserialize)]
+struct Format2 {
+    nodes: BTreeMap<String, ByName<Reservation>>,
+    #[serde(default)]
+    waits: BTreeMap<String, ByName<Wait>>,
+    #[serde(default)]
+    pods: BTreeMap<String, Timestamp>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ByName<Entry> {
+    #[serde(flatten)]
+    entry: Entry,
+    uid: String,
+    deleted_at: Option<Timestamp>,
+    #[serde(default)]
+    counts: BTreeMap<String, i64>,
+    #[serde(default)]
+    zones: BTreeMap<String, String>,
+}
+
+/// Gives each distinct value an index.
+struct Table<T>(BTreeMap<T, usize>);
+
+impl Reservations {
+    /// The `Err` says in words why they cannot be read.
+    pub fn read(stored: &ConfigMap) -> Result<Self, String> {
+        let Some(text) = stored.data.get(KEY) else {
+            return Ok(Self::default());
+        };
+        let read = match serde_json::from_str(text) {
+            Ok(Version { version: 1 | 2 }) => serde_json::from_str(text).ok().map(Format2::open),
+            Ok(Version { version: 3 }) => serde_json::from_str(text).ok().and_then(Format3::open),
+            _ => None,
+        };
+        read.ok_or_else(|| {
+            format!(
+                "the key {KEY} of the ConfigMap {}/{} is not in format 1, 2 or 3",
+                stored.metadata.namespace,
+                names::GUARD
+            )
+        })
+    }
+
+    /// `None` when there is nothing to store. The `Err` says in words that they do not fit.
+    pub fn to_text(&self, claim: Claim) -> Result<Option<String>, String> {
+        if self == Self::NONE {
+            return Ok(None);
+        }
+        let text = serde_json::to_string(&Format3::of(self)).map_err(|error| error.to_string())?;
+        let limit = match claim {
+            Claim::Wait => 600 * KIB,
+            Claim::Place => 900 * KIB,
+            Claim::WayPast => 1000 * KIB,
+            Claim::Release => usize::MAX,
+        };
+        if text.len() + ROOM_TO_CHANGE * (self.nodes.len() + self.pdbs.len()) <= limit {
+            Ok(Some(text))
+        } else if claim != Claim::Wait && !self.waits.is_empty() {
+            Self {
+                waits: BTreeMap::new(),
+                ..self.clone()
+            }
+            .to_text(claim)
+        } else {
+            Err(format!(
+                "its ConfigMap is full: {} nodes are reserved, and {} pods are leaving",
+                self.nodes.len(),
+                self.pods.len()
+            ))
+        }
+    }
+}
+
+impl<T: Ord> Table<T> {
+    fn index_of(&mut self, value: T) -> usize {
+        let next = self.0.len();
+        *self.0.entry(value).or_insert(next)
+    }
+
+    fn into_values(self) -> impl Iterator<Item = T> {
+        BTreeMap::from_iter(self.0.into_iter().map(|(value, index)| (index, value))).into_values()
+    }
+}
+
+impl Format3 {
+    fn of(reservations: &Reservations) -> Self {
+        let (mut groups, mut daemon_sets) = (Table(BTreeMap::new()), Table(BTreeMap::new()));
+        let mut group_of = |node: &NodeAtReservation| {
+            let sizes = node
+                .sizes
+                .iter()
+                .map(|(daemonset, size)| (daemon_sets.index_of(daemonset.clone()), *size));
+            groups.index_of(Group {
+                sizes: sizes.collect(),
+                zones: node.zones.clone(),
+            })
+        };
+        let nodes = reservations.nodes.iter().map(|(uid, entry)| {
+            (
+                uid.clone(),
+                InGroup {
+                    group: group_of(&entry.node),
+                    entry: entry.clone(),
+                },
+            )
+        });
+        let nodes = nodes.collect();
+        let waits = reservations.waits.iter().map(|(uid, entry)| {
+            (
+                uid.clone(),
+                InGroup {
+                    group: group_of(&entry.node),
+                    entry: entry.clone(),
+                },
+            )
+        });
+        Self {
+            version: 3,
+            nodes,
+            waits: waits.collect(),
+            pods: reservations.pods.clone(),
+            pdbs: reservations.pdbs.clone(),
+            groups: groups.into_values().collect(),
+            daemon_sets: daemon_sets.into_values().collect(),
+        }
+    }
+
+    /// `None` if an index leads nowhere.
+    fn open(self) -> Option<Reservations> {
+        let node_in = |group: usize| {
+            let Group { sizes, zones } = self.groups.get(group)?;
+            let sizes = sizes
+                .iter()
+                .map(|(daemonset, size)| Some((self.daemon_sets.get(*daemonset)?.clone(), *size)));
+            Some(NodeAtReservation {
+                sizes: sizes.collect::<Option<_>>()?,
+                zones: zones.clone(),
+            })
+        };
+        let mut opened = Reservations {
+            pods: self.pods,
+            pdbs: self.pdbs,
+            ..Reservations::default()
+        };
+        for (uid, InGroup { entry, group }) in self.nodes {
+            opened.nodes.insert(
+                uid,
+                Reservation {
+                    node: node_in(group)?,
+                    ..entry
+                },
+            );
+        }
+        for (uid, InGroup { entry, group }) in self.waits {
+            opened.waits.insert(
+                uid,
+                Wait {
+                    node: node_in(group)?,
+                    ..entry
+                },
+            );
+        }
+        Some(opened)
+    }
+}
+
+impl Format2 {
+    fn open(self) -> Reservations {
+        let mut opened = Reservations::default();
+        for (
+            name,
+            ByName {
+                entry,
+                uid,
+                deleted_at,
+                counts: sizes,
+                zones,
+            },
+        ) in self.nodes
+        {
+            let state = deleted_at.map_or(NodeState::Leaving, |since| {
+                NodeState::AwaitingReplacement { since }
+            });
+            opened.nodes.insert(
+                uid,
+                Reservation {
+                    name,
+                    state,
+                    node: NodeAtReservation { sizes, zones },
+                    ..entry
+                },
+            );
+        }
+        for (
+            name,
+            ByName {
+                entry,
+                uid,
+                counts: sizes,
+                zones,
+                ..
+            },
+        ) in self.waits
+        {
+            opened.waits.insert(
+                uid,
+                Wait {
+                    name,
+                    node: NodeAtReservation { sizes, zones },
+                    ..entry
+                },
+            );
+        }
+        opened
+            .pods
+            .extend(self.pods.into_iter().map(|(pod, since)| {
+                (
+                    pod,
+                    LeavingPod {
+                        uid: String::new(),
+                        since,
+                    },
+                )
+            }));
+        opened
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn read(text: &str) -> Result<Reservations, String> {
+        Reservations::read(&ConfigMap {
+            data: [(KEY.into(), text.into())].into(),
+            ..ConfigMap::default()
+        })
+    }
+
+    fn written_back(stored: &Value) -> Value {
+        let text = read(&stored.to_string()).unwrap().to_text(Claim::Place);
+        serde_json::from_str(&text.unwrap().unwrap()).unwrap()
+    }
+
+    fn at(second: u8) -> String {
+        format!("2026-01-01T00:00:0{second}Z")
+    }
+
+    fn migrated_from_format_2() -> Value {
+        json!({
+            "version": 3,
+            "nodes": {"u": {
+                "name": "a", "since": at(0), "admittedAt": at(5), "bootId": "b", "turnBegan": at(2), "group": 0,
+                "state": {"awaitingReplacement": {"since": at(9)}},
+            }},
+            "waits": {"v": {"name": "b", "since": at(1), "askedAt": at(6), "pdb": "n/d", "isForTurn": true, "group": 1}},
+            "pods": {"n/p": {"uid": "", "since": at(7)}},
+            "groups": [{"sizes": [[0, 3]], "zones": {"zone": "z"}}, {"sizes": [[0, 4]], "zones": {}}],
+            "daemonSets": ["n/d"],
+        })
+    }
+
+    #[test]
+    fn format_1_opens_whole() {
+        let stored = json!({"version": 1, "nodes": {"a": {"uid": "u", "since": at(0), "admittedAt": at(5)}}});
+        let node = json!({"name": "a", "since": at(0), "admittedAt": at(5), "group": 0});
+        assert_eq!(
+            written_back(&stored),
+            json!({"version": 3, "nodes": {"u": node}, "groups": [{"sizes": [], "zones": {}}]})
+        );
+    }
+
+    #[test]
+    fn format_2_opens_whole() {
+        let stored = json!({
+            "version": 2,
+            "nodes": {"a": {
+                "uid": "u", "since": at(0), "admittedAt": at(5), "bootId": "b", "deletedAt": at(9), "counts": {"n/d": 3},
+                "zones": {"zone": "z"}, "turnBegan": at(2),
+            }},
+            "pods": {"n/p": at(7)},
+            "waits": {"b": {"uid": "v", "since": at(1), "askedAt": at(6), "pdb": "n/d", "isForTurn": true, "counts": {"n/d": 4}}},
+        });
+        assert_eq!(written_back(&stored), migrated_from_format_2());
+    }
+
+    #[test]
+    fn format_3_opens_whole_and_nothing_else_does() {
+        let mut stored = migrated_from_format_2();
+        stored["pdbs"] = json!({"n/d": {"daemonSets": ["d"], "missingSince": at(8)}});
+        for state in [
+            json!({"returning": {"since": at(3), "hasRebooted": true}}),
+            json!({"settled": {"since": at(4)}}),
+        ] {
+            stored["nodes"]["u"]["state"] = state;
+            assert_eq!(written_back(&stored), stored);
+        }
+        for (field, value) in [
+            ("version", json!(4)),
+            ("groups", json!([])),
+            ("daemonSets", json!([])),
+            ("nodes", json!(7)),
+        ] {
+            let mut broken = stored.clone();
+            broken[field] = value;
+            assert!(
+                read(&broken.to_string())
+                    .unwrap_err()
+                    .contains("not in format 1, 2 or 3"),
+                "{field}"
+            );
+        }
+    }
+
+    #[test]
+    fn long_names_take_room_once_and_the_way_past_and_every_release_fit_when_it_is_full() {
+        let now: Timestamp = "2026-01-01T00:00:00.123456789Z".parse().unwrap();
+        let reserve = |stored: &mut Reservations, number: usize| {
+            let metadata = json!({"name": format!("ip-10-0-{number}.eu-central-1.compute.internal"), "uid": format!("{number:036}")});
+            let node = from_value(
+                json!({"metadata": metadata, "status": {"nodeInfo": {"bootID": "b".repeat(36)}}}),
+            )
+            .unwrap();
+            let sizes = (0..40)
+                .map(|daemonset| (format!("{:063}/{daemonset:0200}", 0), 5000))
+                .collect();
+            let zones = [("topology.kubernetes.io/zone".into(), "eu-central-1a".into())].into();
+            stored.reserve(&node, NodeAtReservation { sizes, zones }, Some(now), now);
+        };
+        let mut stored = Reservations::default();
+        let mut fill = |claim| {
+            loop {
+                let mut more = stored.clone();
+                (0..125).for_each(|_| {
+                    let number = more.nodes.len();
+                    reserve(&mut more, number);
+                });
+                if more.to_text(claim).is_err() {
+                    return stored.nodes.len();
+                }
+                stored = more;
+            }
+        };
+        let (places, with_ways_past) = (fill(Claim::Place), fill(Claim::WayPast));
+        assert!(
+            places > 2000 && with_ways_past >= places + 200,
+            "{places}, {with_ways_past}"
+        );
+
+        for reservation in stored.nodes.values_mut() {
+            reservation.state = NodeState::Returning {
+                since: now,
+                has_rebooted: false,
+            };
+        }
+        assert!(stored.to_text(Claim::Release).unwrap().unwrap().len() <= 1024 * KIB);
+    }
+}
