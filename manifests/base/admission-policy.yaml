@@ -53,7 +53,9 @@ spec:
           [variables.old, variables.new, dyn(['metadata'])],
           [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'ownerReferences'])]
         ] : variables.updated == 'Pod/status' ? [
-          [variables.old.metadata, variables.new.metadata, dyn(['managedFields'])],
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'annotations'])],
+          [variables.old.metadata.?annotations.orValue({}), variables.new.metadata.?annotations.orValue({}),
+            dyn(['daemonset-scale.io/barrier'])],
           [variables.old.status, variables.new.status, dyn(['conditions'])]
         ] : variables.updated == 'GuardPod' ? [
           [variables.old.spec, variables.new.spec, dyn(['schedulingGates'])],
@@ -81,13 +83,13 @@ spec:
     - message: daemonset-scale may not delete a pod, apart from its guard pods
       reason: Forbidden
       expression: request.operation != 'DELETE' || variables.isGuardPod
-    - message: daemonset-scale may only mark one of its own replicas as not Ready
+    - message: daemonset-scale may only annotate one of its own replicas, or mark it as not Ready
       reason: Forbidden
       expression: |-
         variables.updated != 'Pod/status' ||
         variables.old.metadata.?labels[?'app.kubernetes.io/name'].orValue('') == 'daemonset-scale' &&
         variables.new.status.conditions.all(condition,
-          condition.type == 'Ready' ? condition.status == 'False' : condition in variables.old.status.conditions)
+          condition.type == 'Ready' && condition.status == 'False' || condition in variables.old.status.conditions)
     - message: daemonset-scale may only create an Opaque Secret
       reason: Forbidden
       expression: request.operation != 'CREATE' || variables.new.type == 'Opaque'

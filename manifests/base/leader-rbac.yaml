@@ -77,7 +77,8 @@ rules:
     resources: [leases]
     resourceNames: [daemonset-scale]
     verbs: [get, create, patch, delete]
-  # To take a replica on a silent node out of the Service, and to place guard pods. The admission policy narrows the patch.
+  # To prove a replica's cache, to take one on a silent node out of the Service, and to place guard pods.
+  # The admission policy narrows the patch.
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]

@@ -59,13 +59,14 @@ webhooks:
       - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets/status], operations: [UPDATE], scope: Namespaced}
     matchConditions:
       # An unguarded PDB with an integer minAvailable never needs us, even while it still has the mark.
-      - name: an-eviction-under-our-mark-or-a-probe
+      - name: an-eviction-under-our-mark-or-the-guard-or-a-probe
         expression: >-
           request.userInfo.username == 'system:apiserver' &&
-          object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue() &&
+          (object.metadata.?annotations[?'daemonset-scale.io/nudged-at'].hasValue() &&
           (has(oldObject.spec.maxUnavailable) || has(oldObject.spec.minAvailable) && type(oldObject.spec.minAvailable) == string ||
+          'daemonset-scale.io/guarded-by' in object.metadata.annotations) ||
           object.metadata.?annotations[?'daemonset-scale.io/guard-drains'].orValue('') == 'true' ||
-          ['guarded-by', 'one-at-a-time', 'limit-per'].exists(name, 'daemonset-scale.io/' + name in object.metadata.annotations)) ||
+          ['one-at-a-time', 'limit-per'].exists(name, object.metadata.?annotations[?('daemonset-scale.io/' + name)].hasValue())) ||
           request.?dryRun.orValue(false) && object.metadata.?annotations[?'daemonset-scale.io/probe'].hasValue()
   # Unlinks a node's pods before its cordon is stored, so that the drain skips them. It never refuses.
   - name: cordon.daemonset-scale.io

@@ -86,6 +86,8 @@ pub struct GuardPod {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Phase {
+    /// It has been made, and not yet aimed at its node.
+    Gated,
     Unbound,
     /// The scheduler has found no room for it on its node.
     Unplaced,
@@ -108,6 +110,7 @@ impl GuardPod {
             .into_iter()
             .find(|slot| slot.pod_name(node) == pod.name())?;
         let phase = match spec.node_name.as_deref() {
+            None if spec.is_gated() => Phase::Gated,
             None if pod.is_unschedulable() => Phase::Unplaced,
             None => Phase::Unbound,
             Some(bound) if bound != node => Phase::Unplaced,

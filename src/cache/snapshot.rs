@@ -117,6 +117,10 @@ impl Cluster for Snapshot<'_> {
             .copied()
     }
 
+    fn last_change_of_taints(&self, node: &Node) -> Option<Timestamp> {
+        self.0.departures.taints.get(&node.metadata.uid).copied()
+    }
+
     fn had_links_at_cordon(&self, node: &str) -> bool {
         self.0.cordons.had_links(node)
     }

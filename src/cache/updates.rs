@@ -9,8 +9,8 @@ use crate::{
     k8s::{
         client::watcher::Event,
         objects::{
-            ApiService, ConfigMap, DaemonSet, Meta, MutatingWebhooks, Node, Object, ObjectRef,
-            Partial, Pdb, Pod, Selector, compare_versions,
+            ApiService, ConfigMap, DaemonSet, DaemonSetStatus, Meta, MutatingWebhooks, Node,
+            Object, ObjectRef, Partial, Pdb, Pod, Selector, compare_versions,
         },
     },
     pdb::{
@@ -74,7 +74,10 @@ impl Caches {
             (
                 daemonset.metadata.generation,
                 scale::floor(daemonset),
-                scale::desired(daemonset),
+                DaemonSetStatus {
+                    number_ready: 0,
+                    ..daemonset.status
+                },
                 &daemonset.metadata.annotations.guard_drains,
             )
         });
@@ -268,6 +271,15 @@ impl Caches {
             self.changes.all_pdbs();
         }
 
+        if let Some(node) = change
+            .new
+            .as_ref()
+            .filter(|_| change.alters(|node| &node.spec) && self.guard_pods.hold(name))
+        {
+            self.departures
+                .taints
+                .insert(node.metadata.uid.clone(), self.clock.now());
+        }
         if change.alters(Node::boot_id) {
             self.changes.guard();
         }

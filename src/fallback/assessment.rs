@@ -15,6 +15,7 @@ use crate::{
         numbers::Numbers,
         sync_failure::blames_another_owner,
     },
+    timings::STALENESS_BOUND,
 };
 
 /// A pod event wakes the controller by itself, and it gets this long to write before we think that it missed one.
@@ -111,13 +112,14 @@ fn selects_linked_pods(snapshot: Snapshot, pdb: &Pdb) -> bool {
 
 impl Assessment {
     fn compare(&mut self, coverage: &Coverage, now: Timestamp) {
-        // The pods of a DaemonSet that is gone follow it, and that wakes the controller.
         let Ok(count) = Count::of(
             coverage,
             coverage.cluster.reservations(),
             Purpose::Status,
             now,
         ) else {
+            // By then a DaemonSet that the cache lacks is known, or known to be deleted.
+            self.recheck = now.checked_add(STALENESS_BOUND).ok();
             return;
         };
         let nodes = count.daemonset_nodes();

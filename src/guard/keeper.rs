@@ -66,6 +66,7 @@ enum Action {
         form: Form,
         settled_at: Option<Timestamp>,
     },
+    Ungate(ObjectRef),
     Delete(ObjectRef),
 }
 
@@ -185,6 +186,9 @@ impl Planner for GuardKeeper {
                 )
                 .await
             }
+            Action::Ungate(pod) => writes::ungate(client, pod, &job.node.name)
+                .await
+                .map(|()| Rewrite::Done),
             Action::Delete(pod) => client
                 .delete_exactly(Resource::PODS, pod)
                 .await
@@ -299,7 +303,7 @@ impl GuardKeeper {
             Job {
                 node,
                 step: Step::Delete(slot),
-                action: self.deletion(name, slot, pod),
+                action: Action::Delete(self.pod_ref(name, slot, pod)),
             },
         )
     }
@@ -377,12 +381,13 @@ impl GuardKeeper {
                     settled_at: settled_at(snapshot, node),
                 })
             };
+        let existing =
+            |slot| Some(self.pod_ref(name, slot, snapshot.guard_pods().get(name, slot)?));
         let action = match step {
             Step::Start(slot) => creation(slot, Form::Running)?,
             Step::AddFinished => creation(Slot::Spare, Form::Finished)?,
-            Step::Delete(slot) | Step::GiveUp(slot) => {
-                self.deletion(name, slot, snapshot.guard_pods().get(name, slot)?)
-            }
+            Step::Delete(slot) | Step::GiveUp(slot) => Action::Delete(existing(slot)?),
+            Step::Ungate(slot) => Action::Ungate(existing(slot)?),
             Step::Wait | Step::Rest => return None,
         };
         let urgency = if snapshot.guard_pods().hold(name) {
@@ -402,12 +407,12 @@ impl GuardKeeper {
         ))
     }
 
-    fn deletion(&self, node: &str, slot: Slot, pod: &GuardPod) -> Action {
-        Action::Delete(ObjectRef {
+    fn pod_ref(&self, node: &str, slot: Slot, pod: &GuardPod) -> ObjectRef {
+        ObjectRef {
             namespace: self.namespace.clone(),
             name: slot.pod_name(node),
             uid: pod.uid.to_string(),
-        })
+        }
     }
 
     /// Starts the job if its turn has come.

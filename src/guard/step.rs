@@ -7,12 +7,17 @@ use crate::cache::guard_pods::{GuardPod, Phase, Slot};
 /// A pod that is still unbound after this time is given up, as when the scheduler is down.
 pub const TIME_TO_SCHEDULE: SignedDuration = SignedDuration::from_secs(15);
 
+/// A pod that is still gated after this time was left by a lost answer, or by a leader that stopped.
+const TIME_TO_UNGATE: SignedDuration = SignedDuration::from_secs(2);
+
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum Step {
     /// A pod that runs.
     Start(Slot),
     /// A spare that has finished before it is bound, and so needs no room.
     AddFinished,
+    /// The rest of a start that broke off.
+    Ungate(Slot),
     Delete(Slot),
     /// Deletes a pod that has found no room.
     GiveUp(Slot),
@@ -37,6 +42,7 @@ impl Situation<'_> {
     pub fn next_step(&self) -> Step {
         match self.spare {
             Some(spare) if self.has_no_room(spare) => return Step::GiveUp(Slot::Spare),
+            Some(spare) if self.is_left_gated(spare) => return Step::Ungate(Slot::Spare),
             Some(spare) if !spare.holds_its_node() => return Step::Wait,
             _ => {}
         }
@@ -56,7 +62,9 @@ impl Situation<'_> {
             } else {
                 Step::AddFinished
             }
-        } else if main.phase == Phase::Unbound {
+        } else if self.is_left_gated(main) {
+            Step::Ungate(Slot::Main)
+        } else if !main.holds_its_node() {
             Step::Wait
         } else if !self.is_outdated {
             if has_spare {
@@ -75,7 +83,11 @@ impl Situation<'_> {
 
     fn has_no_room(&self, pod: &GuardPod) -> bool {
         let is_overdue = self.now.duration_since(pod.first_seen) > TIME_TO_SCHEDULE;
-        pod.phase == Phase::Unplaced || pod.phase == Phase::Unbound && is_overdue
+        pod.phase == Phase::Unplaced || !pod.holds_its_node() && is_overdue
+    }
+
+    fn is_left_gated(&self, pod: &GuardPod) -> bool {
+        pod.phase == Phase::Gated && self.now.duration_since(pod.first_seen) > TIME_TO_UNGATE
     }
 }
 
@@ -86,7 +98,7 @@ fn from_any_state_it_comes_to_rest_with_one_pod_and_never_opens_a_node() {
         uid: "".into(),
         phase,
         is_reported: false,
-        first_seen: now,
+        first_seen: now - SignedDuration::from_secs(3),
         settled_at: None,
         generation: None,
         has_daemonset_owner: false,
@@ -94,6 +106,7 @@ fn from_any_state_it_comes_to_rest_with_one_pod_and_never_opens_a_node() {
     };
     let phases = [
         None,
+        Some(Phase::Gated),
         Some(Phase::Unplaced),
         Some(Phase::Starting),
         Some(Phase::Running),
@@ -126,7 +139,7 @@ fn from_any_state_it_comes_to_rest_with_one_pod_and_never_opens_a_node() {
                 .next_step();
                 let was_held = holders(&pods) > 0;
                 match step {
-                    Step::Start(slot) => {
+                    Step::Start(slot) | Step::Ungate(slot) => {
                         pods[slot as usize] = Some(pod(if is_full {
                             Phase::Unplaced
                         } else {

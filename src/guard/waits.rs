@@ -83,10 +83,23 @@ impl WaitRecorder {
         let mut waits = std::mem::take(&mut *self.lock()).waits;
         let now = self.state.now();
         waits.retain(|_, wait| now.duration_since(wait.asked_at).unsigned_abs() < WAIT_RENEW);
-        let add = |_: Snapshot, stored: &Reservations| {
+        let add = |snapshot: Snapshot, stored: &Reservations| {
+            // A refusal comes from the cache, which may lack a reserved node that is deleted.
+            let guarded = snapshot.guarded();
+            let counts = guarded
+                .iter()
+                .filter_map(|coverage| coverage.estimate(stored, now));
+            let sizes = HashMap::from_iter(
+                counts
+                    .flat_map(|count| count.sizes)
+                    .map(|(daemonset, size)| (daemonset.metadata.key(), size)),
+            );
             let mut stored = stored.clone();
-            for (uid, wait) in &waits {
-                stored.note_wait(uid, wait.clone());
+            for (uid, mut wait) in waits.clone() {
+                for (daemonset, size) in &mut wait.node.sizes {
+                    *size = sizes.get(daemonset).map_or(*size, |now| *now.max(size));
+                }
+                stored.note_wait(&uid, wait);
             }
             (Some((stored, Claim::Wait)), ())
         };

@@ -94,16 +94,20 @@ pub async fn create_pod(
             let Some(pod) = create(client, config_map, &pod).await? else {
                 return Ok(Rewrite::Outdated);
             };
-            patch_status(client, &pod, json!({"nominatedNodeName": name})).await?;
-            patch(
-                client,
-                &pod,
-                json!({"metadata": {"uid": pod.uid}, "spec": {"schedulingGates": null}}),
-            )
-            .await?;
+            ungate(client, &pod, name).await?;
         }
     }
     Ok(Rewrite::Done)
+}
+
+pub async fn ungate(client: &Client, pod: &ObjectRef, node: &str) -> Result<(), ApiError> {
+    patch_status(client, pod, json!({"nominatedNodeName": node})).await?;
+    patch(
+        client,
+        pod,
+        json!({"metadata": {"uid": pod.uid}, "spec": {"schedulingGates": null}}),
+    )
+    .await
 }
 
 /// Drains evict a pod that a ConfigMap controls. With a DaemonSet as its second owner, Karpenter takes it for a daemon,

@@ -1,5 +1,7 @@
 //! Makes the one count from what a PDB covers.
 
+use std::time::Duration;
+
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::{
@@ -218,7 +220,7 @@ impl<'a> Counter<'a> {
     /// The DaemonSet's current status says how many nodes lack a pod, and our placement only says which. OpenShift's
     /// controller also applies the namespace's node selector.
     fn truly_wanted(
-        &self,
+        &mut self,
         daemonset: &DaemonSet,
         nodes: Vec<&'a Node>,
         nodes_with_pods: i64,
@@ -227,21 +229,29 @@ impl<'a> Counter<'a> {
         if nodes.is_empty() || status.observed_generation < daemonset.metadata.generation {
             return nodes;
         }
-        // The status cannot speak for a node that is on its way out, or that has lost its pod just now.
+        // The status cannot speak for a node that is on its way out, or for what has happened just now.
         let key = daemonset.metadata.key();
-        let is_certain = |node: &&Node| match self.count.reservations.of(node) {
-            Some(reservation) => {
-                reservation.node.sizes.contains_key(&key) || reservation.node.sizes.is_empty()
+        let (mut wanted, mut doubtful) = (Vec::new(), Vec::new());
+        for node in nodes {
+            let last_change = cluster
+                .last_loss_of_a_pod(daemonset, &node.metadata.name)
+                .max(cluster.last_change_of_taints(node));
+            let is_certain = match self.count.reservations.of(node) {
+                Some(reservation) => {
+                    reservation.node.sizes.contains_key(&key) || reservation.node.sizes.is_empty()
+                }
+                None => {
+                    !placement::is_wanted(daemonset.pod_spec(), node)
+                        || last_change.is_some_and(|at| self.is_within(STALENESS_BOUND, at))
+                }
+            };
+            if is_certain {
+                &mut wanted
+            } else {
+                &mut doubtful
             }
-            None => {
-                let last_loss = cluster.last_loss_of_a_pod(daemonset, &node.metadata.name);
-                !placement::is_wanted(daemonset.pod_spec(), node)
-                    || last_loss.is_some_and(|at| {
-                        self.now.duration_since(at).unsigned_abs() < STALENESS_BOUND
-                    })
-            }
-        };
-        let (mut wanted, mut doubtful): (Vec<_>, Vec<_>) = nodes.into_iter().partition(is_certain);
+            .push(node);
+        }
         let with_pods = i64::from(status.current_number_scheduled)
             .min(nodes_with_pods - i64::from(status.number_misscheduled));
         let in_status = count(
@@ -424,7 +434,7 @@ impl<'a> Counter<'a> {
         }
     }
 
-    fn should_have_a_pod(&self, daemonset: &DaemonSet, node: &Node) -> bool {
+    fn should_have_a_pod(&mut self, daemonset: &DaemonSet, node: &Node) -> bool {
         let belongs_there = || placement::is_wanted_in_service(daemonset.pod_spec(), node);
         match self.count.reservations.of(node) {
             Some(reservation) => {
@@ -441,15 +451,24 @@ impl<'a> Counter<'a> {
 
     /// An autoscaler can evict an unready pod unchecked. Its node must still be reserved, and replaced. That pod never
     /// comes back, so two such nodes could wait for each other, and the node counts only for a while.
-    fn is_held_without_its_pod(&self, daemonset: &DaemonSet, node: &Node) -> bool {
+    fn is_held_without_its_pod(&mut self, daemonset: &DaemonSet, node: &Node) -> bool {
         let (cluster, name) = (self.count.cluster, &node.metadata.name);
         self.count.is_guarded
             && node.is_being_removed()
             && cluster.has_guard_pod(name)
-            && self
-                .now
-                .duration_since(cluster.without_a_pod_since(daemonset, name, self.now))
-                < LONG_UNHEALTHY
+            && self.is_within(
+                LONG_UNHEALTHY.unsigned_abs(),
+                cluster.without_a_pod_since(daemonset, name, self.now),
+            )
+    }
+
+    /// Whether less than this time has passed since that moment. If so, the count may improve when it has.
+    fn is_within(&mut self, time: Duration, since: Timestamp) -> bool {
+        let end = since.checked_add(time).unwrap_or(Timestamp::MAX);
+        if self.now < end {
+            self.improves_at(end);
+        }
+        self.now < end
     }
 
     fn is_evicted_by_its_drain(&self, daemonset: Option<&DaemonSet>, replica: Replica) -> bool {

@@ -81,6 +81,11 @@ pub trait Cluster {
         false
     }
 
+    /// When a guarded node's taints changed, if that was recent.
+    fn last_change_of_taints(&self, _node: &Node) -> Option<Timestamp> {
+        None
+    }
+
     /// What was lost before then has not been seen.
     fn pods_listed_at(&self) -> Option<Timestamp> {
         None

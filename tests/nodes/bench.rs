@@ -73,7 +73,7 @@ fn failed_drains(cluster: &RealCluster, node: &str, cut: Instant) -> Vec<Duratio
         while cut.elapsed() < WATCHED_FOR {
             drains.push((
                 cut.elapsed(),
-                scope.spawn(|| cluster.evict_guard_pod(node, "dryRun=All").code),
+                scope.spawn(|| cluster.try_to_evict_guard_pod(node, "dryRun=All").code),
             ));
             sleep(Duration::from_secs(1));
         }

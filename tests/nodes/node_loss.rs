@@ -101,7 +101,7 @@ fn after_a_power_cut_of_every_node_it_comes_back_with_its_reservation() {
     eventually("serving pods", 3, || cluster.serving_nodes("storage").len());
     eventually("the refusal", true, || {
         cluster
-            .evict_guard_pod("worker-1", "dryRun=All")
+            .try_to_evict_guard_pod("worker-1", "dryRun=All")
             .message()
             .contains("would have 1. Being drained: worker-0.")
     });

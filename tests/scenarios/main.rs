@@ -27,32 +27,28 @@ fn shared(nodes: usize) -> Scene {
 
 /// The default install, on a cluster that this scenario may damage.
 fn own(nodes: usize) -> Scene {
-    Scene::new(with_an_idle_guard().for_good(), nodes)
+    Scene::new(Lease::pooled(options(), "manifests").for_good(), nodes)
 }
 
 const HANDS_OFF: &str = "manifests/overlays/hands-off";
 const WEBHOOK_ONLY: &str = "manifests/overlays/webhook-only";
 
-/// The default install, once the drain guard has nothing left of an earlier scene.
-fn with_guard(nodes: usize) -> Scene {
-    Scene::new(with_an_idle_guard(), nodes)
-}
-
-fn with_an_idle_guard() -> Lease {
-    let cluster = Lease::pooled(options(), "manifests");
-    testbed::eventually("what an earlier scene left", (0, true), || {
-        let stored = cluster.admin.get(&format!(
-            "{}/daemonset-scale-guard",
-            testbed::guard::CONFIG_MAPS
-        ));
-        (cluster.guard_pods().len(), stored["data"].is_null())
-    });
-    cluster
-}
-
 /// Another install, on a cluster that later scenarios use again.
 fn shared_with(kustomization: &'static str, nodes: usize) -> Scene {
     Scene::new(Lease::pooled(options(), kustomization), nodes)
+}
+
+/// The default install, with a replica on each of two kube-apiservers.
+fn with_two_api_servers(nodes: usize) -> Scene {
+    let scene = Scene::new(
+        Lease::bare(Options {
+            has_second_api_server: true,
+            ..options()
+        }),
+        nodes,
+    );
+    scene.install("manifests");
+    scene
 }
 
 /// A cluster without us.
@@ -161,7 +157,7 @@ fn has_mark(scene: &Scene, budget: &str) -> bool {
         .is_string()
 }
 
-/// The codes that the garbage collector got for this scene's "agent". A shared cluster's log has earlier scenes too.
+/// The codes that the garbage collector got for this scene's "agent".
 fn collector_lookups(scene: &Scene) -> Vec<i64> {
     let by_collector = scene
         .audit()

@@ -1,11 +1,6 @@
 {{- if and .Values.hostNetwork (eq (int .Values.ports.api) 10250) }}
 {{- fail "with hostNetwork, set ports.api to a free port: the kubelet listens on 10250" }}
 {{- end }}
-{{- /* Helm resets every value that an upgrade leaves out, and the values file that made this install is gone. */}}
-{{- $running := lookup "apps/v1" "Deployment" .Release.Namespace "daemonset-scale" | toJson }}
-{{- if and (include "daemonset-scale.links" .) (contains "--fallback=all" $running) (contains "--link=off" $running) }}
-{{- fail "this install links no pod, and these values would: keep link=off or apiService.enabled=false for this upgrade, as CHANGELOG.md says" }}
-{{- end }}
 {{- $selfManaged := include "daemonset-scale.keepsCertificate" . -}}
 apiVersion: v1
 kind: Service

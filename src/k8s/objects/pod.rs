@@ -27,6 +27,7 @@ pub struct PodSpec {
     pub node_selector: Labels,
     pub tolerations: Vec<Toleration>,
     pub host_network: bool,
+    scheduling_gates: Vec<IgnoredAny>,
     affinity: Affinity,
     volumes: Vec<Volume>,
     containers: Vec<Container>,
@@ -161,6 +162,10 @@ impl PodSpec {
                     .as_ref()
                     .is_some_and(|selector| selector.matches(labels))
         })
+    }
+
+    pub fn is_gated(&self) -> bool {
+        !self.scheduling_gates.is_empty()
     }
 
     pub fn has_empty_dir(&self) -> bool {

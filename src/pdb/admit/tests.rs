@@ -409,6 +409,7 @@ fn a_daemonset_with_no_pod_left_still_counts_with_its_reservations_and_its_floor
 #[test]
 fn every_removal_taint_makes_the_guard_pod_go_first_and_keeps_its_node_in_the_count() {
     for key in [
+        "eks.amazonaws.com/nodegroup",
         "karpenter.sh/disrupted",
         "ToBeDeletedByClusterAutoscaler",
         "node.machine.sapcloud.io/preserved",
@@ -416,7 +417,7 @@ fn every_removal_taint_makes_the_guard_pod_go_first_and_keeps_its_node_in_the_co
         let mut cluster = Fixture::guarded(4, None);
         cluster.put_node(
             "node-0",
-            json!({"taints": [{"key": key, "effect": "NoSchedule"}]}),
+            json!({"taints": [{"key": key, "value": "unschedulable", "effect": "NoSchedule"}]}),
         );
         cluster.put_guard_pod("node-0", "Running");
         assert_has(

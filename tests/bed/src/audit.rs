@@ -45,6 +45,12 @@ pub fn policy(with_calls_to_us: bool) -> Value {
 }
 
 impl Cluster {
+    pub(crate) fn forget_audit(&self) {
+        self.audit();
+        self.audited.lock().unwrap().1.clear();
+    }
+
+    /// Since the scene began.
     pub fn audit(&self) -> Vec<Audited> {
         let parse = |event: Value| {
             let of = |field| event["objectRef"][field].text().to_owned();

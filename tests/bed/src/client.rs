@@ -4,7 +4,7 @@ use std::{
     io::{Read, Write},
     net::SocketAddr,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -239,7 +239,7 @@ impl Client {
     pub fn record(&self, path: &str) -> Recording {
         let (start, states) = (
             version_of(&self.get(path)),
-            Arc::<Mutex<Vec<Value>>>::default(),
+            Arc::<Mutex<Vec<Change>>>::default(),
         );
         let (client, watched, kept, mut version) = (
             self.clone(),
@@ -249,8 +249,13 @@ impl Client {
         );
         let task = RUNTIME.spawn(async move {
             while client
-                .watch(&watched, &mut version, |_, state| {
-                    kept.lock().unwrap().push(state)
+                .watch(&watched, &mut version, |event, state| {
+                    let change = Change {
+                        state,
+                        is_deletion: event == "DELETED",
+                        seen: Instant::now(),
+                    };
+                    kept.lock().unwrap().push(change)
                 })
                 .await
                 .is_ok()
@@ -266,24 +271,38 @@ impl Client {
     }
 }
 
-fn version_of(object: &Value) -> u64 {
+pub fn version_of(object: &Value) -> u64 {
     object["metadata"]["resourceVersion"]
         .text()
         .parse()
         .expect("etcd's revision")
 }
 
+#[derive(Clone)]
+pub struct Change {
+    pub state: Value,
+    pub is_deletion: bool,
+    pub seen: Instant,
+}
+
 pub struct Recording {
     client: Client,
     path: String,
     start: u64,
-    states: Arc<Mutex<Vec<Value>>>,
+    states: Arc<Mutex<Vec<Change>>>,
     task: JoinHandle<()>,
 }
 
 impl Recording {
-    /// Up to now. A watch can trail a read, so this first waits for the newest state that a read shows.
     pub fn states(&self) -> Vec<Value> {
+        self.changes()
+            .into_iter()
+            .map(|change| change.state)
+            .collect()
+    }
+
+    /// Up to now. A watch can trail a read, so this first waits for the newest state that a read shows.
+    pub fn changes(&self) -> Vec<Change> {
         let newest = self
             .client
             .list(&self.path)
@@ -294,7 +313,9 @@ impl Recording {
         crate::wait_for(&format!("the recording to reach version {newest}"), || {
             assert!(!self.task.is_finished(), "the recording broke off");
             let states = self.states.lock().unwrap();
-            let reached = states.last().map_or(self.start, version_of);
+            let reached = states
+                .last()
+                .map_or(self.start, |change| version_of(&change.state));
             if reached >= newest {
                 Ok(states.clone())
             } else {

@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
 use crate::{
-    Audited, Json,
+    Audited, Json, RUNTIME,
     client::Client,
     kubelet::Kubelets,
-    objects,
+    leases, objects,
     plane::Plane,
     process::{Outcome, run},
     tools::{DEFAULT_KUBERNETES, Tool},
@@ -37,6 +37,10 @@ pub struct Options {
     pub is_observed: bool,
     /// Whether it is on a bridge, runs every controller, and simulates no kubelet.
     pub has_real_nodes: bool,
+    /// With a controller manager of its own, and every other replica on it.
+    pub has_second_api_server: bool,
+    /// What an image with the tag `previous` runs.
+    pub previous_binary: Option<PathBuf>,
 }
 
 impl Options {
@@ -51,6 +55,8 @@ impl Options {
             has_default_qps: false,
             is_observed: true,
             has_real_nodes: false,
+            has_second_api_server: false,
+            previous_binary: None,
         }
     }
 
@@ -66,7 +72,8 @@ impl Options {
 
 pub struct Cluster {
     pub(crate) kubelets: Arc<Kubelets>,
-    watch: JoinHandle<()>,
+    /// The kubelets' watch of pods, and their Leases.
+    tasks: [JoinHandle<()>; 2],
     kubectl: PathBuf,
     /// How many bytes of the audit log have been read, and what they held.
     pub(crate) audited: Mutex<(u64, Vec<Audited>)>,
@@ -88,21 +95,28 @@ impl Cluster {
             .path();
         let (kubelets, watch) = Kubelets::start(Arc::new(Plane::start(options)));
         let cluster = Self {
+            tasks: [
+                watch,
+                RUNTIME.spawn(leases::keep(Arc::downgrade(&kubelets))),
+            ],
             kubelets,
-            watch,
             kubectl,
             audited: Mutex::default(),
         };
         if cluster.options.has_real_nodes {
-            cluster.watch.abort();
+            cluster.tasks.iter().for_each(JoinHandle::abort);
             return cluster;
         }
         for name in ["system-0", "system-1"] {
-            cluster
-                .admin
-                .create("/api/v1/nodes", &objects::node(name, "system"));
+            cluster.register(&objects::node(name, "system"));
         }
         cluster
+    }
+
+    /// As a kubelet does: the node, and then its Lease.
+    pub fn register(&self, node: &Value) {
+        let node = self.admin.create("/api/v1/nodes", node);
+        RUNTIME.block_on(leases::renew(&self.admin, &node));
     }
 
     /// The command finds the cluster, as its administrator, through `KUBECONFIG`.
@@ -208,7 +222,7 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        self.watch.abort();
+        self.tasks.iter().for_each(JoinHandle::abort);
         self.kubelets
             .outage
             .store(true, std::sync::atomic::Ordering::Relaxed);

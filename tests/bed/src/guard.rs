@@ -1,17 +1,18 @@
 //! Drains, and what the drain guard keeps in a cluster.
 
 use std::{
+    collections::{BTreeSet, HashMap},
     thread,
     time::{Duration, Instant},
 };
 
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
+use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::{
     Cluster, Json, Scene,
     client::Answer,
-    eventually,
+    decided, eventually,
     objects::{self, merged},
     process::Outcome,
 };
@@ -42,14 +43,20 @@ pub fn tolerant() -> Value {
     json!({"spec": {"template": {"spec": {"tolerations": [{"operator": "Exists"}]}}}})
 }
 
-/// The nodes in one version of the guard's ConfigMap.
+/// The names of the nodes in one version of the guard's ConfigMap.
 pub fn reserved_in(config_map: &Value) -> Vec<String> {
     let stored: Value =
         serde_json::from_str(config_map["data"]["reservations"].text()).unwrap_or_default();
     stored["nodes"]
         .as_object()
         .into_iter()
-        .flat_map(|nodes| nodes.keys().cloned())
+        .flat_map(|nodes| {
+            nodes
+                .iter()
+                .map(|(key, node)| node["name"].as_str().unwrap_or(key).to_owned())
+        })
+        .collect::<BTreeSet<_>>()
+        .into_iter()
         .collect()
 }
 
@@ -97,6 +104,11 @@ impl Cluster {
     }
 
     pub fn evict_guard_pod(&self, node: &str, query: &str) -> Answer {
+        decided(|| self.try_to_evict_guard_pod(node, query))
+    }
+
+    /// The answer may be a doubt.
+    pub fn try_to_evict_guard_pod(&self, node: &str, query: &str) -> Answer {
         let name = format!("daemonset-scale-guard-{node}");
         let eviction =
             json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
@@ -155,7 +167,7 @@ impl Scene {
         });
     }
 
-    /// A replica may act on a cache that is up to 15 s old, so a change counts only once all have it.
+    /// A change of a node counts only once every replica has it.
     pub fn await_caches(&self) {
         let now = Timestamp::now().as_second() as f64;
         for replica in self.replicas() {
@@ -181,22 +193,8 @@ impl Scene {
         self.admin.merge(&format!("/api/v1/nodes/{node}"), &patch)
     }
 
-    /// As its kubelet would. A simulated node has no Lease otherwise.
-    pub fn renew_lease(&self, node: &str) {
-        let uid = self
-            .admin
-            .get(&format!("/api/v1/nodes/{node}"))
-            .uid()
-            .to_owned();
-        let owner = json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid});
-        let lease = json!({"metadata": {"name": node, "ownerReferences": [owner]}, "spec": {"renewTime": MicroTime(Timestamp::now())}});
-        if self.admin.call("POST", NODE_LEASES, &lease).code == 409 {
-            self.admin.merge(&format!("{NODE_LEASES}/{node}"), &lease);
-        }
-    }
-
     /// Drains the nodes all at once. Whenever `refusals` shows that every unfinished drain is waiting, the drained nodes
-    /// are uncordoned. Returns the nodes that were out together each time, and what the drains printed.
+    /// are rebooted and uncordoned. Returns the nodes that were out together each time, and what the drains printed.
     pub fn drain_together(
         &self,
         nodes: &[&str],
@@ -240,7 +238,7 @@ impl Scene {
                     out.push(node.to_owned());
                 }
                 for node in out.iter() {
-                    self.set_cordoned(node, false);
+                    self.reboot_and_uncordon(node);
                 }
                 waves.push(out);
             }
@@ -253,21 +251,24 @@ impl Scene {
         self.metric(r#"guard_decisions_total{decision="no_room""#)
     }
 
-    /// Cordons a node, and evicts its guard pod as soon as the guard is not in doubt.
+    /// Cordons a node, and evicts its guard pod.
     pub fn ask_to_drain(&self, node: &str) -> Answer {
         self.set_cordoned(node, true);
-        self.decided_eviction(node, "")
+        self.evict_guard_pod(node, "")
     }
 
-    pub fn decided_eviction(&self, node: &str, query: &str) -> Answer {
-        crate::wait_for("a decision", || {
-            let answer = self.evict_guard_pod(node, query);
-            if answer.code == 500 || answer.message().contains("cannot decide") {
-                Err(answer)
-            } else {
-                Ok(answer)
-            }
-        })
+    /// After a reboot, its reservation ends without the 15 s that an uncordon alone takes.
+    pub fn reboot_and_uncordon(&self, node: &str) {
+        self.reboot(node);
+        self.set_cordoned(node, false);
+    }
+
+    /// After a fault, waits until kube-apiserver reaches every replica again.
+    pub fn await_answer(&self) {
+        self.await_install();
+        eventually("a call of the webhook that fails", false, || {
+            self.try_to_evict_guard_pod("none", "dryRun=All").code == 500
+        });
     }
 
     /// Waits until the guard admits this node's drain.
@@ -289,5 +290,25 @@ impl Scene {
             Vec::from_iter(events.iter().map(|event| event["reason"].text().to_owned()));
         reasons.sort();
         reasons
+    }
+}
+
+/// Takes every state of our namespace's pods, and the running guard pods before those.
+pub fn assert_always_held(before: Vec<Value>, states: Vec<Value>, nodes: &[&str]) {
+    let mut pods: HashMap<_, _> = before
+        .into_iter()
+        .map(|pod| (pod.uid().to_owned(), pod))
+        .collect();
+    assert!(!states.is_empty());
+    for state in states {
+        pods.insert(state.uid().into(), state);
+        for node in nodes {
+            let holds = |pod: &Value| {
+                pod["spec"]["nodeName"] == *node
+                    && pod["metadata"]["deletionTimestamp"].is_null()
+                    && pod["status"]["phase"] != "Succeeded"
+            };
+            assert!(pods.values().any(holds), "{node} was open");
+        }
     }
 }

@@ -3,16 +3,16 @@
 use std::sync::{Arc, atomic::Ordering};
 
 use k8s_openapi::ByteString;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
-    API, API_SERVICE, Cluster, Component, GUARD_WEBHOOK, Json, Replica, VALIDATING_WEBHOOK,
-    WEBHOOK,
+    API, API_SERVICE, Cluster, GUARD_WEBHOOK, Json, Replica, VALIDATING_WEBHOOK, WEBHOOK,
     balancer::Routing,
     client::Client,
     eventually,
+    guard::{CONFIG_MAPS, PODS},
     pki::Credential,
-    tap::{Fault, Tap},
+    tap::Fault,
     wait_for,
 };
 
@@ -83,7 +83,7 @@ impl Cluster {
 
     /// The controller manager reads discovery every 30 s, and as it starts.
     pub fn refresh_discovery(&self) {
-        self.launch(Component::ControllerManager);
+        self.launch_controller_managers();
     }
 
     pub fn replicas(&self) -> Vec<Arc<Replica>> {
@@ -175,29 +175,31 @@ impl Cluster {
         values.iter().sum()
     }
 
-    /// Ends every fault that needs no repair, so that another scenario can use the cluster.
+    /// Ends every fault that needs no repair.
     pub(crate) fn end_faults(&self) {
         self.end_outage();
         self.inject(Fault::None);
         self.kubelets.spares_frozen.store(false, Ordering::Relaxed);
         self.kubelets.routing.send_replace(Routing::Any);
-        // A watch that was struck can still break, so each must have been confirmed since.
-        let now = time::OffsetDateTime::now_utc().unix_timestamp() as f64;
-        for replica in self
-            .replicas()
-            .iter()
-            .filter(|replica| replica.tap.get().is_some_and(Tap::take_has_struck))
-        {
-            for resource in ["daemonsets", "poddisruptionbudgets", "pods", "nodes"] {
-                let series = format!("cache_confirmed_timestamp_seconds{{resource={resource:?}");
-                eventually(&format!("a working watch of {resource}"), true, || {
-                    replica.is_ready()
-                        && replica
-                            .try_metric(&series)
-                            .is_none_or(|confirmed| confirmed > now)
-                });
-            }
+        self.kubelets.silent.lock().unwrap().clear();
+    }
+
+    /// Makes a cluster that a scene has left like one that was just installed: new processes, no reservation, no guard
+    /// pod, and empty logs. The replicas go in turn, so that the APIService stays available.
+    pub(crate) fn forget_the_past(&self) {
+        for replica in self.replicas() {
+            replica.renew(self);
         }
+        self.admin.merge(
+            &format!("{CONFIG_MAPS}/daemonset-scale-guard"),
+            &json!({"data": null}),
+        );
+        self.admin.delete(&format!(
+            "{PODS}?labelSelector=app.kubernetes.io/name=daemonset-scale-guard"
+        ));
+        self.await_install();
+        self.leader();
+        self.forget_audit();
     }
 
     pub fn end_outage(&self) {

@@ -7,9 +7,11 @@ mod audit;
 mod balancer;
 pub mod client;
 mod cluster;
+mod etcd_link;
 pub mod guard;
 mod install;
 mod kubelet;
+mod leases;
 mod liveness;
 pub mod nodes;
 pub mod objects;
@@ -27,12 +29,13 @@ use std::{path::Path, sync::LazyLock};
 
 pub use audit::Audited;
 pub use cluster::{Cluster, Options};
+pub use etcd_link::EtcdFault;
 pub use judge::json::Json;
 pub use plane::Component;
 pub use pool::Lease;
 pub use replica::Replica;
 pub use scene::Scene;
-pub use wait::{eventually, holds_for, wait_for};
+pub use wait::{decided, eventually, holds_for, wait_for};
 
 pub const NAMESPACE: &str = "daemonset-scale";
 pub const API: &str = "/apis/daemonset-scale.io/v1";

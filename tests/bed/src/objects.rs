@@ -1,6 +1,7 @@
 //! The objects that scenarios are made of.
 
 pub use judge::json::{is_healthy, is_linked};
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde_json::{Value, json};
 
 use crate::Json;
@@ -80,8 +81,15 @@ pub fn node(name: &str, pool: &str) -> Value {
     let capacity = json!({"cpu": "64", "memory": if pool == "system" { "64Gi" } else { "1Mi" }, "pods": "30000"});
     json!({
         "metadata": {"name": name, "labels": {"pool": pool, "kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}},
-        "status": {"capacity": capacity, "allocatable": capacity, "conditions": [{"type": "Ready", "status": "True"}]},
+        "status": merged(json!({"capacity": capacity, "allocatable": capacity}), boot()),
     })
+}
+
+/// What a kubelet reports as it starts.
+pub fn boot() -> Value {
+    let ready =
+        json!({"type": "Ready", "status": "True", "lastHeartbeatTime": Time(Timestamp::now())});
+    json!({"nodeInfo": {"bootID": format!("{:032x}", fastrand::u128(..))}, "conditions": [ready]})
 }
 
 pub fn template(app: &str) -> Value {

@@ -1,4 +1,4 @@
-//! The four processes of the control plane.
+//! The processes of the control plane.
 //!
 //! Each plane has a block of loopback addresses to itself, so ports never clash. The lower half is the
 //! Service network, which lets kube-apiserver reach a ClusterIP with no kube-proxy.
@@ -14,16 +14,21 @@ use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
 use crate::{
-    Options, audit,
+    Json, Options, audit,
     client::Client,
+    etcd_link::EtcdLink,
+    eventually,
     nodes::bridge,
     pki::{Authority, Credential, new_key},
-    process::{Process, Sandbox},
+    process::{Process, Sandbox, run},
     tools::Tool,
     wait_for,
 };
 
 const CONTROL_PLANE_HOST: u8 = 128;
+const SECOND_HOST: u8 = 129;
+const CONTROLLER_MANAGER_LEASE: &str =
+    "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/kube-controller-manager";
 /// The controllers that the scenarios need. The node lifecycle controller would evict from our silent nodes.
 const CONTROLLERS: &str = "clusterrole-aggregation,daemonset,deployment,disruption,endpoint,endpointslice,\
     garbagecollector,job,namespace,podgc,replicaset,resourcequota,serviceaccount,statefulset";
@@ -34,14 +39,17 @@ pub enum Component {
     ApiServer,
     ControllerManager,
     Scheduler,
+    /// These two run only with `has_second_api_server`.
+    SecondApiServer,
+    SecondControllerManager,
 }
 
 impl Component {
     fn tool(self, version: &str) -> Tool {
         let name = match self {
             Self::Etcd => return Tool::etcd(),
-            Self::ApiServer => "kube-apiserver",
-            Self::ControllerManager => "kube-controller-manager",
+            Self::ApiServer | Self::SecondApiServer => "kube-apiserver",
+            Self::ControllerManager | Self::SecondControllerManager => "kube-controller-manager",
             Self::Scheduler => "kube-scheduler",
         };
         Tool::kubernetes(name, version).unwrap_or_else(|error| panic!("{error}"))
@@ -54,11 +62,18 @@ pub struct Plane {
     pub front_proxy_ca: Authority,
     pub admin: Client,
     pub kubeconfig: String,
+    second: Option<Second>,
     /// Of its /24.
     prefix: [u8; 3],
     running: Mutex<HashMap<Component, Process>>,
     pub sandbox: Sandbox,
     _claim: TcpListener,
+}
+
+/// The second kube-apiserver.
+pub struct Second {
+    pub admin: Client,
+    pub etcd: EtcdLink,
 }
 
 impl Plane {
@@ -84,6 +99,18 @@ impl Plane {
         };
         let root = ca.client("admin", Some("system:masters"));
         let admin = Client::new(api, &api.ip().to_string(), &ca.pem(), Some(&root));
+        let second = options.has_second_api_server.then(|| {
+            let host = Ipv4Addr::new(prefix[0], prefix[1], prefix[2], SECOND_HOST);
+            Second {
+                admin: Client::new(
+                    (host, api.port()).into(),
+                    &host.to_string(),
+                    &ca.pem(),
+                    Some(&root),
+                ),
+                etcd: EtcdLink::start((host, 2379).into(), (api.ip(), 2379).into()),
+            }
+        });
         let (sandbox, running, kubeconfig) = Default::default();
         let mut plane = Self {
             options,
@@ -91,21 +118,90 @@ impl Plane {
             front_proxy_ca,
             admin,
             kubeconfig,
+            second,
             prefix,
             running,
             sandbox,
             _claim: claim,
         };
         plane.kubeconfig = plane.write_kubeconfig("admin", plane.admin.address, &certified(&root));
-        for component in [
-            Component::Etcd,
-            Component::ApiServer,
-            Component::ControllerManager,
-            Component::Scheduler,
-        ] {
-            plane.launch(component);
-        }
+        plane.launch_all();
         plane
+    }
+
+    fn launch_all(&self) {
+        self.launch(Component::Etcd);
+        self.launch(Component::ApiServer);
+        if self.second.is_some() {
+            self.launch(Component::SecondApiServer);
+        }
+        self.launch(Component::Scheduler);
+        self.launch_controller_managers();
+    }
+
+    /// Where there are two, the second one leads.
+    pub fn launch_controller_managers(&self) {
+        if self.second.is_some() {
+            self.kill(Component::ControllerManager);
+            self.kill(Component::SecondControllerManager);
+            self.admin
+                .call("DELETE", CONTROLLER_MANAGER_LEASE, &Value::Null);
+            self.launch(Component::SecondControllerManager);
+            eventually("a leader among the controller managers", false, || {
+                self.leading_controller_manager().is_empty()
+            });
+        }
+        self.launch(Component::ControllerManager);
+    }
+
+    /// Its identity, which is new with each start.
+    pub fn leading_controller_manager(&self) -> String {
+        self.admin.fetch(CONTROLLER_MANAGER_LEASE).body["spec"]["holderIdentity"]
+            .text()
+            .into()
+    }
+
+    pub fn second(&self) -> &Second {
+        self.second.as_ref().expect("a second kube-apiserver")
+    }
+
+    /// Each of them, the administrator's first.
+    pub fn api_servers(&self) -> Vec<SocketAddr> {
+        [self.admin.address]
+            .into_iter()
+            .chain(self.second.as_ref().map(|second| second.admin.address))
+            .collect()
+    }
+
+    pub fn back_up_etcd(&self) {
+        let signal = |name| {
+            self.running
+                .lock()
+                .unwrap()
+                .get_mut(&Component::Etcd)
+                .expect("etcd")
+                .signal(name)
+        };
+        signal("STOP");
+        self.copy("etcd", "etcd-backup");
+        signal("CONT");
+    }
+
+    /// As Kubernetes' manual has it, with every component restarted. The versions after the backup are used again.
+    pub fn restore_etcd(&self) {
+        self.running.lock().unwrap().clear();
+        self.copy("etcd-backup", "etcd");
+        self.launch_all();
+    }
+
+    fn copy(&self, from: &str, to: &str) {
+        let script = r#"rm -rf "$1" && cp -R "$0" "$1""#;
+        run(self
+            .sandbox
+            .command("sh")
+            .current_dir(&self.sandbox.folder)
+            .args(["-c", script, from, to]))
+        .success();
     }
 
     pub fn ip(&self, host: u8) -> Ipv4Addr {
@@ -152,21 +248,28 @@ impl Plane {
             .args(self.flags(component).iter().map(|flag| format!("--{flag}")));
         command.envs(self.go_settings());
         command.envs(cfg!(target_arch = "aarch64").then_some(("ETCD_UNSUPPORTED_ARCH", "arm64")));
-        let mut process = Process::spawn(&mut command, &self.log_path(tool.name));
+        let is_second = matches!(
+            component,
+            Component::SecondApiServer | Component::SecondControllerManager
+        );
+        let name = format!("{}{}", if is_second { "second-" } else { "" }, tool.name);
+        let mut process = Process::spawn(&mut command, &self.log_path(&name));
         wait_for(tool.name, || {
             assert!(
                 process.exit_code().is_none(),
                 "{} ended:\n{}",
-                tool.name,
-                self.log(tool.name)
+                name,
+                self.log(&name)
             );
             match component {
                 Component::Etcd => std::net::TcpStream::connect((self.admin.address.ip(), 2379))
                     .map(drop)
                     .map_err(|_| 0),
-                Component::ApiServer => Some(self.admin.fetch("/readyz").code)
-                    .filter(|code| *code != 200)
-                    .map_or(Ok(()), Err),
+                Component::ApiServer | Component::SecondApiServer => {
+                    Some(self.admin_of(component).fetch("/readyz").code)
+                        .filter(|code| *code != 200)
+                        .map_or(Ok(()), Err)
+                }
                 _ => Ok(()),
             }
         });
@@ -180,8 +283,17 @@ impl Plane {
             .filter(|_| self.options.is_observed)
     }
 
+    /// On the kube-apiserver that this component is, or talks to.
+    fn admin_of(&self, component: Component) -> &Client {
+        match component {
+            Component::SecondApiServer | Component::SecondControllerManager => &self.second().admin,
+            _ => &self.admin,
+        }
+    }
+
     fn flags(&self, component: Component) -> Vec<String> {
-        let (host, port) = (self.admin.address.ip(), self.admin.address.port());
+        let address = self.admin_of(component).address;
+        let (host, port) = (address.ip(), address.port());
         let (api_server_flags, controllers) = if self.options.has_real_nodes {
             (
                 "authorization-mode=Node,RBAC enable-aggregator-routing",
@@ -194,17 +306,18 @@ impl Plane {
             )
         };
         let as_user = |name: &str| {
-            self.write_kubeconfig(
-                name,
-                self.admin.address,
+            let kubeconfig = self.write_kubeconfig(
+                &format!("{component:?}"),
+                address,
                 &certified(&self.ca.client(name, None)),
             );
+            let has_rival = self.second.is_some() && component != Component::Scheduler;
             let qps = if self.options.has_default_qps {
                 ""
             } else {
                 "kube-api-qps=500 kube-api-burst=500"
             };
-            format!("kubeconfig={name}.kubeconfig leader-elect=false secure-port=0 {qps}")
+            format!("kubeconfig={kubeconfig} leader-elect={has_rival} secure-port=0 {qps}")
         };
         let flags = match component {
             Component::Etcd => format!(
@@ -212,7 +325,7 @@ impl Plane {
                  listen-peer-urls=http://{host}:2380 initial-advertise-peer-urls=http://{host}:2380 \
                  initial-cluster=default=http://{host}:2380"
             ),
-            Component::ApiServer => {
+            Component::ApiServer | Component::SecondApiServer => {
                 self.write_secrets();
                 format!(
                     "etcd-servers=http://{host}:2379 bind-address={host} advertise-address={host} \
@@ -232,7 +345,7 @@ impl Plane {
                     self.options.api_server_flags,
                 )
             }
-            Component::ControllerManager => {
+            Component::ControllerManager | Component::SecondControllerManager => {
                 format!(
                     "{} use-service-account-credentials controllers={controllers}",
                     as_user("system:kube-controller-manager")
@@ -247,7 +360,10 @@ impl Plane {
         if self.sandbox.folder.join("ca.crt").exists() {
             return;
         }
-        let serving = self.ca.server(&[&self.admin.address.ip().to_string()]);
+        let serving = self.ca.server(&[
+            &self.admin.address.ip().to_string(),
+            &self.ip(SECOND_HOST).to_string(),
+        ]);
         let front_proxy = self.front_proxy_ca.client("front-proxy", None);
         for (name, content) in [
             ("ca.crt", self.ca.pem()),

@@ -25,7 +25,7 @@ impl Lease {
             .rposition(|(installed, _)| *installed == kustomization)
             .map(|at| pool.remove(at).1);
         drop(pool);
-        let cluster = idle.inspect(Cluster::await_install).unwrap_or_else(|| {
+        let cluster = idle.inspect(Cluster::forget_the_past).unwrap_or_else(|| {
             let cluster = Cluster::start(options);
             cluster.install(kustomization);
             cluster

@@ -33,6 +33,10 @@ pub struct Replica {
     process: Mutex<Option<Process>>,
     is_ready: AtomicBool,
     starts: AtomicUsize,
+    /// Its next start follows at once, and counts as its first.
+    is_renewing: AtomicBool,
+    /// The kube-apiserver that it talks to.
+    pub api_server: SocketAddr,
     pub(crate) is_ending: AtomicBool,
 }
 
@@ -47,7 +51,10 @@ struct Life {
 impl Replica {
     pub(crate) fn start(pod: Value, ip: Ipv4Addr, kubelets: &Arc<Kubelets>) -> Arc<Self> {
         let (tap, cluster_ip, process, is_ready, starts, is_ending) = Default::default();
+        let api_servers = kubelets.plane.api_servers();
         let replica = Arc::new(Self {
+            is_renewing: AtomicBool::new(false),
+            api_server: api_servers[usize::from(ip.octets()[3]) % api_servers.len()],
             pod,
             ip,
             tap,
@@ -66,7 +73,7 @@ impl Replica {
                 .upgrade()
                 .is_some_and(|kubelets| running.tend(&kubelets, &mut life))
             {
-                thread::sleep(Duration::from_millis(if life.reported == Some(true) {
+                thread::sleep(Duration::from_millis(if running.is_ready() {
                     200
                 } else {
                     20
@@ -110,6 +117,21 @@ impl Replica {
         for process in self.process.lock().unwrap().iter_mut() {
             process.signal(name);
         }
+    }
+
+    /// Replaces its process by one that remembers nothing, and has an empty log.
+    pub(crate) fn renew(&self, plane: &Plane) {
+        let mut process = self.process.lock().unwrap();
+        self.is_ready.store(false, Relaxed);
+        self.is_renewing.store(true, Relaxed);
+        *process = None;
+        std::fs::write(plane.log_path(self.name()), "").expect("its log");
+        self.starts.store(0, Relaxed);
+        self.tap().forget();
+        drop(process);
+        crate::eventually("a new process that is ready", true, || {
+            !self.is_renewing.load(Relaxed) && self.is_ready()
+        });
     }
 
     pub(crate) fn reap(&self) {
@@ -160,7 +182,7 @@ impl Replica {
         if exit_code.is_some() {
             (*process, life.exited) = (None, Some(Instant::now()));
         }
-        let is_running = process.is_some();
+        let (is_running, is_renewing) = (process.is_some(), self.is_renewing.load(Relaxed));
         drop(process);
         let is_finished = exit_code.is_some() && self.pod["spec"]["restartPolicy"] == "Never";
         if is_finished || is_ending && !is_running {
@@ -190,6 +212,11 @@ impl Replica {
             && (is_spared
                 || plain_get(self.health_address(), probe).is_some_and(|(code, _)| code == 200));
         self.is_ready.store(is_ready, Relaxed);
+        // Kubernetes hears nothing of a renewal.
+        if is_renewing && !is_ready {
+            return true;
+        }
+        self.is_renewing.fetch_and(!is_renewing, Relaxed);
         if life.reported.replace(is_ready) != Some(is_ready) {
             RUNTIME.block_on(report(api, &self.pod, "Running", is_ready));
         }
@@ -254,7 +281,7 @@ impl Replica {
             .fetch(&self.namespaced("services/daemonset-scale"))
             .body;
         let cluster_ip: Option<Ipv4Addr> = service["spec"]["clusterIP"].text().parse().ok();
-        let mut server = plane.admin.address;
+        let mut server = self.api_server;
         if plane.options.is_observed {
             let port = service["spec"]["ports"][0]["port"]
                 .int()
@@ -275,7 +302,14 @@ impl Replica {
         } else if let Some(ip) = cluster_ip {
             self.cluster_ip.get_or_init(|| ip);
         }
-        let mut command = plane.sandbox.command(&plane.options.binary);
+        let previous = plane
+            .options
+            .previous_binary
+            .as_ref()
+            .filter(|_| self.container()["image"].text().ends_with(":previous"));
+        let mut command = plane
+            .sandbox
+            .command(previous.unwrap_or(&plane.options.binary));
         command.env(
             "KUBECONFIG",
             plane.write_kubeconfig(self.name(), server, &json!({"token": token})),

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     API, Cluster, Json, Lease, RUNTIME,
     client::{Answer, MERGE},
-    eventually, kubelet,
+    decided, eventually, kubelet,
     objects::{self, is_failed, is_healthy, is_linked, merged},
 };
 
@@ -123,10 +123,7 @@ impl Scene {
     /// Nodes are named worker-0, worker-1 and so on.
     pub fn add_node(&self, extra: Value) -> String {
         let name = format!("worker-{}", self.nodes_made.fetch_add(1, Ordering::Relaxed));
-        self.admin.create(
-            "/api/v1/nodes",
-            &merged(objects::node(&name, "worker"), extra),
-        );
+        self.register(&merged(objects::node(&name, "worker"), extra));
         name
     }
 
@@ -156,6 +153,18 @@ impl Scene {
             .list(&format!("/api/v1/pods?fieldSelector=spec.nodeName={node}"))
         {
             self.kubelets.observe("MODIFIED", pod);
+        }
+    }
+
+    /// The node reports a new boot, and then each of its pods here as starting again.
+    pub fn reboot(&self, node: &str) {
+        self.admin.merge(
+            &format!("/api/v1/nodes/{node}/status"),
+            &json!({"status": objects::boot()}),
+        );
+        for pod in self.pods_on(node).iter().filter(|pod| is_healthy(pod)) {
+            self.set_ready(pod, false);
+            self.set_ready(pod, true);
         }
     }
 
@@ -314,6 +323,11 @@ impl Scene {
     }
 
     pub fn eviction(&self, pod: &Value, query: &str) -> Answer {
+        decided(|| self.try_eviction(pod, query))
+    }
+
+    /// The answer may be a doubt.
+    pub fn try_eviction(&self, pod: &Value, query: &str) -> Answer {
         let options = json!({"preconditions": {"uid": pod.uid()}});
         let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name()}, "deleteOptions": options});
         self.admin.call(
@@ -435,6 +449,7 @@ impl Drop for Scene {
             });
             self.admin
                 .delete("/api/v1/nodes?labelSelector=pool!=system");
+            self.kubelets.held.lock().unwrap().clear();
             self.admin.call(
                 "DELETE",
                 &format!("/api/v1/namespaces/{}", self.namespace),

@@ -6,7 +6,7 @@ use std::{
     net::SocketAddr,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, AtomicUsize, Ordering},
+        atomic::{AtomicUsize, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -82,7 +82,6 @@ struct State {
     met: AtomicUsize,
     watches: AtomicUsize,
     held: AtomicUsize,
-    has_struck: AtomicBool,
 }
 
 type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
@@ -96,7 +95,6 @@ impl Tap {
             met: 0.into(),
             watches: 0.into(),
             held: 0.into(),
-            has_struck: false.into(),
         });
         let shared = state.clone();
         let task = serve(address, credential, move |request| {
@@ -112,15 +110,13 @@ impl Tap {
     pub fn inject(&self, fault: Fault) {
         self.state.met.store(0, Ordering::Relaxed);
         self.state.held.store(0, Ordering::Relaxed);
-        self.state
-            .has_struck
-            .fetch_or(fault != Fault::None, Ordering::Relaxed);
+
         self.state.fault.send_replace(fault);
     }
 
-    /// Whether there was a fault since the last call.
-    pub(crate) fn take_has_struck(&self) -> bool {
-        self.state.has_struck.swap(false, Ordering::Relaxed)
+    pub(crate) fn forget(&self) {
+        self.state.watches.store(0, Ordering::Relaxed);
+        self.state.throttled.lock().unwrap().clear();
     }
 
     /// How many requests the present fault has made wait.

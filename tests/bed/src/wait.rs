@@ -6,6 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use crate::client::Answer;
+
 /// Long enough for the slowest recovery: a minute of discovery refresh, and then a nudge's back-off.
 const PATIENCE: Duration = Duration::from_secs(180);
 const POLL: Duration = Duration::from_millis(100);
@@ -38,6 +40,21 @@ pub fn eventually<T: Debug + PartialEq<Wanted>, Wanted: Debug>(
         seen if seen == wanted => Ok(()),
         seen => Err(seen),
     });
+}
+
+/// Repeats a request while the server is in doubt, which is a legal answer on a busy machine. Nothing else is repeated.
+#[track_caller]
+pub fn decided(mut request: impl FnMut() -> Answer) -> Answer {
+    wait_for("a decision", || {
+        let answer = request();
+        let is_in_doubt = [
+            "daemonset-scale cannot decide",
+            "daemonset-scale cannot count",
+        ]
+        .iter()
+        .any(|words| answer.message().contains(words));
+        if is_in_doubt { Err(answer) } else { Ok(answer) }
+    })
 }
 
 /// For claims that something does not happen, which only time can show.

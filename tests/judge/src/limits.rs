@@ -262,18 +262,18 @@ impl<'a> Case<'a> {
         let stays_up = away.is_none() && pods.iter().any(|pod| is_up(pod) && !is_hit(pod));
 
         let is_selected = has_labels(node, &daemonset["spec"]["template"]["spec"]["nodeSelector"]);
-        let is_being_removed = is_guarded
-            && has_taint(node, &REMOVAL_TAINTS)
-            && history.was_guarded(node.uid())
+        let is_being_removed =
+            is_guarded && has_taint(node, &REMOVAL_TAINTS) && history.was_guarded(node.uid());
+        let is_on_its_way_out = (is_being_removed && is_selected || away.is_some())
             && self
                 .unhealthy_for(&pods)
                 .is_none_or(|time| time < LONG_UNHEALTHY);
         let should_have_one =
-            is_selected && (node["spec"]["taints"].items().is_empty() || is_being_removed);
+            is_selected && node["spec"]["taints"].items().is_empty() || is_on_its_way_out;
         let has_one = pods.iter().any(|pod| !pod.is_deleted);
-        if !pods.iter().any(|pod| is_up(pod))
-            && !(had_a_pod && (has_one || should_have_one || away.is_some()))
-        {
+        let is_counted =
+            pods.iter().any(|pod| is_up(pod)) || had_a_pod && (has_one || should_have_one);
+        if !is_counted {
             return None;
         }
 

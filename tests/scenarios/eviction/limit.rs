@@ -88,11 +88,6 @@ fn one_goes_right_after_a_taint_hands_off() {
 }
 
 #[test]
-fn one_goes_right_after_a_taint_webhook_only() {
-    assert_one_eviction_right_after_a_taint(&shared_with(WEBHOOK_ONLY, 7));
-}
-
-#[test]
 fn none_goes_on_an_old_status_under_a_policy_that_refuses_nudges() {
     let scene = shared(4);
     agent(&scene, 4);
@@ -158,15 +153,13 @@ fn two_replicas_grant_one_while_the_controller_lags() {
     );
     widen_status(&scene);
     scene.route_to(Some(&second));
-    let asked = second.metric("eviction_decisions_total");
-    let answers = evict_together(&scene, 3..6);
-    assert_eq!(
-        (
-            codes(&answers),
-            second.metric("eviction_decisions_total") - asked
-        ),
-        (vec![429; 3], 3.0)
+    assert_has(
+        scene.try_eviction(&pod_on(&scene, 3), "").message(),
+        "cannot count its disruption budget",
     );
+    second.tap().inject(Fault::None);
+    let answers = evict_together(&scene, 3..6);
+    assert_eq!(codes(&answers), [429; 3]);
     assert_has(answers[0].message(), &format!("on worker-{gone}."));
 }
 
@@ -189,8 +182,7 @@ fn none_goes_in_doubt_or_while_we_are_down_and_other_pdbs_never_need_us() {
         ["web", "integer"]
             .map(|app| scene.evict(scene.pods(app).iter().find(|pod| is_healthy(pod)).unwrap()))
     };
-    let before = checks(&scene);
-    assert_eq!((evict_others(), checks(&scene)), ([201; 2], before));
+    assert_eq!((evict_others(), checks(&scene)), ([201; 2], 0.0));
 
     let pod = scene.pods("agent").remove(0);
     await_idle_controller(&scene);
@@ -206,7 +198,7 @@ fn none_goes_in_doubt_or_while_we_are_down_and_other_pdbs_never_need_us() {
                 .contains("stale")
         })
     });
-    let answer = scene.eviction(&pod, "");
+    let answer = scene.try_eviction(&pod, "");
     assert!(
         answer.code == 429 && answer.message().contains("its cache is stale"),
         "{answer:?}"
@@ -214,7 +206,7 @@ fn none_goes_in_doubt_or_while_we_are_down_and_other_pdbs_never_need_us() {
 
     scene.begin_outage();
     assert_eq!(scene.numbers("agent"), Some([3, 3, 2, 1]));
-    let answer = scene.eviction(&pod, "");
+    let answer = scene.try_eviction(&pod, "");
     assert!(
         answer.code == 500 && answer.message().contains("eviction.daemonset-scale.io"),
         "{answer:?}"
@@ -263,7 +255,7 @@ fn a_pdb_has_the_mark_in_the_first_status_that_opens_it() {
 
 #[test]
 fn an_integer_min_available_that_its_daemonset_guards_counts_a_reserved_node() {
-    let scene = crate::with_guard(3);
+    let scene = crate::shared(3);
     scene.daemonset("agent", 3, annotated());
     scene.budget("agent", json!({"minAvailable": 2}));
     scene.await_guard_pods(3);

@@ -134,7 +134,7 @@ fn a_daemonset_on_no_nodes_has_a_scale_of_zero() {
 #[test]
 fn the_budget_follows_the_count_and_then_we_rest() {
     // The end of an earlier scene's reservation would be a write.
-    let scene = crate::with_guard(3);
+    let scene = crate::shared(3);
     scene.budgeted_agent(3);
     let node = scene.add_node(json!({}));
     scene.await_agent(4);

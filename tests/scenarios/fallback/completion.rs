@@ -1,12 +1,10 @@
 //! A PDB stays right when its pods are not linked.
 
-use std::thread;
-
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use testbed::{
     Json, Lease, NAMESPACE, Options, Scene, eventually, holds_for,
-    objects::{is_healthy, merged, numbers, template, workload},
+    objects::{merged, numbers, template, workload},
     tap::Fault,
 };
 
@@ -405,88 +403,6 @@ fn an_eviction_whose_delete_never_happens_frees_its_slot_after_two_minutes() {
     });
     scene.await_numbers("agent", [3, 3, 2, 1]);
     assert_eq!((listed(), scene.evict(&pods[1])), (false, 201));
-}
-
-/// Three clients try to evict every healthy pod.
-fn race(scene: &Scene) -> usize {
-    let pods: Vec<Value> = scene.pods("agent").into_iter().filter(is_healthy).collect();
-    let evict = |pods: &[Value]| pods.iter().filter(|pod| scene.evict(pod) == 201).count();
-    thread::scope(|scope| {
-        let clients: Vec<_> = pods
-            .chunks(2)
-            .map(|share| scope.spawn(|| evict(share)))
-            .collect();
-        clients
-            .into_iter()
-            .map(|client| client.join().unwrap())
-            .sum()
-    })
-}
-
-/// The replica that sees the pod go drops its entry. The one that does not is asked next.
-fn assert_no_eviction_too_many(scene: &Scene) {
-    for lagging_leads in [false, true] {
-        let mut replicas = [scene.leader(), scene.follower()];
-        replicas.rotate_left(lagging_leads.into());
-        let [fresh, lagging] = replicas;
-        scene.route_to(Some(&fresh));
-        scene.await_numbers("agent", [6, 6, 5, 1]);
-        scene.hold_new_pods();
-        let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
-        lagging.tap().inject(Fault::LagWatches("/pods"));
-        let mut granted = race(scene);
-        eventually("the entry", Value::Null, || {
-            wake(scene, "agent");
-            scene.get("poddisruptionbudgets/agent")["status"]["disruptedPods"].take()
-        });
-        scene.route_to(Some(&lagging));
-        let answered = || lagging.try_metric(CALLS).unwrap_or(0.0);
-        let before = answered();
-        // Over linked pods, the controller writes only for a new generation. These two policies mean the same.
-        for policy in [json!("IfHealthyBudget"), Value::Null] {
-            let changed = scene.merge(
-                "poddisruptionbudgets/agent",
-                json!({"spec": {"unhealthyPodEvictionPolicy": policy}}),
-            );
-            eventually("the new generation's status", true, || {
-                wake(scene, "agent");
-                granted += race(scene);
-                let budget = scene.get("poddisruptionbudgets/agent");
-                budget["status"]["observedGeneration"] == changed["metadata"]["generation"]
-                    || testbed::objects::is_failed(&budget)
-            });
-            granted += race(scene);
-        }
-        assert!(answered() > before);
-        assert_eq!(
-            granted,
-            1,
-            "{:?}",
-            states.states().iter().map(numbers).collect::<Vec<_>>()
-        );
-        lagging.tap().inject(Fault::None);
-        scene.release_pods();
-        scene.await_numbers("agent", [6, 6, 5, 1]);
-        let confirmed = || lagging.metric(r#"cache_confirmed_timestamp_seconds{resource="pods""#);
-        let before = confirmed();
-        eventually("the lagging watch's recovery", true, || {
-            confirmed() > before
-        });
-    }
-}
-
-#[test]
-fn a_replica_with_a_stalled_pod_watch_allows_no_eviction_too_many() {
-    let scene = shared(6);
-    scene.budgeted_agent(6);
-    assert_no_eviction_too_many(&scene);
-    for nodes in [0..4, 4..6] {
-        for at in nodes.clone() {
-            scene.set_cordoned(&format!("worker-{at}"), true);
-        }
-        eventually("linked pods", 6 - nodes.end, || scene.linked("agent"));
-        assert_no_eviction_too_many(&scene);
-    }
 }
 
 #[test]

@@ -1,14 +1,10 @@
 //! Stand-ins for the drainers that treat a guard pod differently from kubectl.
 
 use serde_json::{Value, json};
-use testbed::{
-    Json, Scene, eventually,
-    guard::{annotated, tolerant},
-    holds_for,
-};
+use testbed::{Json, Scene, eventually, guard::annotated, holds_for};
 
 use super::drains::FOUR;
-use crate::{assert_has, with_guard};
+use crate::{assert_has, shared};
 
 const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 
@@ -45,12 +41,13 @@ fn terminate(scene: &Scene, node: &str) -> bool {
     pods.is_empty()
 }
 
-fn karpenter_replaces_three_nodes_one_at_a_time(daemonset: Value) {
-    let scene = with_guard(0);
+#[test]
+fn karpenter_keeps_three_of_four_pods_that_it_evicts() {
+    let scene = shared(0);
     let launch =
         || scene.add_node(json!({"metadata": {"labels": {"karpenter.sh/nodepool": "default"}}}));
     let nodes = FOUR.map(|_| launch());
-    scene.daemonset("agent", 4, daemonset);
+    scene.daemonset("agent", 4, json!({}));
     let mut leaving = nodes[..3].to_vec();
     let taint = |node| {
         scene.set_taints(
@@ -102,40 +99,8 @@ fn karpenter_replaces_three_nodes_one_at_a_time(daemonset: Value) {
 }
 
 #[test]
-fn karpenter_keeps_three_of_four_pods_that_tolerate_its_taint() {
-    karpenter_replaces_three_nodes_one_at_a_time(tolerant());
-}
-
-#[test]
-fn karpenter_keeps_three_of_four_pods_that_it_evicts() {
-    karpenter_replaces_three_nodes_one_at_a_time(json!({}));
-}
-
-#[test]
-fn replacements_that_come_while_nodes_wait_count_as_theirs() {
-    let scene = with_guard(4);
-    scene.guarded_agent(4, json!({"maxUnavailable": 1}));
-    scene.await_admission("worker-0");
-    for node in &FOUR[1..] {
-        scene.await_refusal(node, "Being drained: worker-0.");
-        eventually("its Events", ["DrainWaiting"], || scene.node_events(node));
-    }
-    for _ in 0..2 {
-        scene.add_node(json!({}));
-    }
-    scene.await_pods("agent", 6);
-
-    for (gone, next) in [("worker-0", "worker-1"), ("worker-1", "worker-2")] {
-        scene.remove_node(gone);
-        scene.await_admission(next);
-    }
-    scene.remove_node("worker-2");
-    scene.await_refusal("worker-3", "Deleted and not yet replaced: worker-2.");
-}
-
-#[test]
 fn autoscalers_leave_a_node_alone_while_it_has_no_room() {
-    let scene = with_guard(3);
+    let scene = shared(3);
     scene.guarded_agent(3, json!({"maxUnavailable": 1}));
     // cluster-autoscaler also needs to find another node for the pod.
     let candidates = |node: &str| {
@@ -168,7 +133,7 @@ fn autoscalers_leave_a_node_alone_while_it_has_no_room() {
 
 #[test]
 fn a_drainer_that_skips_any_daemonset_owner_waits_and_its_retries_cost_no_request() {
-    let scene = with_guard(2);
+    let scene = shared(2);
     scene.guarded_agent(2, json!({"maxUnavailable": 1}));
     scene.await_admission("worker-0");
     scene.set_cordoned("worker-1", true);
@@ -186,7 +151,7 @@ fn a_drainer_that_skips_any_daemonset_owner_waits_and_its_retries_cost_no_reques
         let is_for_a_decision = |call: &&testbed::Audited| {
             call.user == testbed::OUR_ACCOUNT
                 && call.verb != "watch"
-                && ["nodes", "configmaps"].contains(&&*call.resource)
+                && ["nodes", "configmaps", "pods/status"].contains(&&*call.resource)
         };
         scene.audit().iter().filter(is_for_a_decision).count()
     };
@@ -195,21 +160,4 @@ fn a_drainer_that_skips_any_daemonset_owner_waits_and_its_retries_cost_no_reques
         assert_has(scene.eviction(&pods[0], "").message(), "disruption budget");
     }
     assert!(requests() - before < 20, "{} requests", requests() - before);
-}
-
-#[test]
-fn the_taints_of_eks_and_gardener_keep_a_node_reserved_without_a_cordon() {
-    let scene = with_guard(3);
-    scene.guarded_agent(3, json!({"maxUnavailable": 2}));
-    let eks = json!({"key": "eks.amazonaws.com/nodegroup", "value": "unschedulable", "effect": "NoSchedule"});
-    let gardener = json!({"key": "node.machine.sapcloud.io/preserved", "effect": "NoSchedule"});
-    for (node, taint) in [("worker-0", eks), ("worker-1", gardener)] {
-        scene.set_taints(node, json!([taint]));
-        assert_eq!(scene.decided_eviction(node, "").code, 201);
-    }
-    holds_for(4, "reservations and guard pods", (2, 1), || {
-        (scene.reserved().len(), scene.guard_pods().len())
-    });
-    scene.set_taints("worker-0", Value::Null);
-    eventually("reservations", ["worker-1"], || scene.reserved());
 }

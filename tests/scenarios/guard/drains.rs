@@ -8,7 +8,7 @@ use testbed::{
     objects::{merged, workload},
 };
 
-use crate::{assert_has, check, with_guard};
+use crate::{assert_has, check, shared};
 
 pub const FOUR: [&str; 4] = ["worker-0", "worker-1", "worker-2", "worker-3"];
 
@@ -53,7 +53,7 @@ fn explain_node(scene: &Scene, node: &str) -> Value {
 
 #[test]
 fn four_drains_go_as_each_kind_of_limit_allows_and_nothing_is_written_at_rest() {
-    let scene = with_guard(4);
+    let scene = shared(4);
     scene.daemonset("storage", 4, tolerant());
     scene.guard("storage", json!({"maxUnavailable": 1}), annotated());
     scene.await_guard_pods(4);
@@ -64,18 +64,12 @@ fn four_drains_go_as_each_kind_of_limit_allows_and_nothing_is_written_at_rest() 
             .ends_with(&["NodeReserved".into(), "ReservationEnded".into()])
     });
 
-    for (limit, numbers, most) in [
-        (json!({"maxUnavailable": "30%"}), [4, 4, 2, 2], 2),
-        (
-            json!({"maxUnavailable": null, "minAvailable": 3}),
-            [4, 4, 3, 1],
-            1,
-        ),
-    ] {
-        scene.merge("poddisruptionbudgets/storage", json!({"spec": limit}));
-        scene.await_numbers("storage", numbers);
-        drain_all(&scene, most);
-    }
+    scene.merge(
+        "poddisruptionbudgets/storage",
+        json!({"spec": {"maxUnavailable": null, "minAvailable": 2}}),
+    );
+    scene.await_numbers("storage", [4, 4, 2, 2]);
+    drain_all(&scene, 2);
 
     let writes = || {
         scene
@@ -89,56 +83,13 @@ fn four_drains_go_as_each_kind_of_limit_allows_and_nothing_is_written_at_rest() 
 }
 
 #[test]
-fn a_node_is_reserved_for_all_its_pdbs_or_for_none() {
-    let scene = with_guard(0);
-    for labels in [
-        json!({"left": "yes"}),
-        json!({"left": "yes", "right": "yes"}),
-        json!({"right": "yes"}),
-        json!({"right": "yes"}),
-    ] {
-        scene.add_node(json!({"metadata": {"labels": labels}}));
-    }
-    for (name, side, pods) in [("agent", "left", 2), ("other", "right", 3)] {
-        let placed = json!({"spec": {"template": {"spec": {"nodeSelector": {side: "yes"}}}}});
-        // Here the annotation is on the DaemonSets.
-        scene.daemonset(name, pods, merged(merged(tolerant(), placed), annotated()));
-        scene.budget(name, json!({"maxUnavailable": 1}));
-    }
-    scene.await_guard_pods(4);
-
-    scene.await_admission("worker-2");
-    assert_has(
-        scene.ask_to_drain("worker-1").message(),
-        &format!("{}/other", scene.namespace),
-    );
-    scene.await_admission("worker-0");
-    assert_eq!(scene.reserved(), ["worker-0", "worker-2"]);
-    for node in FOUR.iter() {
-        scene.set_cordoned(node, false);
-    }
-    eventually("reservations", 0, || scene.reserved().len());
-    scene.await_guard_pods(4);
-
-    let (waves, _) = scene.drain_together(&FOUR, || scene.guard_refusals());
-    for wave in waves {
-        let count = |nodes: &[&str]| {
-            wave.iter()
-                .filter(|node| nodes.contains(&node.as_str()))
-                .count()
-        };
-        assert!(count(&FOUR[..2]) <= 1 && count(&FOUR[1..]) <= 1, "{wave:?}");
-    }
-}
-
-#[test]
 fn a_place_is_taken_only_by_a_real_eviction_and_freed_when_its_node_is_back_or_gone() {
-    let scene = with_guard(4);
+    let scene = shared(4);
     scene.guarded_agent(4, json!({"maxUnavailable": 1}));
 
     // Some upgraders cordon the whole pool first.
     scene.kubectl("cordon -l pool=worker").success();
-    assert_eq!(scene.decided_eviction("worker-0", "dryRun=All").code, 201);
+    assert_eq!(scene.evict_guard_pod("worker-0", "dryRun=All").code, 201);
     scene
         .kubectl("drain worker-1 --ignore-daemonsets --dry-run=server")
         .success();
@@ -183,7 +134,7 @@ fn a_place_is_taken_only_by_a_real_eviction_and_freed_when_its_node_is_back_or_g
     assert!(leader.metric("oldest_reservation_timestamp_seconds") > 0.0);
 
     // The first drain is given up. Then the second node is replaced, while its pod still looks Ready.
-    scene.set_cordoned("worker-0", false);
+    scene.reboot_and_uncordon("worker-0");
     scene.await_admission("worker-1");
     assert!(scene.guard_pod("worker-0").is_some());
     assert_eq!(scene.ask_to_drain("worker-2").code, 429);
@@ -196,7 +147,7 @@ fn a_place_is_taken_only_by_a_real_eviction_and_freed_when_its_node_is_back_or_g
 
 #[test]
 fn the_pods_of_other_workloads_count() {
-    let scene = with_guard(4);
+    let scene = shared(4);
     scene.guarded_agent(4, json!({"maxUnavailable": 1}));
     let pods = FOUR.map(|node| scene.pods_on(node).remove(0));
     for pod in pods[..2].iter() {

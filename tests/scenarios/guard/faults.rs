@@ -12,15 +12,15 @@ use testbed::{
 };
 
 use super::drains::FOUR;
-use crate::{assert_has, own, snippet, with_guard};
+use crate::{assert_has, own, shared, snippet};
 
 #[test]
 fn two_replicas_that_decide_at_once_admit_one_drain() {
-    let scene = with_guard(2);
+    let scene = shared(2);
     scene.guarded_agent(2, json!({"maxUnavailable": 1}));
     scene.kubectl("cordon -l pool=worker").success();
     for node in FOUR[..2].iter() {
-        assert_eq!(scene.decided_eviction(node, "dryRun=All").code, 201);
+        assert_eq!(scene.evict_guard_pod(node, "dryRun=All").code, 201);
     }
 
     let replicas = scene.replicas();
@@ -50,50 +50,6 @@ fn two_replicas_that_decide_at_once_admit_one_drain() {
 }
 
 #[test]
-fn a_lagging_cache_neither_ends_a_reservation_nor_lets_a_node_go_for_free() {
-    let scene = with_guard(3);
-    scene.guarded_agent(3, json!({"maxUnavailable": 1}));
-    let (leader, follower) = (scene.leader(), scene.follower());
-
-    // The eviction arrives before the leader's watch shows the cordon.
-    scene.route_to(Some(&follower));
-    leader.tap().inject(Fault::LagWatches("/nodes"));
-    scene.await_admission("worker-0");
-    holds_for(4, "the reservation and the guard pod", (1, false), || {
-        (
-            scene.reserved().len(),
-            scene.guard_pod("worker-0").is_some(),
-        )
-    });
-    leader.tap().inject(Fault::None);
-
-    // The follower still takes a pod for unready that is Ready again.
-    let pod = scene.pods_on("worker-1").remove(0);
-    scene.merge(
-        "poddisruptionbudgets/agent",
-        json!({"spec": {"unhealthyPodEvictionPolicy": "AlwaysAllow"}}),
-    );
-    scene.set_ready(&pod, false);
-    eventually("a free drain", 201, || {
-        scene.evict_guard_pod("worker-1", "dryRun=All").code
-    });
-    follower.tap().inject(Fault::LagWatches("/pods"));
-    scene.set_ready(&pod, true);
-    eventually("kube-apiserver's cache", true, || {
-        scene
-            .admin
-            .list(&scene.path("pods?resourceVersion=0"))
-            .iter()
-            .all(testbed::objects::is_healthy)
-    });
-    scene.set_cordoned("worker-1", true);
-    assert_has(
-        scene.evict_guard_pod("worker-1", "").message(),
-        "cannot decide this drain now",
-    );
-}
-
-#[test]
 fn reservations_survive_restarts_and_no_guarded_node_drains_meanwhile() {
     let scene = own(4);
     scene.guarded_agent(4, json!({"maxUnavailable": 1}));
@@ -109,7 +65,7 @@ fn reservations_survive_restarts_and_no_guarded_node_drains_meanwhile() {
     scene.inject(Fault::CutWatches);
     eventually("the refusal", true, || {
         scene
-            .evict_guard_pod("worker-0", "dryRun=All")
+            .try_to_evict_guard_pod("worker-0", "dryRun=All")
             .message()
             .contains("its cache is stale")
     });
@@ -121,6 +77,7 @@ fn reservations_survive_restarts_and_no_guarded_node_drains_meanwhile() {
     scene.await_admission("worker-0");
 
     let assert_remembered = || {
+        scene.await_answer();
         assert_has(
             scene.ask_to_drain("worker-1").message(),
             "Being drained: worker-0",
@@ -129,7 +86,9 @@ fn reservations_survive_restarts_and_no_guarded_node_drains_meanwhile() {
             scene.leader().metric("reserved_nodes")
         });
     };
-    scene.leader().signal("KILL");
+    let leader = scene.leader();
+    leader.signal("KILL");
+    eventually("its starts", 2, || leader.starts());
     assert_remembered();
     scene.launch(Component::ApiServer);
     assert_remembered();
@@ -165,16 +124,46 @@ fn reservations_survive_restarts_and_no_guarded_node_drains_meanwhile() {
     });
 
     // A later release's format is neither guessed at nor overwritten.
-    let later = json!({"data": {"reservations": r#"{"version":3,"nodes":{}}"#}});
-    scene
-        .admin
-        .merge(&format!("{CONFIG_MAPS}/daemonset-scale-guard"), &later);
+    let (path, later) = (
+        format!("{CONFIG_MAPS}/daemonset-scale-guard"),
+        json!({"reservations": r#"{"version":4,"nodes":{}}"#}),
+    );
+    scene.admin.merge(&path, &json!({"data": later}));
     eventually("the refusal", true, || {
         scene
-            .evict_guard_pod("worker-1", "")
+            .try_to_evict_guard_pod("worker-1", "")
             .message()
-            .contains("is not in format 1 or 2")
+            .contains("is not in format 1, 2 or 3")
     });
+    holds_for(3, "the ConfigMap", later, || {
+        scene.admin.get(&path)["data"].take()
+    });
+}
+
+#[test]
+fn a_replica_whose_pod_watch_lags_admits_nothing_and_leaves_the_service_unless_both_do() {
+    let scene = shared(3);
+    scene.guarded_agent(3, json!({"maxUnavailable": 1}));
+    let (lagging, other) = (scene.follower(), scene.leader());
+    scene.route_to(Some(&lagging));
+    eventually("a free drain", 201, || {
+        scene.evict_guard_pod("worker-1", "dryRun=All").code
+    });
+    lagging.tap().inject(Fault::LagWatches("/pods"));
+    scene.set_ready(&scene.only_pod_on("worker-0"), false);
+    scene.set_cordoned("worker-1", true);
+    assert_has(
+        scene.try_to_evict_guard_pod("worker-1", "").message(),
+        "cannot decide this drain now",
+    );
+
+    eventually("its readiness", false, || lagging.is_ready());
+    other.tap().inject(Fault::LagWatches("/pods"));
+    eventually("its readiness", true, || lagging.is_ready());
+    holds_for(14, "the other's readiness", true, || other.is_ready());
+    scene.inject(Fault::None);
+    scene.await_refusal("worker-1", "Not healthy: agent-");
+    assert_eq!([lagging.starts(), other.starts()], [1, 1]);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use testbed::{
 use super::drains::drain_all;
 use crate::{
     assert_has, bare, check, codes, helm_install, install::uninstall::assert_nothing_left, may,
-    options, own, owners, snippet, webhooks, with_guard,
+    options, own, owners, shared, snippet, webhooks,
 };
 
 fn leftovers(scene: &Scene) -> Vec<String> {
@@ -54,7 +54,7 @@ fn without_it_there_is_no_right_and_no_webhook_and_check_suggests_it() {
 
 #[test]
 fn the_policy_admits_the_guard_pod_and_no_other() {
-    let scene = with_guard(1);
+    let scene = shared(1);
     scene.guarded_agent(1, json!({"maxUnavailable": 1}));
     let stored = scene.guard_pods().remove(0);
     let metadata = json!({"name": "daemonset-scale-guard-new", "labels": stored["metadata"]["labels"], "ownerReferences": stored["metadata"]["ownerReferences"]});

@@ -1,16 +1,14 @@
 //! Every node of a guarded PDB holds a drain, and its guard pod costs no other pod its place.
 
-use std::collections::HashMap;
-
 use serde_json::{Value, json};
 use testbed::{
     Json, Scene, eventually,
-    guard::{PODS, annotated},
+    guard::{PODS, annotated, assert_always_held},
     holds_for,
     objects::{merged, pod_path, template},
 };
 
-use crate::{assert_has, check, codes, own, with_guard};
+use crate::{assert_has, check, codes, own, shared};
 
 const TEMPLATE: &str = "/apis/apps/v1/namespaces/daemonset-scale/daemonsets/daemonset-scale-guard";
 
@@ -32,7 +30,7 @@ fn await_phase(scene: &Scene, node: &str, phase: &str) {
 
 #[test]
 fn a_full_node_a_windows_node_and_one_that_loses_its_guard_pod_all_hold_a_drain() {
-    let scene = with_guard(1);
+    let scene = shared(1);
     let full = scene.add_node(slots("1"));
     let preempted = scene.add_node(slots("2"));
     let refused = scene.add_node(json!({}));
@@ -90,7 +88,7 @@ fn a_full_node_a_windows_node_and_one_that_loses_its_guard_pod_all_hold_a_drain(
         .admin
         .merge(&format!("/api/v1/nodes/{full}/status"), &slots("10"));
     await_phase(&scene, &full, "Running");
-    scene.set_cordoned("worker-0", false);
+    scene.reboot_and_uncordon("worker-0");
     assert_has(&scene.drain(&windows, 60).success(), "drained");
     assert_eq!(
         (scene.reserved(), scene.guard_pods_on(&windows)),
@@ -100,7 +98,7 @@ fn a_full_node_a_windows_node_and_one_that_loses_its_guard_pod_all_hold_a_drain(
 
 #[test]
 fn a_guard_pod_preempts_nothing_and_leaves_a_guarded_pod_its_slot() {
-    let scene = with_guard(0);
+    let scene = shared(0);
     let node = scene.add_node(slots("1"));
     scene.daemonset("agent", 1, json!({}));
     let uids = scene.uids("agent");
@@ -108,7 +106,6 @@ fn a_guard_pod_preempts_nothing_and_leaves_a_guarded_pod_its_slot() {
     scene.guard("agent", json!({"maxUnavailable": 1}), annotated());
     await_phase(&scene, &node, "Succeeded");
 
-    // A node that has just lost a guard pod, as an earlier one of this name may have, gets its spare first.
     let main = format!("daemonset-scale-guard-{node}");
     eventually("a try of a running pod", true, || {
         guard_pods.states().iter().any(|pod| pod.name() == main)
@@ -126,26 +123,6 @@ fn a_guard_pod_preempts_nothing_and_leaves_a_guarded_pod_its_slot() {
     let is_in_the_way =
         |pod: &Value| pod["spec"]["nodeName"] == node && pod["status"]["phase"] != "Succeeded";
     assert!(!guard_pods.states().iter().any(is_in_the_way));
-}
-
-/// Takes every state of our namespace's pods, and the running guard pods before those.
-pub fn assert_always_held(before: Vec<Value>, states: Vec<Value>, nodes: &[&str]) {
-    let mut pods: HashMap<_, _> = before
-        .into_iter()
-        .map(|pod| (pod.uid().to_owned(), pod))
-        .collect();
-    assert!(!states.is_empty());
-    for state in states {
-        pods.insert(state.uid().into(), state);
-        for node in nodes {
-            let holds = |pod: &Value| {
-                pod["spec"]["nodeName"] == *node
-                    && pod["metadata"]["deletionTimestamp"].is_null()
-                    && pod["status"]["phase"] != "Succeeded"
-            };
-            assert!(pods.values().any(holds), "{node} was open");
-        }
-    }
 }
 
 #[test]
@@ -172,7 +149,7 @@ fn guard_pods_follow_their_template_and_a_waiting_drain_stays_held() {
         scene.await_guard_pods(2);
         assert_always_held(before, states.states(), &["worker-1", "worker-2"]);
         assert!(!drain.is_finished());
-        scene.set_cordoned("worker-0", false);
+        scene.reboot_and_uncordon("worker-0");
         drain.join().unwrap().success();
     });
 }

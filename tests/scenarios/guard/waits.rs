@@ -7,11 +7,11 @@ use testbed::{
     holds_for,
 };
 
-use crate::{assert_has, check, rows, with_guard};
+use crate::{assert_has, check, rows, shared};
 
 #[test]
 fn one_reserved_node_and_two_that_wait_show_everywhere() {
-    let scene = with_guard(0);
+    let scene = shared(0);
     for zone in ["a", "a", "b", "b"] {
         scene.add_node(in_zone(zone));
     }

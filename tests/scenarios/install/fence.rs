@@ -120,6 +120,7 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
     let replica = format!("{}/status", pod_path(&scene.leader().pod));
     for patch in [
         json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}),
+        json!({"metadata": {"annotations": {"a": "b"}}}),
         json!({"status": {"phase": "Failed", "conditions": [{"type": "Ready", "status": "False"}]}}),
         json!({"metadata": {"labels": {"a": "b"}}, "status": {"conditions": [{"type": "Ready", "status": "False"}]}}),
     ] {
@@ -174,6 +175,10 @@ fn our_account_can_only_link_nudge_and_set_the_ca() {
         ),
         (&status, json!({"status": {"observedGeneration": null}})),
         (API_SERVICE, json!({"spec": {"caBundle": "eA=="}})),
+        (
+            &replica,
+            json!({"metadata": {"annotations": {"daemonset-scale.io/barrier": "any"}}}),
+        ),
     ] {
         assert_eq!(try_out(path, MERGE, &patch).code, 200, "{patch}");
     }

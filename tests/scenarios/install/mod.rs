@@ -5,6 +5,6 @@ pub mod fence;
 pub mod providers;
 pub mod rights;
 pub mod scope;
+mod stored;
 pub mod uninstall;
-pub mod upgrade;
-pub mod webhook_only;
+mod webhook_only;

@@ -26,7 +26,7 @@ fn assert_refuses_evictions(scene: &Scene) {
         .filter(|pod| pod["status"]["phase"] == "Running");
     assert_eq!(
         running
-            .map(|pod| scene.evict(&pod))
+            .map(|pod| scene.try_eviction(&pod, "").code)
             .collect::<BTreeSet<_>>(),
         [429].into()
     );

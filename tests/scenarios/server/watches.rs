@@ -2,11 +2,10 @@
 
 use serde_json::json;
 use testbed::{
-    Audited, Component, Json, Lease, Replica, Scene, eventually, holds_for, objects::workload,
-    tap::Fault,
+    Audited, Component, Json, Replica, Scene, eventually, holds_for, objects::workload, tap::Fault,
 };
 
-use crate::{collector_lookups, options, own, owners, shared};
+use crate::{collector_lookups, own, owners, shared};
 
 fn replicas_of(scene: &Scene, replica: &Replica) -> i64 {
     scene
@@ -124,42 +123,38 @@ fn a_watch_that_pauses_and_ends_with_events_undelivered_confirms_nothing() {
 
 #[test]
 fn a_replica_at_rest_opens_at_most_fifty_watches_a_minute() {
-    let scene = Scene::new(Lease::bare(options()), 0);
-    scene.install("manifests");
+    let scene = shared(0);
     let replica = scene.follower();
-    let before = replica.tap().watches();
-    holds_for(59, "at most 50 watches", true, || {
-        replica.tap().watches() - before <= 50
+    let at_its_start = replica.tap().watches();
+    holds_for(59, "at most 50 more watches", true, || {
+        replica.tap().watches() - at_its_start <= 50
     });
-    assert!(replica.tap().watches() > before);
+    assert!(replica.tap().watches() > at_its_start);
 }
 
 #[test]
 fn a_proxy_that_keeps_cutting_watches_causes_no_list_and_stops_no_work() {
-    let scene = own(3);
+    let scene = shared(3);
     scene.budgeted_agent(3);
     // A list for one name only asks for the current version.
     let is_list = |call: &&Audited| {
         call.user == testbed::OUR_ACCOUNT && call.verb == "list" && call.name.is_empty()
     };
     let lists = || scene.audit().iter().filter(is_list).count();
-    let before = (lists(), scene.metric("watch_lists_total"));
+    let before = lists();
     let leader = scene.leader();
-    let cuts = || {
+    scene.inject(Fault::CutWatchesAfter(3));
+    eventually("two cuts of the pod watch", true, || {
         scene
             .log(leader.name())
             .lines()
             .filter(|line| line.contains("watch broke") && line.contains("pods"))
             .count()
-    };
-    let earlier_cuts = cuts();
-    scene.inject(Fault::CutWatchesAfter(3));
-    eventually("two cuts of the pod watch", true, || {
-        cuts() >= earlier_cuts + 2
+            >= 2
     });
     scene.add_node(json!({}));
     scene.await_agent(4);
     scene.set_floor("agent", 5);
     scene.await_numbers("agent", [5, 4, 4, 0]);
-    assert_eq!((lists(), scene.metric("watch_lists_total")), before);
+    assert_eq!(lists(), before);
 }

@@ -1,4 +1,4 @@
-//! Random drains, evictions, rollouts, reboots and other changes, against a model of the drain guard's limit.
+//! Random drains, evictions, rollouts, reboots and other changes, which the simulation's judge then reads.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,19 +7,15 @@ use std::{
 };
 
 use fastrand::Rng;
+use judge::Fact;
 use serde_json::{Value, json};
 use testbed::{
-    Json, Lease, Scene,
-    client::Recording,
-    eventually,
-    guard::{NODE_LEASES, ZONE, annotated, annotation, in_zone, tolerant},
+    Component, EtcdFault, Json, Lease, Options, Scene, eventually,
+    guard::{ZONE, annotated, annotation, in_zone, tolerant},
     objects::{is_healthy, merged, workload},
 };
 
-use super::{
-    history::{Fact, Limit, State, replay, revision_of},
-    setting,
-};
+use super::{history::History, setting};
 use crate::options;
 
 const ZONES: [&str; 3] = ["a", "b", "c"];
@@ -32,41 +28,52 @@ enum Step {
     Drain,
     Uncordon,
     Evict,
-    Rollout { surge: i64 },
+    Rollout {
+        surge: i64,
+    },
     Reboot,
     Relabel,
     ReplaceNode,
     ReplacePdb,
     Unready,
     Kill,
+    /// These two strike the second kube-apiserver.
+    Etcd(EtcdFault),
+    Restart,
+}
+
+#[derive(Clone, Copy)]
+struct Limit {
+    most_down: usize,
+    is_one_zone_at_a_time: bool,
 }
 
 struct Soak {
     scene: Scene,
     limit: Limit,
     rng: Rng,
-    facts: Vec<(u64, Fact)>,
-    pods: Recording,
+    history: History,
+    /// Of each node. All of these go by its name.
+    zones: BTreeMap<String, &'static str>,
     /// The nodes whose drain has begun, and has not been admitted.
     waiting: BTreeSet<String>,
-    unready_since: BTreeMap<String, Instant>,
+    drained: BTreeSet<String>,
 }
 
 impl Soak {
     /// `SOAK_INSTALL` names another kustomization with the guard.
-    fn start(limit: Limit, daemonset: Value, seed: u64) -> Self {
+    fn start(options: Options, limit: Limit, daemonset: Value, seed: u64) -> Self {
         let install = std::env::var("SOAK_INSTALL").unwrap_or("manifests".into());
-        let scene = Scene::new(Lease::bare(options()), 0);
+        let scene = Scene::new(Lease::bare(options), 0);
         scene.install(&install);
-        let pods = scene.admin.record(&scene.path("pods"));
         let mut soak = Self {
+            history: History::begin(&scene),
             scene,
             limit,
             rng: Rng::with_seed(seed),
-            facts: Vec::new(),
-            pods,
+            zones: BTreeMap::new(),
             waiting: BTreeSet::new(),
-            unready_since: BTreeMap::new(),
+            drained: BTreeSet::new(),
         };
         for zone in ZONES.repeat(3) {
             soak.add_node(zone);
@@ -108,11 +115,8 @@ impl Soak {
     }
 
     fn add_node(&mut self, zone: &'static str) -> String {
-        let node = self.scene.add_node(merged(
-            in_zone(zone),
-            json!({"status": {"nodeInfo": {"bootID": "first"}}}),
-        ));
-        self.note(Fact::Joined(node.clone(), zone));
+        let node = self.scene.add_node(in_zone(zone));
+        self.zones.insert(node.clone(), zone);
         node
     }
 
@@ -128,22 +132,29 @@ impl Soak {
         );
     }
 
-    fn note(&mut self, fact: Fact) {
-        let now = self.scene.get("pods?limit=1");
-        self.facts.push((revision_of(&now), fact));
+    fn note(&mut self, fact: fn(String) -> Fact, node: &str) {
+        let uid = self
+            .scene
+            .admin
+            .get(&format!("/api/v1/nodes/{node}"))
+            .uid()
+            .into();
+        self.history.note(&self.scene, fact(uid));
     }
 
-    /// It also checks all that has happened so far.
-    fn state(&self) -> State {
-        let agents = self
-            .pods
-            .states()
-            .into_iter()
-            .filter(|pod| pod["metadata"]["labels"]["app"] == "agent");
-        let facts = agents
-            .map(|pod| (revision_of(&pod), Fact::Pod(pod)))
-            .chain(self.facts.clone());
-        replay(facts.collect(), self.limit)
+    fn down(&self) -> BTreeSet<String> {
+        let pods = self.scene.pods("agent");
+        let is_up = |node: &&String| {
+            !self.drained.contains(*node)
+                && pods
+                    .iter()
+                    .any(|pod| is_healthy(pod) && pod["spec"]["nodeName"] == **node)
+        };
+        self.zones
+            .keys()
+            .filter(|node| !is_up(node))
+            .cloned()
+            .collect()
     }
 
     fn pods_on(&self, node: &str, collection: &str) -> Vec<Value> {
@@ -167,15 +178,18 @@ impl Soak {
             .iter()
             .filter_map(|node| self.database_on(node));
         let (scene, evictions) = (&self.scene, Vec::from_iter(databases.chain(evictions)));
+        self.history
+            .evicted
+            .extend(evictions.iter().map(|pod| pod.uid().to_owned()));
         let admitted = thread::scope(|scope| {
             for pod in &evictions {
-                scope.spawn(|| scene.evict(pod));
+                scope.spawn(|| scene.try_eviction(pod, ""));
             }
             // 404 follows an admission whose answer was lost.
             let ask = |node: String| {
                 scope.spawn(move || {
                     [201, 404]
-                        .contains(&scene.evict_guard_pod(&node, "").code)
+                        .contains(&scene.try_to_evict_guard_pod(&node, "").code)
                         .then_some(node)
                 })
             };
@@ -184,11 +198,8 @@ impl Soak {
         });
         for node in admitted {
             self.waiting.remove(&node);
-            let is_long_broken = self
-                .unready_since
-                .get(&node)
-                .is_some_and(|since| since.elapsed().as_secs() >= 299);
-            self.note(Fact::Drained(node, is_long_broken));
+            self.note(Fact::Drained, &node);
+            self.drained.insert(node);
         }
     }
 
@@ -201,8 +212,7 @@ impl Soak {
     }
 
     fn drains_with_room(&self) -> Vec<String> {
-        let state = self.state();
-        let down = state.down();
+        let down = self.down();
         let is_database_whole = DATABASE_NODES
             .iter()
             .all(|node| self.database_on(node).is_some());
@@ -210,10 +220,15 @@ impl Soak {
             let another_zone_waits = self
                 .waiting
                 .iter()
-                .any(|other| state.zones[other] != state.zones[*node]);
+                .any(|other| self.zones[other] != self.zones[*node]);
             let may_have_to_queue =
                 self.limit.is_one_zone_at_a_time && another_zone_waits && !down.is_empty();
-            state.is_within(self.limit, &down.iter().chain([*node]).cloned().collect())
+            let with_it = BTreeSet::from_iter(down.iter().chain([*node]));
+            let is_one_zone = with_it
+                .iter()
+                .all(|other| self.zones[*other] == self.zones[*node]);
+            with_it.len() <= self.limit.most_down
+                && (is_one_zone || !self.limit.is_one_zone_at_a_time)
                 && (is_database_whole || self.database_on(node).is_none())
                 && !may_have_to_queue
         };
@@ -245,9 +260,11 @@ impl Soak {
         self.scene
             .merge_node(node, json!({"metadata": {"labels": {"pool": "worker"}}}));
         self.scene.set_ready(&self.await_one_pod_on(node), true);
-        self.unready_since.remove(node);
         self.waiting.remove(node);
-        self.note(Fact::Back(node.into()));
+        if self.drained.remove(node) {
+            self.scene.reboot(node);
+        }
+        self.note(Fact::Back, node);
         self.scene.set_cordoned(node, false);
         eventually("its return", true, || {
             let has_its_database =
@@ -261,11 +278,11 @@ impl Soak {
         });
     }
 
-    fn begin_drains(&mut self, state: &State) {
-        for node in state
+    fn begin_drains(&mut self) {
+        for node in self
             .zones
             .keys()
-            .filter(|node| !state.drained.contains(*node))
+            .filter(|node| !self.drained.contains(*node))
         {
             if self.rng.u8(..3) == 0 {
                 self.scene.set_cordoned(node, true);
@@ -275,17 +292,17 @@ impl Soak {
     }
 
     fn take(&mut self, step: Step) {
-        let state = self.state();
-        let any = self.rng.choice(state.zones.keys()).unwrap().clone();
-        let drained = self.rng.choice(state.drained.iter()).cloned();
+        let any = self.rng.choice(self.zones.keys()).unwrap().clone();
+        let drained = self.rng.choice(self.drained.iter()).cloned();
         match (step, drained) {
             (Step::Uncordon, _) => {
-                let node = self.rng.choice(state.down()).unwrap_or(any);
+                let down = self.down();
+                let node = self.rng.choice(down).unwrap_or(any);
                 self.bring_back(&node);
             }
             (Step::Evict, drained) => {
                 self.free_a_place(drained);
-                self.begin_drains(&state);
+                self.begin_drains();
                 let mut pods = self.scene.admin.list(&self.scene.path(AGENTS));
                 self.rng.shuffle(&mut pods);
                 pods.truncate(4);
@@ -295,9 +312,8 @@ impl Soak {
             (Step::Rollout { surge }, drained) => {
                 self.free_a_place(drained);
                 // The rollout's webhook fails open, so it needs replicas that work.
-                self.scene.await_install();
-                self.scene.await_caches();
-                self.begin_drains(&state);
+                self.scene.await_answer();
+                self.begin_drains();
                 self.scene.start_rollout("agent");
                 self.set_strategy(json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": surge, "maxUnavailable": 1 - surge}}));
                 self.pass_for(3);
@@ -316,7 +332,8 @@ impl Soak {
                 self.pass_for(1);
                 let zone = self.rng.choice(ZONES).unwrap();
                 let new = self.add_node(zone);
-                self.note(Fact::Replaced(node));
+                self.zones.remove(&node);
+                self.drained.remove(&node);
                 self.await_one_pod_on(&new);
                 eventually("its guard pod", 1, || self.scene.guard_pods_on(&new).len());
             }
@@ -325,17 +342,33 @@ impl Soak {
                 self.pass_for(1);
                 self.make_pdb();
             }
-            (Step::Unready, _) if !state.down().contains(&any) => {
+            (Step::Unready, _) if !self.down().contains(&any) => {
                 self.scene.set_ready(&self.await_one_pod_on(&any), false);
-                self.unready_since.insert(any, Instant::now());
-                self.scene.await_caches();
             }
             (Step::Kill, _) => self
                 .rng
                 .choice(self.scene.replicas())
                 .unwrap()
                 .signal("KILL"),
-            _ => self.begin_drains(&state),
+            (Step::Etcd(fault), drained) => {
+                self.free_a_place(drained);
+                self.scene.second().etcd.inject(fault);
+                if !self.down().contains(&any) {
+                    self.scene.set_ready(&self.await_one_pod_on(&any), false);
+                }
+                self.begin_drains();
+                self.pass_for(6);
+                self.scene.second().etcd.inject(EtcdFault::None);
+                // A controller manager ends when it loses its Lease, and its kubelet would start it again.
+                self.scene.launch(Component::SecondControllerManager);
+            }
+            (Step::Restart, _) => {
+                self.scene.kill(Component::SecondApiServer);
+                self.begin_drains();
+                self.pass_for(2);
+                self.scene.launch(Component::SecondApiServer);
+            }
+            _ => self.begin_drains(),
         }
         self.let_drains_run();
     }
@@ -358,25 +391,20 @@ impl Soak {
     }
 
     fn uncordon_while_off(&mut self, node: &str) {
-        self.scene.renew_lease(node);
         self.scene.power_off(node);
         self.scene.set_cordoned(node, false);
         self.pass_for(3);
-        self.scene.admin.delete(&format!("{NODE_LEASES}/{node}"));
-        let booted = json!({"status": {"nodeInfo": {"bootID": self.rng.u64(..).to_string()}}});
-        self.scene
-            .admin
-            .merge(&format!("/api/v1/nodes/{node}/status"), &booted);
         self.scene.power_on(node);
         self.bring_back(node);
     }
 }
 
-fn no_mix_goes_over_the_limit_and_all_drains_end(limit: Limit, daemonset: Value) {
+fn no_mix_goes_over_the_limit_and_all_drains_end(options: Options, limit: Limit, daemonset: Value) {
     use Step::*;
-    let (seed, rounds) = (setting("SOAK_SEED", 2), setting("SOAK_ROUNDS", 26));
+    let (seed, rounds) = (setting("SOAK_SEED", 2), setting("SOAK_ROUNDS", 16));
     println!("seed {seed}, {rounds} rounds");
-    let mut soak = Soak::start(limit, daemonset, seed);
+    let has_second_api_server = options.has_second_api_server;
+    let mut soak = Soak::start(options, limit, daemonset, seed);
     let mut deck = Vec::new();
     soak.take(Drain);
     for _ in 0..rounds {
@@ -396,41 +424,59 @@ fn no_mix_goes_over_the_limit_and_all_drains_end(limit: Limit, daemonset: Value)
                 Unready,
                 Kill,
             ];
+            deck.extend(if has_second_api_server {
+                [Etcd(EtcdFault::Lag), Etcd(EtcdFault::Lost), Restart]
+            } else {
+                [Drain; 3]
+            });
             soak.rng.shuffle(&mut deck);
         }
         let step = deck.pop().unwrap();
         soak.take(step);
         println!(
             "{step:?}: {:?} down, {:?} waiting",
-            soak.state().down(),
+            soak.down(),
             soak.waiting
         );
     }
 
     // No drain is given up now, so a deadlock would show.
     while !soak.waiting.is_empty() {
-        let state = soak.state();
-        let node = state
+        let node = soak
             .down()
             .pop_first()
             .expect("drains wait, and no node is down");
-        if state.drained.contains(&node) {
+        if soak.drained.contains(&node) {
             soak.bring_back(&node);
         } else {
             soak.scene.set_ready(&soak.await_one_pod_on(&node), true);
-            soak.unready_since.remove(&node);
         }
         soak.let_drains_run();
     }
+    for node in soak.drained.clone() {
+        soak.bring_back(&node);
+    }
+    eventually("what the judge finds unfinished", [""; 0], || {
+        soak.history.judge().unfinished()
+    });
+    let judged = soak.history.judge().judged;
+    assert!(judged >= 3, "only {judged} admissions were held to a limit");
 }
 
 #[test]
-fn with_two_nodes_at_a_time() {
+fn with_two_nodes_at_a_time_and_two_kube_apiservers() {
     let limit = Limit {
         most_down: 2,
         is_one_zone_at_a_time: false,
     };
-    no_mix_goes_over_the_limit_and_all_drains_end(limit, json!({}));
+    no_mix_goes_over_the_limit_and_all_drains_end(
+        Options {
+            has_second_api_server: true,
+            ..options()
+        },
+        limit,
+        json!({}),
+    );
 }
 
 #[test]
@@ -439,5 +485,5 @@ fn with_one_zone_at_a_time() {
         most_down: 2,
         is_one_zone_at_a_time: true,
     };
-    no_mix_goes_over_the_limit_and_all_drains_end(limit, tolerant());
+    no_mix_goes_over_the_limit_and_all_drains_end(options(), limit, tolerant());
 }

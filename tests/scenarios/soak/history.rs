@@ -1,104 +1,100 @@
-//! Replays what happened in etcd's order, and counts the nodes that were down. This shares no code with the product.
+//! Hands what happened on a real control plane to the simulation's judge, in etcd's order.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use serde_json::Value;
-use testbed::{Json, objects::is_healthy};
+use judge::{Fact, Judge, json::is_terminating};
+use testbed::{
+    Json, Scene,
+    client::{Recording, version_of},
+    guard::{CONFIG_MAPS, PODS},
+};
 
-#[derive(Clone, Debug)]
-pub enum Fact {
-    /// A node, and its zone.
-    Joined(String, &'static str),
-    /// With whether its pod had been unready for so long that it may go past the limit.
-    Drained(String, bool),
-    Back(String),
-    /// Its replacement has joined.
-    Replaced(String),
-    /// A new state of one of the DaemonSet's pods.
-    Pod(Value),
+/// Of a replica's view of nodes, PDBs and DaemonSets.
+const LAG: Duration = Duration::from_secs(2);
+
+pub struct History {
+    began: Instant,
+    recordings: [Recording; 6],
+    /// What no object shows, each with the revision that it follows.
+    facts: Vec<(u64, Instant, Fact)>,
+    /// By uid. Any other pod that is deleted is rolled.
+    pub evicted: BTreeSet<String>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Limit {
-    pub most_down: usize,
-    pub is_one_zone_at_a_time: bool,
-}
-
-#[derive(Debug, Default)]
-pub struct State {
-    pub zones: BTreeMap<String, &'static str>,
-    pub drained: BTreeSet<String>,
-    /// Their nodes, by uid.
-    healthy_pods: BTreeMap<String, String>,
-}
-
-impl State {
-    pub fn down(&self) -> BTreeSet<String> {
-        let is_up = |node: &String| {
-            !self.drained.contains(node)
-                && self.healthy_pods.values().any(|with_pod| with_pod == node)
-        };
-        self.zones
-            .keys()
-            .filter(|node| !is_up(node))
-            .cloned()
-            .collect()
-    }
-
-    pub fn is_within(&self, limit: Limit, down: &BTreeSet<String>) -> bool {
-        let zones = BTreeSet::from_iter(down.iter().map(|node| self.zones[node]));
-        down.len() <= limit.most_down && (zones.len() <= 1 || !limit.is_one_zone_at_a_time)
-    }
-
-    /// Returns whether this took a node down on purpose, in a way that must keep to the limit.
-    fn apply(&mut self, fact: Fact) -> bool {
-        match fact {
-            Fact::Joined(node, zone) => {
-                self.zones.insert(node, zone);
-            }
-            Fact::Drained(node, is_long_broken) => {
-                return self.drained.insert(node) && !is_long_broken;
-            }
-            Fact::Back(node) => {
-                self.drained.remove(&node);
-            }
-            Fact::Replaced(node) => {
-                self.drained.remove(&node);
-                self.zones.remove(&node);
-            }
-            Fact::Pod(pod) if is_healthy(&pod) => {
-                self.healthy_pods
-                    .insert(pod.uid().into(), pod["spec"]["nodeName"].text().into());
-            }
-            Fact::Pod(pod) => {
-                let before = self.down();
-                self.healthy_pods.remove(pod.uid());
-                return !pod["metadata"]["deletionTimestamp"].is_null() && self.down() != before;
-            }
+impl History {
+    pub fn begin(scene: &Scene) -> Self {
+        let [pods, pdbs, daemonsets] =
+            ["pods", "poddisruptionbudgets", "daemonsets"].map(|resource| scene.path(resource));
+        Self {
+            began: Instant::now(),
+            recordings: [
+                &pods,
+                &pdbs,
+                &daemonsets,
+                "/api/v1/nodes",
+                PODS,
+                CONFIG_MAPS,
+            ]
+            .map(|path| scene.admin.record(path)),
+            facts: Vec::new(),
+            evicted: BTreeSet::new(),
         }
-        false
     }
-}
 
-/// Takes each fact with etcd's revision. It fails at the first disruption that went over the limit.
-pub fn replay(mut facts: Vec<(u64, Fact)>, limit: Limit) -> State {
-    facts.sort_by_key(|(revision, fact)| (*revision, !matches!(fact, Fact::Pod(_))));
-    let mut state = State::default();
-    for (revision, fact) in facts {
-        if state.apply(fact) {
-            let down = state.down();
-            assert!(
-                state.is_within(limit, &down),
-                "at revision {revision}, {down:?} were down: {state:?}"
+    pub fn note(&mut self, scene: &Scene, fact: Fact) {
+        self.facts
+            .push((version_of(&scene.get("pods?limit=1")), Instant::now(), fact));
+    }
+
+    /// Fails at the first admission that broke a limit.
+    pub fn judge(&self) -> Judge {
+        let (mut facts, mut nodes, mut leaving) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+        let mut changes = Vec::from_iter(self.recordings.iter().flat_map(Recording::changes));
+        changes.sort_by_key(|change| version_of(&change.state));
+        for change in changes {
+            let (object, uid) = (
+                Arc::new(change.state.clone()),
+                change.state.uid().to_owned(),
             );
+            let mut tell = |fact| facts.push((version_of(&object), change.seen, fact));
+            // The soak breaks no pod during a request, so each may count as asked for just before it is stored.
+            match object["kind"].text() {
+                "Node" => drop(nodes.insert(uid)),
+                "ConfigMap" => nodes
+                    .iter()
+                    .for_each(|node| tell(Fact::Asked(node.clone(), LAG))),
+                "Pod"
+                    if (change.is_deletion || is_terminating(&object))
+                        && leaving.insert(uid.clone()) =>
+                {
+                    tell(Fact::Asked(uid.clone(), LAG));
+                    tell(if self.evicted.contains(&uid) {
+                        Fact::Evicted(uid)
+                    } else {
+                        Fact::Rolled(uid)
+                    });
+                }
+                _ => {}
+            }
+            tell(if change.is_deletion {
+                Fact::Deleted
+            } else {
+                Fact::Stored
+            }(object.clone()));
         }
-    }
-    state
-}
+        facts.extend(self.facts.clone());
+        facts.sort_by_key(|(revision, ..)| *revision);
 
-pub fn revision_of(object: &Value) -> u64 {
-    object["metadata"]["resourceVersion"]
-        .text()
-        .parse()
-        .unwrap()
+        let mut judge = Judge::default();
+        for (revision, at, fact) in facts {
+            if let Err(breach) = judge.observe(at - self.began, &fact) {
+                panic!("at revision {revision}: {breach}");
+            }
+        }
+        judge
+    }
 }

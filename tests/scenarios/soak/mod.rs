@@ -216,7 +216,7 @@ impl Soak {
         self.rng.shuffle(&mut pods);
         let evict = |pods: &[Value]| {
             pods.iter()
-                .filter(|pod| self.scene.evict(pod) == 201)
+                .filter(|pod| self.scene.try_eviction(pod, "").code == 201)
                 .cloned()
                 .collect::<Vec<_>>()
         };

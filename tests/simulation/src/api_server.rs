@@ -12,9 +12,10 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::{
+    dice::millis,
     etcd::Kind,
     watch::{Filter, Watch},
-    world::{State, UNLISTED, World, millis},
+    world::{State, UNLISTED, World},
 };
 
 type Answer = Response<UnsyncBoxBody<Bytes, io::Error>>;

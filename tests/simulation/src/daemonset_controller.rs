@@ -14,9 +14,10 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::{
+    dice::seconds,
     etcd::Kind,
     replicas::Verdict,
-    world::{APPS, OURS, State, World, seconds},
+    world::{APPS, OURS, State, World},
 };
 
 /// OpenShift's controller also applies the namespace's node selector, which no DaemonSet shows.
@@ -211,13 +212,17 @@ impl DaemonSetController {
 
     fn delete(&mut self, world: &World, state: &State, pod: &Value) {
         if self.deleting.insert(pod.uid().into()) {
-            tokio::spawn(roll(world.clone(), pod.name().to_owned(), state.restores));
+            tokio::spawn(keep_deleting(
+                world.clone(),
+                pod.name().to_owned(),
+                state.restores,
+            ));
         }
     }
 }
 
 /// The real controller's back-off grows to 1,000 s, which would only make a run longer.
-async fn roll(world: World, name: String, restores: u32) {
+async fn keep_deleting(world: World, name: String, restores: u32) {
     let is_due = |state: &mut State| {
         state
             .etcd
@@ -225,22 +230,22 @@ async fn roll(world: World, name: String, restores: u32) {
             .filter(|pod| is_healthy(pod) && state.restores == restores)
     };
     while let Some(pod) = world.call(is_due).await {
-        world.lock().ask(pod.uid());
-        match world
-            .call_webhook("rollout", json!({"oldObject": *pod}))
-            .await
-        {
-            Verdict::Admitted(_) => {
-                drop(world.delete_admitted(&name, restores, Fact::Rolled).await)
+        let delete = async {
+            match world
+                .call_webhook("rollout", json!({"oldObject": *pod}))
+                .await
+            {
+                Verdict::Admitted(_) => {
+                    world
+                        .delete_admitted(&name, restores, Some(Fact::Rolled))
+                        .await
+                }
+                Verdict::Refused(message) => Err(message),
+                // The webhook fails open.
+                Verdict::Unanswered => world.delete_admitted(&name, restores, None).await,
             }
-            Verdict::Refused(_) => {}
-            // The webhook fails open.
-            Verdict::Unanswered => drop(
-                world
-                    .call(|state| is_due(state).map(|pod| state.delete_pod(&pod)))
-                    .await,
-            ),
-        }
+        };
+        let _ = world.ask_about(&pod, delete).await;
         sleep(seconds(1..12)).await;
     }
 }

@@ -11,9 +11,10 @@ use serde_json::{Map, Value, json};
 use tokio::time::{sleep, timeout};
 
 use crate::{
+    dice::millis,
     etcd::Kind,
     replicas::Verdict,
-    world::{State, World, millis},
+    world::{State, World},
 };
 
 const DELETION_TIMEOUT: SignedDuration = SignedDuration::from_mins(2);

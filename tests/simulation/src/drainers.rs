@@ -12,9 +12,10 @@ use tokio::time::sleep;
 
 use crate::{
     daemonset_controller::is_tolerant,
+    dice::{millis, one_in, seconds},
     etcd::Kind,
     scenario::{Afterwards, Drainer, Install},
-    world::{State, World, millis, one_in, seconds},
+    world::{State, World},
 };
 
 const KARPENTER_TAINT: &str = "karpenter.sh/disrupted";
@@ -64,6 +65,7 @@ pub async fn drain(world: World, uid: String, drainer: Drainer, afterwards: Afte
 
 impl Drain {
     async fn run(&self, afterwards: Afterwards) {
+        let boots = self.world.lock().machine(&self.uid).boots;
         self.take_out_of_service().await;
         if self.drainer == Drainer::Karpenter {
             self.launch_replacement(None, seconds(0..20));
@@ -90,7 +92,10 @@ impl Drain {
             Afterwards::UncordonAndReboot => {
                 self.put_back().await;
                 sleep(seconds(0..14)).await;
-                self.reboot().await;
+                // The server takes any reboot for the maintenance, also one after a power cut.
+                if self.world.lock().machine(&self.uid).boots == boots {
+                    self.reboot().await;
+                }
             }
             Afterwards::Delete | Afterwards::RegisterAgain => {
                 self.world
@@ -103,9 +108,13 @@ impl Drain {
                 return;
             }
         }
-        self.world
-            .until(|state| state.now() > state.machine(&self.uid).reports_from)
-            .await;
+        sleep(self.world.with(|state| {
+            state
+                .machine(&self.uid)
+                .reports_from
+                .saturating_sub(state.now())
+        }))
+        .await;
         self.world.lock().tell(Fact::Back(self.uid.clone()));
     }
 

@@ -11,10 +11,11 @@ use tokio::time::sleep;
 
 use crate::{
     daemonset_controller::EXCLUDED,
+    dice::{any, one_in, roll, seconds},
     drainers::{self, drain},
     etcd::{KINDS, Kind},
     scenario::{Afterwards, Drainer, Event, Install},
-    world::{APPS, State, UNLISTED, World, one_in, seconds},
+    world::{APPS, State, UNLISTED, World},
 };
 
 pub async fn happen(world: World, event: Event) {
@@ -25,7 +26,7 @@ pub async fn happen(world: World, event: Event) {
             }
         }
         Event::DrainZone(drainer, afterwards) => world.with(|state| {
-            let zone = fastrand::usize(..state.scenario.zones.len());
+            let zone = roll(|dice| dice.usize(..state.scenario.zones.len()));
             for uid in state
                 .counted_nodes()
                 .into_iter()
@@ -85,7 +86,7 @@ pub async fn happen(world: World, event: Event) {
 async fn evict_some(world: &World) {
     let mut pods = world.call(|state| state.etcd.all(Kind::Pod)).await;
     pods.retain(|pod| daemonset_of(pod).is_some());
-    fastrand::shuffle(&mut pods);
+    roll(|dice| dice.shuffle(&mut pods));
     let evict = async |pod: &Arc<Value>| {
         for _ in 0..3 {
             if world.evict(pod).await.is_err() {
@@ -124,7 +125,7 @@ async fn replace(world: &World, kind: Kind, absence: Duration) {
         let mut candidates = state.etcd.all(kind);
         candidates
             .retain(|object| kind == Kind::Registration || object["metadata"]["namespace"] == APPS);
-        let old = fastrand::choice(candidates)?;
+        let old = any(candidates)?;
         let is_its =
             |pod: &&Arc<Value>| daemonset_of(pod).is_some_and(|owner| owner["uid"] == old.uid());
         state.stuck_pods.extend(
@@ -222,13 +223,13 @@ impl State {
     fn any_node(&mut self) -> Option<String> {
         let mut nodes = self.counted_nodes();
         nodes.retain(|uid| !self.machines[uid].is_busy);
-        fastrand::choice(nodes)
+        any(nodes)
     }
 
     fn start_rollout(&mut self) {
         let mut daemonsets = self.etcd.all(Kind::DaemonSet);
         daemonsets.retain(|daemonset| daemonset["metadata"]["namespace"] == APPS);
-        let Some(daemonset) = fastrand::choice(daemonsets) else {
+        let Some(daemonset) = any(daemonsets) else {
             return;
         };
         self.note(format_args!("{} begins to roll", daemonset.name()));
@@ -251,7 +252,10 @@ impl State {
             } else {
                 seconds(2..50)
             };
-        for pod in fastrand::choose_multiple(pods.iter(), fastrand::usize(1..3)) {
+        for pod in [any(pods.clone()), any(pods).filter(|_| one_in(2))]
+            .into_iter()
+            .flatten()
+        {
             self.broken_pods.insert(pod.uid().into(), until);
         }
         self.wake_controllers_at(self.now());
@@ -311,7 +315,7 @@ impl State {
     /// Returns when it ends.
     fn begin_fault(&mut self, fault: Event) -> Duration {
         let until = self.now() + seconds(3..30);
-        let replicas = [&[0][..], &[1], &[0, 1]][fastrand::usize(..3)];
+        let replicas = [&[0][..], &[1], &[0, 1]][roll(|dice| dice.usize(..3))];
         self.note(format_args!(
             "{fault:?} for replicas {replicas:?}, until {:.1} at most",
             until.as_secs_f64()
@@ -331,7 +335,9 @@ impl State {
             let process = &mut self.replicas[replica];
             match fault {
                 Event::Crash => process.kill.notify_waiters(),
-                Event::CrashBetweenWrites => process.writes_until_crash = Some(fastrand::u32(..5)),
+                Event::CrashBetweenWrites => {
+                    process.writes_until_crash = Some(roll(|dice| dice.u32(..5)))
+                }
                 Event::Stall(kind) => process.stalled_until[kind as usize] = until,
                 Event::LagOfPods => process.lag[Kind::Pod as usize] = cached[Kind::Pod as usize],
                 Event::LagOfAll => process.lag = cached,

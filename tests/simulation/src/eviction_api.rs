@@ -13,17 +13,29 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::{
+    dice::millis,
     etcd::Kind,
     replicas::Verdict,
-    world::{OURS, State, World, millis},
+    world::{OURS, State, World},
 };
 
 /// The server promises to have seen a change of a node, a PDB or a DaemonSet after this time.
 const STALENESS_BOUND: Duration = Duration::from_secs(15);
 
+/// In milliseconds. A change of a node counts once the DaemonSet's status has it.
+const CONTROLLER_DELAY: u64 = 100;
+
+/// How the Eviction API has let a pod through.
+enum Way {
+    Budget,
+    /// It is not Ready, or no PDB selects it.
+    Free,
+    Conflict,
+}
+
 impl State {
     /// Tells the judge that a request begins.
-    pub fn ask(&mut self, uid: &str) {
+    fn ask(&mut self, uid: &str) {
         let recent = self.now().saturating_sub(STALENESS_BOUND);
         let has_lagged = |kind: Kind| {
             let mut processes = self.replicas.iter();
@@ -38,7 +50,7 @@ impl State {
         {
             STALENESS_BOUND
         } else {
-            Duration::from_millis(self.scenario.watch_delay.iter().sum::<u64>() + 20)
+            Duration::from_millis(self.scenario.watch_delay.iter().sum::<u64>() + CONTROLLER_DELAY)
         };
         self.tell(Fact::Asked(uid.into(), lag));
     }
@@ -77,14 +89,36 @@ impl World {
                 )
                 .await,
             )?;
-        } else {
-            self.lock().ask(listed.uid());
-            while !self.take_from_budget(listed.name()).await? {
-                sleep(Duration::from_millis(500)).await;
-            }
+            return self.delete_admitted(listed.name(), restores, None).await;
         }
-        self.delete_admitted(listed.name(), restores, Fact::Evicted)
-            .await
+        let evict = async {
+            loop {
+                match self.take_from_budget(listed.name()).await? {
+                    Way::Budget => {
+                        return self
+                            .delete_admitted(listed.name(), restores, Some(Fact::Evicted))
+                            .await;
+                    }
+                    Way::Free => return self.delete_admitted(listed.name(), restores, None).await,
+                    Way::Conflict => sleep(Duration::from_millis(500)).await,
+                }
+            }
+        };
+        self.ask_about(listed, evict).await
+    }
+
+    /// Makes one request for a pod at a time, so that the judge knows which one was admitted.
+    pub async fn ask_about(
+        &self,
+        pod: &Value,
+        request: impl Future<Output = Result<(), String>>,
+    ) -> Result<(), String> {
+        self.until(|state| state.asked_about.insert(pod.uid().into()))
+            .await;
+        self.lock().ask(pod.uid());
+        let outcome = request.await;
+        self.lock().asked_about.remove(pod.uid());
+        outcome
     }
 
     /// Stores a deletion that has passed admission. That takes a moment, and can still fail.
@@ -92,7 +126,7 @@ impl World {
         &self,
         name: &str,
         restores: u32,
-        fact: fn(String) -> Fact,
+        fact: Option<fn(String) -> Fact>,
     ) -> Result<(), String> {
         sleep(if self.lock().loses_this() {
             millis(0..9000)
@@ -113,15 +147,16 @@ impl World {
                     "{name} on {} is deleted",
                     pod["spec"]["nodeName"].text()
                 ));
-                state.tell(fact(pod.uid().into()));
+                if let Some(fact) = fact {
+                    state.tell(fact(pod.uid().into()));
+                }
                 state.delete_pod(&pod);
             }
             Ok(())
         })
     }
 
-    /// Returns false after a conflict.
-    async fn take_from_budget(&self, name: &str) -> Result<bool, String> {
+    async fn take_from_budget(&self, name: &str) -> Result<Way, String> {
         let found = self.with(|state| {
             let pod = state
                 .etcd
@@ -135,7 +170,7 @@ impl World {
             Some((pod, pdb, state.stamp(0)))
         });
         let Some((pod, pdb, now)) = found else {
-            return Ok(true);
+            return Ok(Way::Free);
         };
         let status = &pdb["status"];
         let is_intact =
@@ -143,7 +178,7 @@ impl World {
         if !is_healthy(&pod)
             && (is_intact || pdb["spec"]["unhealthyPodEvictionPolicy"] == "AlwaysAllow")
         {
-            return Ok(true);
+            return Ok(Way::Free);
         }
         if status["observedGeneration"] != pdb["metadata"]["generation"]
             || status["disruptionsAllowed"].int() == 0
@@ -164,11 +199,11 @@ impl World {
                     .await,
             )?;
         }
-        Ok(self.with(|state| {
-            let is_current = state.etcd.get(Kind::PodDisruptionBudget, pdb.name()) == Some(pdb);
-            is_current
-                .then(|| state.update(Kind::PodDisruptionBudget, new))
-                .is_some()
-        }))
+        let mut state = self.lock();
+        if state.etcd.get(Kind::PodDisruptionBudget, pdb.name()) != Some(pdb) {
+            return Ok(Way::Conflict);
+        }
+        state.update(Kind::PodDisruptionBudget, new);
+        Ok(Way::Budget)
     }
 }

@@ -4,6 +4,7 @@
 
 mod api_server;
 mod daemonset_controller;
+mod dice;
 mod disruption_controller;
 mod drainers;
 mod etcd;
@@ -26,9 +27,10 @@ use tokio::{
 
 use self::{
     daemonset_controller::{DaemonSetController, EXCLUDED},
+    dice::millis,
     etcd::Kind,
     scenario::{Install, Scenario},
-    world::{GUARD, OURS, State, World, millis},
+    world::{GUARD, OURS, State, World},
 };
 
 /// For all work to end, once the faults have.
@@ -47,7 +49,7 @@ pub struct Run {
 
 impl Run {
     pub fn of(seed: u64) -> Self {
-        fastrand::seed(seed);
+        dice::seed(seed);
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_time()
             .start_paused(true)
@@ -127,6 +129,18 @@ async fn play(world: &World, tasks: &mut JoinSet<()>) -> Option<String> {
         }
     };
     timeout(PATIENCE, end).await.err()?;
+    world.with(|state| {
+        for object in [Kind::PodDisruptionBudget, Kind::DaemonSet]
+            .map(|kind| state.etcd.all(kind))
+            .concat()
+        {
+            state.note(format_args!(
+                "the status of {}: {}",
+                object.name(),
+                object["status"]
+            ));
+        }
+    });
     Some(format!(
         "this never ended: {}",
         world.lock().unfinished().join(", ")
@@ -155,16 +169,7 @@ async fn run_controllers(world: World) {
 impl State {
     fn build_cluster(&mut self) {
         let scenario = self.scenario.clone();
-        let registration = if scenario.install == Install::WebhookOnly {
-            OURS
-        } else {
-            "v1.daemonset-scale.io"
-        };
-        let available = json!({"conditions": [{"type": "Available", "status": "True"}]});
-        self.create(
-            Kind::Registration,
-            json!({"metadata": {"name": registration}, "spec": {}, "status": available}),
-        );
+        self.register();
         self.create(
             Kind::ConfigMap,
             json!({"metadata": {"name": GUARD, "namespace": OURS}}),
@@ -197,10 +202,26 @@ impl State {
         }
     }
 
-    /// What an operator would do: etcd has cordons that were lifted and nodes that were deleted, and lacks new ones.
+    fn register(&mut self) {
+        let name = if self.scenario.install == Install::WebhookOnly {
+            OURS
+        } else {
+            "v1.daemonset-scale.io"
+        };
+        let available = json!({"conditions": [{"type": "Available", "status": "True"}]});
+        self.create(
+            Kind::Registration,
+            json!({"metadata": {"name": name}, "spec": {}, "status": available}),
+        );
+    }
+
+    /// What an operator would do: etcd has cordons that were lifted and nodes that were deleted, and lacks what is new.
     fn mend_after_restore(&mut self) {
         if self.restores == 0 {
             return;
+        }
+        if self.etcd.all(Kind::Registration).is_empty() {
+            self.register();
         }
         for uid in self.counted_nodes() {
             match &self.machines[&uid] {

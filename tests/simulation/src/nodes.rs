@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 
 use crate::{
     daemonset_controller::node_of,
+    dice::{any, seconds},
     etcd::Kind,
-    world::{Machine, State, seconds},
+    world::{Machine, State},
 };
 
 pub const ZONE: &str = "zone";
@@ -32,9 +33,7 @@ impl State {
         let machine = Machine {
             name,
             zone,
-            clock_skew: fastrand::choice(&self.scenario.kubelet_skews)
-                .copied()
-                .unwrap_or(0),
+            clock_skew: any(self.scenario.kubelet_skews.clone()).unwrap_or(0),
             has_lease: !self.scenario.has_virtual_nodes,
             ..Machine::default()
         };

@@ -11,9 +11,10 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     api_server,
+    dice::{any, millis, roll, seconds},
     etcd::Kind,
     scenario::Install,
-    world::{OURS, World, millis, seconds},
+    world::{OURS, World},
 };
 
 pub enum Verdict {
@@ -42,7 +43,7 @@ pub async fn keep_running(world: World, index: usize) {
     loop {
         // No two clocks agree to the nanosecond.
         let now = world.lock().time_of_day(scenario.replica_skew[index])
-            + Duration::from_nanos(fastrand::u64(..1_000_000));
+            + Duration::from_nanos(roll(|dice| dice.u64(..1_000_000)));
         let (replica, mut tasks) =
             Replica::over(api_server::client(&world, index), &flags, &name, now);
         let replica = Arc::new(replica);
@@ -84,7 +85,7 @@ impl World {
                 .replicas
                 .iter()
                 .filter_map(|process| Some((process.serving.clone()?, process.kill.clone())));
-            fastrand::choice(Vec::from_iter(in_service))
+            any(Vec::from_iter(in_service))
         });
         let Some((replica, kill)) = chosen else {
             return Verdict::Unanswered;

@@ -8,8 +8,9 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     api_server::status,
+    dice::millis,
     etcd::Kind,
-    world::{State, World, millis},
+    world::{State, World},
 };
 
 const BOOKMARK_LEAD: Duration = Duration::from_secs(2);

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    ops::Range,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -19,6 +18,7 @@ use tokio::{
 };
 
 use crate::{
+    dice::one_in,
     etcd::{Etcd, KINDS, Kind},
     scenario::Scenario,
 };
@@ -49,6 +49,8 @@ pub struct State {
     /// The uids of the pods that do not turn Ready until then, and of those that never finish terminating.
     pub broken_pods: BTreeMap<String, Duration>,
     pub stuck_pods: BTreeSet<String>,
+    /// The uids of the pods with a request in flight.
+    pub asked_about: BTreeSet<String>,
     /// Wakes the watches of each kind.
     pub watches: [Arc<Notify>; KINDS],
     pub controllers: Arc<Notify>,
@@ -94,18 +96,6 @@ pub struct Process {
     pub without_etcd_until: Duration,
 }
 
-pub fn millis(range: Range<u64>) -> Duration {
-    Duration::from_millis(fastrand::u64(range))
-}
-
-pub fn seconds(range: Range<u64>) -> Duration {
-    millis(range.start * 1000..range.end * 1000)
-}
-
-pub fn one_in(times: u32) -> bool {
-    fastrand::u32(..times) == 0
-}
-
 impl World {
     pub fn new(scenario: Scenario) -> Self {
         Self(Arc::new(Mutex::new(State {
@@ -118,6 +108,7 @@ impl World {
             lossy_until: Duration::ZERO,
             broken_pods: BTreeMap::new(),
             stuck_pods: BTreeSet::new(),
+            asked_about: BTreeSet::new(),
             watches: Default::default(),
             controllers: Arc::default(),
             disruption_controller: Arc::default(),

@@ -78,7 +78,10 @@ fn show_drains() -> Scene {
             .take(1)
             .for_each(|line| println!("A waiting drain prints: {line}"));
         for wave in waves.iter() {
-            println!("Drained together, and then uncordoned: {}", wave.join(" "));
+            println!(
+                "Drained together, and then rebooted and uncordoned: {}",
+                wave.join(" ")
+            );
         }
         waves.len()
     };

@@ -119,7 +119,7 @@ fn wave(scene: &Scene) -> (Instant, Vec<Outage>) {
                 // Real drains do not retry in step.
                 sleep(RETRY.mul_f64(at as f64 / NODES as f64));
                 scene.set_cordoned(&node, true);
-                while scene.evict_guard_pod(&node, "").code != 201 {
+                while scene.try_to_evict_guard_pod(&node, "").code != 201 {
                     assert!(
                         start.elapsed().as_secs() < 900,
                         "the drain of {node} does not end"
