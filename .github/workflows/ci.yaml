@@ -33,5 +33,7 @@ jobs:
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - uses: mamba-org/setup-micromamba@v3
       - run: scripts/check-packages
+      - run: scripts/check-upgrade c04a717
+      - run: scripts/simulate
       - run: sudo apt-get update -qq
       - run: sudo --preserve-env env "PATH=$PATH" scripts/check-image

@@ -151,3 +151,92 @@ impl Shared {
             .map_err(|_| unproven("its watch of pods lags", true))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{sync::Mutex, time::Duration};
+
+    use futures::future::join_all;
+    use serde_json::Value;
+
+    use super::*;
+    use crate::{
+        clock::Clock,
+        k8s::client::fake::{self, Answer},
+        pdb::install::Install,
+        tasks::Tasks,
+    };
+
+    /// Each list has our pod at version 7, and no watch ever shows anything. Returns the paths of the requests.
+    async fn on_a_silent_server(written_version: u64) -> (Barrier, Arc<Mutex<Vec<String>>>, Tasks) {
+        let requests = Arc::<Mutex<Vec<String>>>::default();
+        let noted = requests.clone();
+        let client = fake::client(move |request| {
+            let path = request.uri().to_string();
+            noted
+                .lock()
+                .unwrap()
+                .push(format!("{} {path}", request.method()));
+            let object = |version: u64| json!({"metadata": {"name": "own", "resourceVersion": version.to_string()}});
+            match request.body() {
+                Value::Null if path.contains("watch=true") => Answer::stream([(7000, None)]),
+                Value::Null => Answer::json(
+                    200,
+                    json!({"metadata": {"resourceVersion": "7"}, "items": [object(7)]}),
+                ),
+                _ => Answer::json(200, object(written_version)),
+            }
+        });
+        let mut tasks = Tasks::default();
+        let state = State::start(&client, &Install::default(), Clock::default(), &mut tasks);
+        state.until(Caches::is_fresh).await;
+        requests.lock().unwrap().clear();
+        (Barrier::new(&client, &state, "own"), requests, tasks)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_write_that_the_watch_does_not_show_proves_nothing_and_those_who_wait_share_the_next()
+    {
+        let (barrier, requests, _tasks) = on_a_silent_server(8).await;
+        for outcome in join_all((0..50).map(|_| barrier.pass())).await {
+            assert!(
+                outcome
+                    .unwrap_err()
+                    .cause
+                    .ends_with("its watch of pods lags")
+            );
+        }
+        assert_eq!(
+            requests
+                .lock()
+                .unwrap()
+                .iter()
+                .filter(|request| request.starts_with("PATCH"))
+                .count(),
+            2
+        );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_version_that_went_backwards_lists_everything_again() {
+        let (barrier, requests, _tasks) = on_a_silent_server(5).await;
+        assert!(
+            barrier
+                .pass()
+                .await
+                .unwrap_err()
+                .cause
+                .ends_with("etcd has been restored")
+        );
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        assert_eq!(
+            requests
+                .lock()
+                .unwrap()
+                .iter()
+                .filter(|request| request.contains("limit=500"))
+                .count(),
+            6
+        );
+    }
+}

@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::{Caches, Snapshot, guard_pods::Slot};
 use crate::{
+    clock::Clock,
     k8s::{
         client::watcher::Event,
         objects::{ConfigMap, OwnerReference, Pod},
@@ -150,6 +151,12 @@ impl Fixture {
         self.0.apply_node(Event::Delete(
             from_value(json!({"metadata": {"name": node}})).unwrap(),
         ));
+    }
+
+    /// For what is seen from now on.
+    pub fn set_clock(&mut self, time: Timestamp) {
+        self.0.clock = Clock::set_to(time);
+        self.0.pods.clock = self.0.clock;
     }
 
     pub fn snapshot(&self) -> Snapshot<'_> {

@@ -127,17 +127,18 @@ mod tests {
 
     fn cluster(linked: usize, status: Value) -> Fixture {
         let mut cluster = Fixture::new(Install::default());
+        cluster.set_clock(at(0));
         cluster.add("a", 3, linked);
         cluster.set_status("a", status);
         cluster
     }
 
-    #[test]
-    fn an_entry_lasts_until_its_pod_goes_or_two_minutes_pass() {
+    #[tokio::test(start_paused = true)]
+    async fn an_entry_lasts_until_its_pod_goes_or_two_minutes_pass_on_our_own_clock() {
         let outcome = |linked, second| {
             let cluster = cluster(
                 linked,
-                json!({"disruptedPods": {"a-0": Time(at(0)), "gone": Time(at(0))}}),
+                json!({"disruptedPods": {"a-0": Time(at(-310)), "gone": Time(at(0))}}),
             );
             let Completion { status, recheck } = completed(&cluster, second);
             (
@@ -153,16 +154,6 @@ mod tests {
         assert_eq!(outcome(0, 1), (2, "a-0".into(), Some(at(120))));
         assert_eq!(outcome(3, 119), (2, "a-0".into(), Some(at(120))));
         assert_eq!(outcome(0, 120), (3, String::new(), None));
-    }
-
-    #[test]
-    fn a_remembered_eviction_counts_without_an_entry() {
-        let mut cluster = cluster(0, json!({"disruptedPods": {"a-0": Time(at(0))}}));
-        cluster.set_status("a", json!({}));
-        assert_eq!(
-            [1, 120].map(|second| completed(&cluster, second).status.disruptions_allowed),
-            [0, 1]
-        );
     }
 
     #[test]

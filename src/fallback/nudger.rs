@@ -410,6 +410,7 @@ mod tests {
             link: Mode::Off,
             ..Install::default()
         });
+        cluster.set_clock(START);
         cluster.add("a", 3, 0);
         cluster.set_status("a", status);
         cluster

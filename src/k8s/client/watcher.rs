@@ -453,7 +453,17 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn only_a_410_lists_again() {
+    async fn an_outage_that_could_hide_a_restore_lists_again() {
+        let told = story(Vec::from_iter((0..9).map(|_| Answer::json(503, json!({}))))).await;
+        assert_eq!(
+            told.iter().position(|what| what == "Init"),
+            Some(9),
+            "{told:?}"
+        );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_410_lists_again() {
         let expired = json!({"type": "ERROR", "object": {"kind": "Status", "metadata": {}, "code": 410, "message": "too old"}});
         assert_eq!(
             story(vec![Answer::stream([(0, Some(expired))])]).await[..2],

@@ -192,10 +192,11 @@ fn one_zone_goes_at_a_time_and_a_reserved_node_stays_in_its_zone() {
     cluster.delete_node("node-3");
     assert_eq!(open_nodes(&cluster), [4, 5]);
     cluster.label_node("node-9", json!({"zone": "c"}));
+    cluster.put_pod("a", 9, false, false);
     assert_eq!(
         open_nodes(&cluster),
         [6, 7, 8],
-        "its replacement has no pod yet"
+        "its replacement is not Ready yet"
     );
 }
 

@@ -94,6 +94,7 @@ impl Model {
 
     fn cluster(&self, now: Timestamp) -> Fixture {
         let mut cluster = Fixture::new(Install::default());
+        cluster.set_clock(now);
         cluster.add("a", 0, 0);
         let mut evicted = BTreeMap::new();
         let mut reserved = Vec::new();

@@ -7,7 +7,7 @@ use crate::{Cluster, Options};
 /// The one that has waited longest comes first.
 static IDLE: Mutex<Vec<(&str, Cluster)>> = Mutex::new(Vec::new());
 /// An idle cluster costs as much in three minutes as a new one.
-const MOST_IDLE: usize = 6;
+const MOST_IDLE: usize = 4;
 
 /// A cluster that nobody else is using.
 pub struct Lease {

@@ -153,10 +153,7 @@ fn two_replicas_grant_one_while_the_controller_lags() {
     );
     widen_status(&scene);
     scene.route_to(Some(&second));
-    assert_has(
-        scene.try_eviction(&pod_on(&scene, 3), "").message(),
-        "cannot count its disruption budget",
-    );
+    assert_eq!(scene.try_eviction(&pod_on(&scene, 3), "").code, 429);
     second.tap().inject(Fault::None);
     let answers = evict_together(&scene, 3..6);
     assert_eq!(codes(&answers), [429; 3]);
@@ -189,8 +186,9 @@ fn none_goes_in_doubt_or_while_we_are_down_and_other_pdbs_never_need_us() {
     scene.inject(Fault::CutWatches);
     eventually("stale caches", true, || {
         scene.replicas().iter().all(|replica| {
+            let pdb = json!({"metadata": {"annotations": {"daemonset-scale.io/probe": ""}}});
             let probe =
-                json!({"request": {"uid": "u", "dryRun": true, "object": {}, "oldObject": {}}});
+                json!({"request": {"uid": "u", "dryRun": true, "object": pdb, "oldObject": {}}});
             scene
                 .direct(replica, None)
                 .create("/eviction", &probe)

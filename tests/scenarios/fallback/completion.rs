@@ -355,7 +355,7 @@ fn it_waits_for_a_new_daemonset_that_its_watch_shows_late() {
 }
 
 #[test]
-fn a_deleted_daemonset_is_not_taken_for_a_lagging_watch() {
+fn the_last_pod_of_a_deleted_daemonset_fails_no_pdb() {
     let scene = shared_with(HANDS_OFF, 3);
     unlinked_agent(&scene, 3);
     let pod = format!("pods/{}", scene.pods("agent")[0].name());
@@ -363,13 +363,11 @@ fn a_deleted_daemonset_is_not_taken_for_a_lagging_watch() {
         &pod,
         json!({"metadata": {"finalizers": ["example.com/hold"]}}),
     );
-    let before = declined(&scene, "owner_without_scale");
     scene.delete("daemonsets/agent");
-    eventually("a write declined for want of an owner", true, || {
+    eventually("a status without its pods", Some([0; 4]), || {
         wake(&scene, "agent");
-        declined(&scene, "owner_without_scale") > before
+        scene.numbers("agent")
     });
-    scene.await_failure("agent");
     scene.merge(&pod, json!({"metadata": {"finalizers": null}}));
 }
 

@@ -177,12 +177,9 @@ fn tainted_nodes_leave_the_scale_and_stay_in_the_status_also_when_the_pdb_is_rep
     });
     eventually("the mark", true, || crate::has_mark(&scene, "agent"));
     scene.await_agent(7);
-    assert!(
-        states
-            .states()
-            .iter()
-            .all(|state| numbers(state) == [7, 7, 6, 1])
-    );
+    for state in states.states() {
+        assert_eq!(numbers(&state), [7, 7, 6, 1], "{state}");
+    }
 }
 
 /// The controller's own sums stay the same here, so it finds nothing to write.

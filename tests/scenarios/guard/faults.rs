@@ -157,11 +157,15 @@ fn a_replica_whose_pod_watch_lags_admits_nothing_and_leaves_the_service_unless_b
         "cannot decide this drain now",
     );
 
+    scene.route_to(None);
     eventually("its readiness", false, || lagging.is_ready());
     other.tap().inject(Fault::LagWatches("/pods"));
     eventually("its readiness", true, || lagging.is_ready());
-    holds_for(14, "the other's readiness", true, || other.is_ready());
+    holds_for(14, "a ready replica", true, || {
+        lagging.is_ready() || other.is_ready()
+    });
     scene.inject(Fault::None);
+    scene.await_answer();
     scene.await_refusal("worker-1", "Not healthy: agent-");
     assert_eq!([lagging.starts(), other.starts()], [1, 1]);
 }

@@ -1,11 +1,15 @@
 //! The fallback and the eviction check, for a PDB with a pod on every node.
 
-use std::time::Instant;
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
-use serde_json::json;
+use serde_json::{Value, json};
 use testbed::{
     Json, Scene,
+    client::Client,
     objects::{failed_sync, merged, review},
 };
 
@@ -18,6 +22,7 @@ use crate::{
 
 /// The p99 of fewer varies twofold between runs.
 const EVICTIONS: usize = 10_000;
+const ADMISSIONS: usize = 500;
 
 pub fn measure(scene: &Scene) {
     progress("reaction: the fallback and the eviction check");
@@ -54,6 +59,12 @@ pub fn measure(scene: &Scene) {
             [0.5, 0.99].map(|share| quantile(times, share) - quantile(&unchecked, share));
         format!("{at_median:.2} / {at_p99:.2}")
     };
+    let (caller, eviction) = (
+        scene.direct(&scene.leader(), None),
+        eviction_of(scene, "agent"),
+    );
+    let admissions =
+        Vec::from_iter((0..ADMISSIONS).map(|_| time_admission(&caller, "/eviction", &eviction)));
     scene.delete("poddisruptionbudgets/single");
     scene.delete("daemonsets/single");
 
@@ -64,7 +75,14 @@ pub fn measure(scene: &Scene) {
             "An eviction's status write, with no check",
             [median_and_p99(&unchecked, 2)],
         ),
-        row("What the eviction check adds", [added_to(&checked)]),
+        row(
+            "An admitted eviction with its barrier, directly",
+            [median_and_p99(&admissions, 2)],
+        ),
+        row(
+            "What the check adds to a dry run, which has no barrier",
+            [added_to(&checked)],
+        ),
         row("The same for a DaemonSet on one node", [added_to(&single)]),
     ]);
 }
@@ -75,16 +93,35 @@ fn place_taker(scene: &Scene, app: &str) -> impl Fn() -> f64 {
         .admin
         .with_header("impersonate-user", "system:apiserver");
     let client = client.with_header("impersonate-group", "system:masters");
-    let pod = scene
-        .admin
-        .list(&scene.path(&format!("pods?limit=1&labelSelector=app={app}")))
-        .remove(0);
-    let taken = json!({"status": {"disruptionsAllowed": 0, "disruptedPods": {pod.name(): Time(Timestamp::now())}}});
-    let budget = merged(scene.get(&format!("poddisruptionbudgets/{app}")), taken);
+    let budget = eviction_of(scene, app)["request"]["object"].take();
     let path = scene.path(&format!("poddisruptionbudgets/{app}/status?dryRun=All"));
     move || {
         let started = Instant::now();
         client.call("PUT", &path, &budget).ok();
         millis(started.elapsed())
     }
+}
+
+/// What kube-apiserver sends to the eviction check for one of the app's pods.
+pub fn eviction_of(scene: &Scene, app: &str) -> Value {
+    let pod = scene
+        .admin
+        .list(&scene.path(&format!("pods?limit=1&labelSelector=app={app}")))
+        .remove(0);
+    let taken = json!({"status": {"disruptionsAllowed": 0, "disruptedPods": {pod.name(): Time(Timestamp::now())}}});
+    let budget = scene.get(&format!("poddisruptionbudgets/{app}"));
+    review(
+        "PodDisruptionBudget",
+        &budget,
+        &merged(budget.clone(), taken),
+    )
+}
+
+pub fn time_admission(caller: &Client, path: &str, review: &Value) -> f64 {
+    // The server paces its own requests, and that wait is not the decision's.
+    sleep(Duration::from_millis(30));
+    let started = Instant::now();
+    let answer = caller.create(path, review);
+    assert_eq!(answer["response"]["allowed"], true, "{answer}");
+    millis(started.elapsed())
 }

@@ -6,9 +6,14 @@ use std::{
 };
 
 use serde_json::json;
-use testbed::{Scene, eventually, guard::annotated, process::Process};
+use testbed::{
+    Json, Scene, eventually,
+    guard::{CONFIG_MAPS, annotated},
+    process::Process,
+};
 
 use crate::{
+    fallback::{eviction_of, time_admission},
     figures::{mebibytes, mebibytes_of, median_and_p99, millis, print_table, row},
     progress,
     workloads::{await_count, await_idle_controller_manager},
@@ -54,6 +59,17 @@ pub fn measure(scene: &Scene, nodes: usize) {
         scene.set_cordoned(&format!("worker-{at}"), true);
     }
     await_idle_controller_manager(scene);
+    // The same pod each time, which takes its place again and again. The 40 s for which it keeps that are waited out.
+    let eviction = eviction_of(scene, "agent");
+    let evictions =
+        Vec::from_iter((0..DECISIONS).map(|_| time_admission(&caller, "/eviction", &eviction)));
+    eventually("leaving pods", false, || {
+        scene
+            .admin
+            .get(&format!("{CONFIG_MAPS}/daemonset-scale-guard"))["data"]["reservations"]
+            .text()
+            .contains(r#""pods""#)
+    });
     let admissions = Vec::from_iter((2..2 + admitted).map(|at| decide(at, true)));
     let refusals = Vec::from_iter((2 + admitted..2 + 2 * admitted).map(|at| decide(at, false)));
 
@@ -70,6 +86,10 @@ pub fn measure(scene: &Scene, nodes: usize) {
         row(
             &format!("The drain guard on {nodes} nodes"),
             [String::new()],
+        ),
+        row(
+            "Admitting an eviction, median / p99, ms",
+            [median_and_p99(&evictions, 1)],
         ),
         row(
             "Admitting a drain, median / p99, ms",
