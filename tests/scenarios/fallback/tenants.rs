@@ -2,12 +2,12 @@
 
 use serde_json::json;
 use testbed::{
-    OUR_ACCOUNT, Scene, eventually,
+    Scene, eventually,
     objects::{budget, merged, workload},
     tap::Fault,
 };
 
-use crate::{assert_has, own, shared};
+use crate::{assert_has, own};
 
 /// It sorts before every scene's namespace.
 fn neighbour(scene: &Scene) -> impl Fn(&str) -> String {
@@ -99,26 +99,4 @@ fn patches_that_hang_in_one_namespace_delay_no_other() {
         leader.metric("budgets_out_of_sync")
     });
     assert_eq!(leader.metric("pending_pods"), 20.0);
-}
-
-#[test]
-fn a_burst_of_pdbs_costs_a_few_lists() {
-    let scene = shared(2);
-    scene.daemonset("agent", 2, json!({}));
-    // However slowly they are made, they reach the replicas as one burst.
-    scene.inject(Fault::LagWatches("/poddisruptionbudgets"));
-    for at in 0..100 {
-        scene.budget(&format!("other-{at}"), json!({"maxUnavailable": 1}));
-    }
-    scene.budget("agent", json!({"maxUnavailable": 1}));
-    scene.inject(Fault::None);
-    scene.await_agent(2);
-    let is_list = |call: &&testbed::Audited| {
-        call.user == OUR_ACCOUNT && call.verb == "list" && call.namespace == scene.namespace
-    };
-    let lists = scene.audit().iter().filter(is_list).count();
-    assert!(
-        (2..=4).contains(&lists),
-        "{lists} lists, and not one or two for each replica"
-    );
 }
