@@ -200,12 +200,12 @@ impl Cluster {
         self.write_kubeconfig(&format!("{namespace}-{account}"), self.admin.address, &user)
     }
 
-    /// Defines a custom resource, if need be, and waits until it is served.
-    pub fn define(&self, kind: &str, has_scale: bool) {
+    /// Defines a custom resource with a scale, if need be, and waits until it is served.
+    pub fn define(&self, kind: &str) {
         let answer = self.admin.call(
             "POST",
             "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
-            &objects::definition(kind, has_scale),
+            &objects::definition(kind),
         );
         assert!([201, 409].contains(&answer.code), "{answer:?}");
         let is_listed = |served: Value| {

@@ -113,11 +113,11 @@ pub fn budget(name: &str, mut spec: Value) -> Value {
 }
 
 /// A custom resource in the group `example.com` that keeps any field.
-pub fn definition(kind: &str, has_scale: bool) -> Value {
+pub fn definition(kind: &str) -> Value {
     let plural = format!("{}s", kind.to_lowercase());
     let scale = json!({"scale": {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}});
     let version = json!({
-        "name": "v1", "served": true, "storage": true, "subresources": has_scale.then_some(scale),
+        "name": "v1", "served": true, "storage": true, "subresources": scale,
         "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}},
     });
     json!({

@@ -89,7 +89,7 @@ impl Scene {
             "poddisruptionbudgets" => "apis/policy",
             "jobs" => "apis/batch",
             "roles" | "rolebindings" => "apis/rbac.authorization.k8s.io",
-            "widgets" | "gadgets" => "apis/example.com",
+            "widgets" => "apis/example.com",
             _ => "api",
         };
         format!("/{group}/v1/namespaces/{}/{what}", self.namespace)

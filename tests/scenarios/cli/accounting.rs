@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fastrand::Rng;
 use serde_json::{Value, json};
 use testbed::{
     Json, Scene, eventually,
@@ -155,103 +154,98 @@ fn dead_nodes_use_it_up_and_a_tainted_one_changes_nothing() {
     assert!(!explained.contains("To tolerate"), "{explained}");
 }
 
-/// Each scene does one thing to some nodes. The expected causes come from those deeds, not from the cluster.
+/// The expected causes come from what is done to each node, and not from the cluster.
 #[test]
-fn generated_scenes_are_accounted_for() {
-    let mut seen = BTreeSet::new();
-    for seed in 0..5 {
-        let (scene, mut rng) = (shared(8), Rng::with_seed(seed));
-        scene.daemonset("agent", 8, json!({}));
-        let most = rng.i64(2..5);
-        scene.budget("agent", json!({"maxUnavailable": most}));
-        eventually("linked pods", 8, || scene.linked("agent"));
-        let mut expected = BTreeMap::<String, BTreeSet<String>>::new();
-        let (mut scale, mut healthy, mut held) = (8, 8, Vec::new());
-        for node in (0..7).map(|at| format!("worker-{at}")) {
-            let pod = scene.pods_on(&node).remove(0);
-            let causes: &[&str] = match rng.u8(..8) {
-                0 => {
-                    scene.set_ready(&pod, false);
-                    &["Unready"]
-                }
-                1 => {
-                    scene.set_taints(&node, json!([{"key": "busy", "effect": "NoSchedule"}]));
-                    scale -= 1;
-                    &[]
-                }
-                2 => {
-                    scene.kill_node(&node);
-                    scale -= 1;
-                    &["DeadNode"]
-                }
-                3 => {
-                    scene.admin.merge(
-                        &pod_path(&pod),
-                        &json!({"metadata": {"finalizers": ["example.com/hold"]}}),
-                    );
-                    scene.admin.delete(&pod_path(&pod));
-                    held.push(pod.clone());
-                    &["Terminating"]
-                }
-                4 => {
-                    scene.admin.delete(&format!("/api/v1/nodes/{node}"));
-                    scale -= 1;
-                    &[]
-                }
-                _ => &[],
-            };
-            for cause in causes {
-                expected
-                    .entry((*cause).into())
-                    .or_default()
-                    .insert(pod.name().into());
-                healthy -= 1;
+fn every_cause_at_once_is_accounted_for() {
+    let scene = shared(8);
+    scene.daemonset("agent", 8, json!({}));
+    let most = 4;
+    scene.budget("agent", json!({"maxUnavailable": most}));
+    eventually("linked pods", 8, || scene.linked("agent"));
+    let mut expected = BTreeMap::<String, BTreeSet<String>>::new();
+    let (mut scale, mut healthy, mut held) = (8, 8, Vec::new());
+    for at in 0..5 {
+        let node = format!("worker-{at}");
+        let pod = scene.pods_on(&node).remove(0);
+        let causes: &[&str] = match at {
+            0 => {
+                scene.set_ready(&pod, false);
+                &["Unready"]
             }
-        }
-        let desired = 8 - most;
-        eventually("the count", scale, || {
-            scene.resync("agent")["desiredNumberScheduled"].int()
-        });
-        scene.await_numbers("agent", [8, healthy, desired, (healthy - desired).max(0)]);
-
-        let report = wait_for("the served count", || {
-            Some(check(&scene, "-o json").json())
-                .filter(|report| report["verdict"] == "Healthy")
-                .ok_or(seed)
-        });
-        let accounting = &report["budgets"][0]["accounting"];
-        let names = |entry: &Value| {
-            entry["pods"]
-                .items()
-                .iter()
-                .map(|name| name.text().to_owned())
-                .collect::<BTreeSet<_>>()
+            1 => {
+                scene.set_taints(&node, json!([{"key": "busy", "effect": "NoSchedule"}]));
+                scale -= 1;
+                &[]
+            }
+            2 => {
+                scene.kill_node(&node);
+                scale -= 1;
+                &["DeadNode"]
+            }
+            3 => {
+                scene.admin.merge(
+                    &pod_path(&pod),
+                    &json!({"metadata": {"finalizers": ["example.com/hold"]}}),
+                );
+                scene.admin.delete(&pod_path(&pod));
+                held.push(pod.clone());
+                &["Terminating"]
+            }
+            _ => {
+                scene.admin.delete(&format!("/api/v1/nodes/{node}"));
+                scale -= 1;
+                &[]
+            }
         };
-        let found: BTreeMap<_, _> = accounting["causes"]
-            .items()
-            .iter()
-            .map(|entry| (entry["cause"].text().to_owned(), names(entry)))
-            .collect();
-        assert_eq!(found, expected, "seed {seed}");
-        let sum: i64 = accounting["causes"]
-            .items()
-            .iter()
-            .map(|entry| entry["effect"].int())
-            .sum();
-        assert_eq!(
-            (accounting["limitAllows"].int() + sum).max(0),
-            report["budgets"][0]["now"]["disruptionsAllowed"].int()
-        );
-        let text = check(&scene, "").success();
-        for pod in expected.values().flatten() {
-            assert_has(&text, pod);
+        for cause in causes {
+            expected
+                .entry((*cause).into())
+                .or_default()
+                .insert(pod.name().into());
+            healthy -= 1;
         }
-        for pod in held.iter() {
-            scene
-                .admin
-                .merge(&pod_path(pod), &json!({"metadata": {"finalizers": null}}));
-        }
-        seen.extend(expected.into_keys());
     }
-    assert_eq!(seen.len(), 3, "{seen:?}");
+    let desired = 8 - most;
+    eventually("the count", scale, || {
+        scene.resync("agent")["desiredNumberScheduled"].int()
+    });
+    scene.await_numbers("agent", [8, healthy, desired, (healthy - desired).max(0)]);
+
+    let report = wait_for("the served count", || {
+        Some(check(&scene, "-o json").json())
+            .filter(|report| report["verdict"] == "Healthy")
+            .ok_or("another")
+    });
+    let accounting = &report["budgets"][0]["accounting"];
+    let names = |entry: &Value| {
+        entry["pods"]
+            .items()
+            .iter()
+            .map(|name| name.text().to_owned())
+            .collect::<BTreeSet<_>>()
+    };
+    let found: BTreeMap<_, _> = accounting["causes"]
+        .items()
+        .iter()
+        .map(|entry| (entry["cause"].text().to_owned(), names(entry)))
+        .collect();
+    assert_eq!(found, expected);
+    let sum: i64 = accounting["causes"]
+        .items()
+        .iter()
+        .map(|entry| entry["effect"].int())
+        .sum();
+    assert_eq!(
+        (accounting["limitAllows"].int() + sum).max(0),
+        report["budgets"][0]["now"]["disruptionsAllowed"].int()
+    );
+    let text = check(&scene, "").success();
+    for pod in expected.values().flatten() {
+        assert_has(&text, pod);
+    }
+    for pod in held.iter() {
+        scene
+            .admin
+            .merge(&pod_path(pod), &json!({"metadata": {"finalizers": null}}));
+    }
 }

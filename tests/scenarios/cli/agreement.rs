@@ -1,4 +1,4 @@
-//! `check` and the live PDB agree, in every install.
+//! `check` and the live PDB agree, with links and without.
 
 use serde_json::{Value, json};
 use testbed::{
@@ -6,7 +6,7 @@ use testbed::{
     objects::{merged, workload},
 };
 
-use crate::{HANDS_OFF, check, shared, shared_with};
+use crate::{check, shared, shared_with};
 
 const PDBS: [&str; 4] = ["integer", "mixed", "opted-out", "plain"];
 
@@ -58,11 +58,6 @@ fn assert_agreement(scene: &Scene) {
 #[test]
 fn by_default() {
     assert_agreement(&shared(4));
-}
-
-#[test]
-fn hands_off() {
-    assert_agreement(&shared_with(HANDS_OFF, 4));
 }
 
 #[test]

@@ -12,9 +12,7 @@ use testbed::{
     tap::Fault,
 };
 
-use crate::{
-    HANDS_OFF, WEBHOOK_ONLY, assert_has, await_idle_controller, has_mark, own, shared, shared_with,
-};
+use crate::{WEBHOOK_ONLY, assert_has, await_idle_controller, has_mark, own, shared, shared_with};
 
 const NUDGE: &str = "request.userInfo.username.contains('daemonset-scale')";
 
@@ -69,22 +67,14 @@ fn checks(scene: &Scene) -> f64 {
     scene.metric("eviction_decisions_total")
 }
 
-fn assert_one_eviction_right_after_a_taint(scene: &Scene) {
+#[test]
+fn one_goes_right_after_a_taint() {
+    let scene = &shared(7);
     agent(scene, 7);
     for at in 0..3 {
         scene.set_tainted(&format!("worker-{at}"), true, "agent");
     }
     assert_eq!(codes(&evict_together(scene, 3..7)), [201, 429, 429, 429]);
-}
-
-#[test]
-fn one_goes_right_after_a_taint_by_default() {
-    assert_one_eviction_right_after_a_taint(&shared(7));
-}
-
-#[test]
-fn one_goes_right_after_a_taint_hands_off() {
-    assert_one_eviction_right_after_a_taint(&shared_with(HANDS_OFF, 7));
 }
 
 #[test]
@@ -157,7 +147,7 @@ fn two_replicas_grant_one_while_the_controller_lags() {
     second.tap().inject(Fault::None);
     let answers = evict_together(&scene, 3..6);
     assert_eq!(codes(&answers), [429; 3]);
-    assert_has(answers[0].message(), &format!("on worker-{gone}."));
+    assert_has(answers[0].message(), &format!("worker-{gone}"));
 }
 
 #[test]

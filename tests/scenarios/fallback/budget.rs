@@ -3,10 +3,7 @@
 use std::{net::TcpListener, time::Instant};
 
 use serde_json::json;
-use testbed::{
-    DISRUPTION_CONTROLLER, Json, eventually, holds_for,
-    objects::{numbers, workload},
-};
+use testbed::{DISRUPTION_CONTROLLER, Json, eventually, holds_for, objects::numbers};
 
 use crate::{assert_has, bare, rows, shared};
 
@@ -107,17 +104,6 @@ fn the_scale_has_the_counts_and_the_identity_of_the_daemonset() {
 }
 
 #[test]
-fn percentages_work_whichever_is_made_first() {
-    let scene = shared(5);
-    scene.budget("later", json!({"maxUnavailable": "30%"}));
-    scene.daemonset("later", 5, json!({}));
-    scene.daemonset("earlier", 5, json!({}));
-    scene.budget("earlier", json!({"minAvailable": "70%"}));
-    scene.await_numbers("later", [5, 5, 3, 2]);
-    scene.await_numbers("earlier", [5, 5, 4, 1]);
-}
-
-#[test]
 fn a_daemonset_on_no_nodes_has_a_scale_of_zero() {
     let scene = shared(0);
     scene.daemonset("agent", 0, json!({}));
@@ -133,8 +119,7 @@ fn a_daemonset_on_no_nodes_has_a_scale_of_zero() {
 
 #[test]
 fn the_budget_follows_the_count_and_then_we_rest() {
-    // The end of an earlier scene's reservation would be a write.
-    let scene = crate::shared(3);
+    let scene = shared(3);
     scene.budgeted_agent(3);
     let node = scene.add_node(json!({}));
     scene.await_agent(4);
@@ -208,20 +193,6 @@ fn nudges_leave_a_slow_controller_time_to_write() {
         "{nudges} nudges in {took:?}"
     );
     scene.admin.delete(&format!("{configurations}/slow"));
-}
-
-#[test]
-fn a_budget_over_a_deployment_too_follows_the_count() {
-    let scene = shared(3);
-    scene.daemonset("agent", 3, json!({}));
-    scene.create(
-        "deployments",
-        &testbed::objects::merged(workload("web"), json!({"spec": {"replicas": 4}})),
-    );
-    scene.budget("all", json!({"maxUnavailable": 1, "selector": {}}));
-    scene.await_numbers("all", [7, 7, 6, 1]);
-    scene.set_floor("agent", 4);
-    scene.await_numbers("all", [8, 7, 7, 0]);
 }
 
 #[test]

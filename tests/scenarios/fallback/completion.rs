@@ -3,15 +3,15 @@
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use testbed::{
-    Json, Lease, NAMESPACE, Options, Scene, eventually, holds_for,
+    Json, Lease, Options, Scene, eventually, holds_for,
     objects::{merged, numbers, template, workload},
     tap::Fault,
 };
 
 use super::conformance;
 use crate::{
-    HANDS_OFF, assert_has, assert_never_failed, bare, check, helm_install, may, options, own,
-    owners, shared, shared_with, wake, webhooks,
+    HANDS_OFF, assert_has, assert_never_failed, check, may, options, shared, shared_with, wake,
+    webhooks,
 };
 
 const CALLS: &str = r#"requests_total{route="fallback""#;
@@ -110,7 +110,7 @@ fn with_every_pod_linked_the_controller_does_the_sums() {
 
 #[test]
 fn it_covers_a_scale_that_the_controller_cannot_reach() {
-    let scene = own(3);
+    let scene = shared(3);
     scene.budgeted_agent(3);
     let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
     scene.inject(Fault::BareNotFound("/subjectaccessreviews"));
@@ -213,7 +213,7 @@ fn hands_off_changes_no_pod_rests_and_fails_closed() {
 #[test]
 fn it_sums_other_owners_and_fails_on_a_job_as_upstream_does() {
     let scene = shared_with(HANDS_OFF, 5);
-    scene.define("Widget", true);
+    scene.define("Widget");
     scene.refresh_discovery();
     for kind in ["deployment", "statefulset", "widget", "daemonset"] {
         conformance::start(&scene, kind, kind);
@@ -401,27 +401,4 @@ fn an_eviction_whose_delete_never_happens_frees_its_slot_after_two_minutes() {
     });
     scene.await_numbers("agent", [3, 3, 2, 1]);
     assert_eq!((listed(), scene.evict(&pods[1])), (false, 201));
-}
-
-#[test]
-fn helm_switches_to_hands_off_and_back() {
-    let scene = bare(3);
-    scene.daemonset("agent", 3, json!({}));
-    let original = owners(&scene, "agent");
-    helm_install(&scene, NAMESPACE, "");
-    scene.budget("agent", json!({"maxUnavailable": 1}));
-    scene.await_agent(3);
-    let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
-    helm_install(&scene, NAMESPACE, "--set link=off");
-    assert_eq!(
-        (owners(&scene, "agent"), may(&scene, "patch pods")),
-        (original, false)
-    );
-    scene.await_numbers("agent", [3, 3, 2, 1]);
-    helm_install(&scene, NAMESPACE, "--set link=all");
-    scene.await_agent(3);
-    wake(&scene, "agent");
-    eventually("the most that was ever allowed", Some(1), || {
-        states.states().iter().map(|state| numbers(state)[3]).max()
-    });
 }

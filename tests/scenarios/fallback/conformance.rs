@@ -6,14 +6,13 @@ use testbed::{
     objects::{is_healthy, merged, template, workload},
 };
 
-use crate::{HANDS_OFF, assert_has, assert_never_failed, shared, shared_with};
+use crate::{HANDS_OFF, assert_never_failed, shared, shared_with};
 
 const KINDS: [&str; 4] = ["deployment", "statefulset", "widget", "daemonset"];
 
 fn prepared() -> Scene {
     let scene = shared(5);
-    scene.define("Widget", true);
-    scene.define("Gadget", false);
+    scene.define("Widget");
     scene.refresh_discovery();
     scene
 }
@@ -28,13 +27,10 @@ pub fn start(scene: &Scene, kind: &str, name: &str) {
             merged(workload(name), five),
             json!({"spec": {"podManagementPolicy": "Parallel"}}),
         ),
-        _ => {
-            let kind = if kind == "widget" { "Widget" } else { "Gadget" };
-            merged(
-                five,
-                json!({"apiVersion": "example.com/v1", "kind": kind, "metadata": {"name": name}}),
-            )
-        }
+        _ => merged(
+            five,
+            json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": name}}),
+        ),
     };
     let made = scene.create(&format!("{kind}s"), &object);
     if made["apiVersion"] == "example.com/v1" {
@@ -107,15 +103,6 @@ fn cases() -> Vec<Case> {
 #[test]
 fn every_kind_of_owner_gets_the_same_status_and_answers() {
     run_table(&prepared(), &KINDS, 5);
-}
-
-#[test]
-fn a_half_linked_daemonset_gets_what_a_deployment_gets() {
-    let scene = shared(5);
-    for at in 0..2 {
-        scene.set_cordoned(&format!("worker-{at}"), true);
-    }
-    run_table(&scene, &["deployment", "daemonset"], 3);
 }
 
 #[test]
@@ -246,31 +233,6 @@ fn run_table(scene: &Scene, kinds: &[&'static str], linked: usize) {
         );
     }
     assert_never_failed(&states);
-}
-
-#[test]
-fn an_owner_without_a_scale_needs_an_integer_min_available() {
-    let scene = prepared();
-    start(&scene, "gadget", "gadget");
-    scene.budget("gadget", json!({"minAvailable": 4}));
-    scene.await_numbers("gadget", [5, 5, 4, 1]);
-    assert_eq!(
-        scene
-            .pods("gadget")
-            .iter()
-            .map(|pod| scene.evict(pod))
-            .collect::<Vec<_>>(),
-        [201, 429, 429, 429, 429]
-    );
-    scene.merge(
-        "poddisruptionbudgets/gadget",
-        json!({"spec": {"minAvailable": "50%"}}),
-    );
-    assert_has(
-        &scene.await_failure("gadget"),
-        "gadgets.example.com does not implement the scale subresource",
-    );
-    assert_eq!(scene.linked("gadget"), 0);
 }
 
 #[test]

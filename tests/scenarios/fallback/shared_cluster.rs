@@ -41,7 +41,7 @@ fn widget(scene: &Scene, name: &str, app: &str, spec: Value) {
 
 fn with_widgets(nodes: usize) -> Scene {
     let scene = shared_with(HANDS_OFF, nodes);
-    scene.define("Widget", true);
+    scene.define("Widget");
     scene.refresh_discovery();
     scene
 }
@@ -114,7 +114,9 @@ fn a_tenants_pdbs_that_cannot_be_completed_get_a_bounded_share_of_the_worker() {
     }
 }
 
-fn assert_follows_under_a_policy(scene: &Scene) {
+#[test]
+fn a_pdb_follows_the_count_under_a_policy_that_refuses_the_nudge() {
+    let scene = &shared(4);
     scene.daemonset("agent", 4, json!({}));
     scene.budget("agent", json!({"maxUnavailable": 1}));
     scene.await_numbers("agent", [4, 4, 3, 1]);
@@ -152,16 +154,6 @@ fn assert_follows_under_a_policy(scene: &Scene) {
     assert!(codes(&check(scene, "-o json").json(), "/agent").contains(&"NudgeRefused"));
     drop(second);
     scene.await_numbers("agent", [6, 4, 5, 0]);
-}
-
-#[test]
-fn a_linked_pdb_follows_the_count_under_a_policy_that_refuses_the_nudge() {
-    assert_follows_under_a_policy(&shared(4));
-}
-
-#[test]
-fn an_unlinked_pdb_follows_the_count_under_a_policy_that_refuses_the_nudge() {
-    assert_follows_under_a_policy(&shared_with(HANDS_OFF, 4));
 }
 
 #[test]

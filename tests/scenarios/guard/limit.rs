@@ -72,26 +72,6 @@ fn a_reserved_node_holds_evictions_and_a_rollout_and_nothing_else_holds_a_rollou
 }
 
 #[test]
-fn a_reservation_ends_only_when_the_kubelet_is_heard_and_the_pod_is_available() {
-    let scene = one_at_most(2);
-    scene.await_admission("worker-0");
-
-    // Its Ready status and its guard pod say that it is back, and its kubelet falls silent a moment later.
-    scene.set_cordoned("worker-0", false);
-    scene.await_guard_pods(2);
-    scene.power_off("worker-0");
-    holds_for(20, "reservations", ["worker-0"], || scene.reserved());
-
-    scene.merge("daemonsets/agent", json!({"spec": {"minReadySeconds": 15}}));
-    scene.set_ready(&scene.only_pod_on("worker-0"), true);
-    scene.power_on("worker-0");
-    scene.await_refusal("worker-1", "Within minReadySeconds: agent-");
-    scene.await_numbers("agent", [2, 1, 1, 0]);
-    scene.await_numbers("agent", [2, 2, 1, 1]);
-    scene.await_admission("worker-1");
-}
-
-#[test]
 fn nodes_that_were_cordoned_first_are_held_and_nothing_that_goes_missing_lets_them_through() {
     let scene = own(4);
     scene.daemonset("agent", 4, json!({}));

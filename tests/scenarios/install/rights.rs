@@ -3,10 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::json;
-use testbed::{
-    Json, OUR_ACCOUNT, Scene, eventually,
-    objects::{merged, workload},
-};
+use testbed::{Json, OUR_ACCOUNT, Scene, eventually, objects::workload, tap::Fault};
 
 use crate::{HANDS_OFF, WEBHOOK_ONLY, bare, wake};
 
@@ -127,18 +124,18 @@ fn exercise(scene: &Scene) {
             .any(|call| call.resource == "pods/binding")
     });
 
-    // The pod of a deleted DaemonSet makes the fallback look that DaemonSet up.
-    drop(refusal);
-    let held = merged(
-        workload("gone"),
-        json!({"spec": {"template": {"metadata": {"finalizers": ["example.com/hold"]}}}}),
-    );
-    scene.daemonset("gone", 2, held);
-    scene.delete("daemonsets/gone");
-    eventually("a failure", true, || {
+    // The pods of a DaemonSet that its watch has not shown make the fallback look that DaemonSet up.
+    scene.inject(Fault::LagWatchesUntilRead("/daemonsets"));
+    scene.create("daemonsets", &workload("late"));
+    eventually("a read of it", true, || {
         wake(scene, "all");
-        scene.numbers("all").is_none()
+        scene
+            .audit()
+            .iter()
+            .any(|call| call.user == OUR_ACCOUNT && call.verb == "get" && call.name == "late")
     });
+    scene.inject(Fault::None);
+    drop(refusal);
     scene.delete("poddisruptionbudgets/all");
 }
 
@@ -152,12 +149,6 @@ fn assert_all_used(kustomization: &str) {
     scene
         .client_as("kube-system", "disruption-controller")
         .fetch(&scene.view("daemonsets/any/scale"));
-    let node = scene.follower().pod["spec"]["nodeName"].clone();
-    let stopped = json!({"leaseDurationSeconds": 4, "renewTime": "2026-01-01T00:00:00.000000Z"});
-    scene.admin.create(
-        "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases",
-        &json!({"metadata": {"name": node}, "spec": stopped}),
-    );
     exercise(&scene);
     eventually("rights that were never used", [""; 0], || unused(&scene));
 }

@@ -54,7 +54,7 @@ fn pdbs_follow_the_count_drains_wait_and_an_outage_stops_no_namespace() {
 }
 
 #[test]
-fn helm_moves_to_it_and_back_from_both_other_installs_and_uninstalls_it() {
+fn helm_moves_between_all_three_installs_and_uninstalls_this_one() {
     let scene = bare(3);
     scene.daemonset("agent", 3, json!({}));
     let original = owners(&scene, "agent");
@@ -64,13 +64,14 @@ fn helm_moves_to_it_and_back_from_both_other_installs_and_uninstalls_it() {
     let states = scene.admin.record(&scene.path("poddisruptionbudgets"));
 
     for (floor, values, linked) in [
-        (4, VALUES, 0),
-        (5, "--set link=off", 0),
-        (6, VALUES, 0),
-        (7, "--set link=all", 3),
-        (8, VALUES, 0),
+        (4, "--set link=off", 0),
+        (5, VALUES, 0),
+        (6, "--set link=all", 3),
+        (7, VALUES, 0),
     ] {
         helm_install(&scene, NAMESPACE, values);
+        assert_eq!(may(&scene, "patch pods"), linked > 0);
+        assert!(linked > 0 || owners(&scene, "agent") == original);
         scene.merge(
             "daemonsets/agent",
             json!({"metadata": {"annotations": {"daemonset-scale.io/min-replicas": floor.to_string()}}}),

@@ -42,8 +42,18 @@ fn await_no_pod(scene: &Scene) {
 }
 
 #[test]
-fn a_delete_just_after_the_pods_were_made_leaves_none_and_orphaning_keeps_all() {
+fn a_delete_while_the_collector_is_busy_leaves_no_pod_and_orphaning_keeps_all() {
     let scene = linked_agent();
+    scene.delete("daemonsets/agent");
+    await_no_pod(&scene);
+
+    make_agent(&scene);
+    let before = collector_lookups(&scene).len();
+    scene.launch(Component::ControllerManager);
+    // About 8 s after the restart, with most pods still to be looked at.
+    eventually("the collector is at work", true, || {
+        collector_lookups(&scene).len() > before + 40
+    });
     scene.delete("daemonsets/agent");
     await_no_pod(&scene);
 
@@ -61,19 +71,6 @@ fn a_delete_just_after_the_pods_were_made_leaves_none_and_orphaning_keeps_all() 
             .all(|(_, owners)| owners.is_null())
     );
     holds_for(2, "the pods", uids, || scene.uids("agent"));
-}
-
-#[test]
-fn a_delete_after_a_restart_of_the_controller_manager_leaves_no_pod() {
-    let scene = linked_agent();
-    let before = collector_lookups(&scene).len();
-    scene.launch(Component::ControllerManager);
-    // About 8 s after the restart, with most pods still to be looked at.
-    eventually("the collector is at work", true, || {
-        collector_lookups(&scene).len() > before + 40
-    });
-    scene.delete("daemonsets/agent");
-    await_no_pod(&scene);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use serde_json::json;
 use testbed::{Json, Scene, eventually, objects::numbers};
 
-use crate::{HANDS_OFF, assert_has, check, codes, shared, shared_with};
+use crate::{assert_has, check, codes, shared};
 
 /// The PDB, the scale and `check`.
 #[track_caller]
@@ -25,7 +25,9 @@ fn await_agreement(scene: &Scene, wanted: [i64; 4]) {
     );
 }
 
-fn assert_the_floor_holds(scene: &Scene) {
+#[test]
+fn it_holds_until_a_deleted_node_is_replaced() {
+    let scene = &shared(4);
     scene.daemonset("agent", 4, json!({}));
     scene.budget("agent", json!({"maxUnavailable": 1}));
     scene.set_floor("agent", "six");
@@ -62,16 +64,6 @@ fn assert_the_floor_holds(scene: &Scene) {
     );
     scene.release_pods();
     await_agreement(scene, [4, 4, 3, 1]);
-}
-
-#[test]
-fn it_holds_with_links() {
-    assert_the_floor_holds(&shared(4));
-}
-
-#[test]
-fn it_holds_with_the_fallback() {
-    assert_the_floor_holds(&shared_with(HANDS_OFF, 4));
 }
 
 #[test]

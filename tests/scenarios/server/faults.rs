@@ -11,8 +11,7 @@ use super::traffic::assert_unbroken_during;
 use crate::{collector_lookups, has_mark, own, owners, shared};
 
 /// Three budgeted pods, and their uids.
-fn budgeted() -> (Scene, BTreeSet<String>) {
-    let scene = own(3);
+fn budgeted(scene: Scene) -> (Scene, BTreeSet<String>) {
     scene.budgeted_agent(3);
     let uids = scene.uids("agent");
     (scene, uids)
@@ -34,7 +33,7 @@ fn assert_refuses_evictions(scene: &Scene) {
 
 #[test]
 fn our_rolling_restart_fails_no_request() {
-    let (scene, uids) = budgeted();
+    let (scene, uids) = budgeted(shared(3));
     let nodes = || {
         scene
             .replicas()
@@ -69,7 +68,7 @@ fn our_rolling_restart_fails_no_request() {
 
 #[test]
 fn a_frozen_leader_is_replaced_and_steps_down_when_it_wakes() {
-    let (scene, uids) = budgeted();
+    let (scene, uids) = budgeted(shared(3));
     let (leader, follower) = (scene.leader(), scene.follower());
     scene.spare_frozen_replicas();
     leader.signal("STOP");
@@ -102,7 +101,7 @@ fn the_lease_gets_its_owner_although_the_first_try_fails() {
 
 #[test]
 fn pods_are_created_while_we_are_frozen() {
-    let (scene, uids) = budgeted();
+    let (scene, uids) = budgeted(shared(3));
     scene.spare_frozen_replicas();
     for replica in scene.replicas().iter() {
         replica.signal("STOP");
@@ -121,7 +120,7 @@ fn pods_are_created_while_we_are_frozen() {
 
 #[test]
 fn kube_apiserver_and_the_controller_manager_restart() {
-    let (scene, uids) = budgeted();
+    let (scene, uids) = budgeted(shared(3));
     let references = owners(&scene, "agent");
     let starts = || [0, 1].map(|at| scene.replicas()[at].starts());
     let starts_before = starts();
@@ -147,7 +146,7 @@ fn kube_apiserver_and_the_controller_manager_restart() {
 
 #[test]
 fn in_an_outage_pods_stay_and_evictions_are_refused() {
-    let (scene, uids) = budgeted();
+    let (scene, uids) = budgeted(shared(3));
     scene.budget("doomed", json!({"maxUnavailable": 1}));
     scene.daemonset("doomed", 3, json!({}));
     scene.await_numbers("doomed", [3, 3, 2, 1]);
@@ -173,7 +172,7 @@ fn in_an_outage_pods_stay_and_evictions_are_refused() {
 
 #[test]
 fn the_apiservice_is_deleted_in_an_outage_and_installed_again() {
-    let (scene, uids) = budgeted();
+    let (scene, uids) = budgeted(own(3));
     scene.begin_outage();
     scene.admin.delete(API_SERVICE);
     eventually("our API", 404, || scene.admin.fetch(API).code);
@@ -189,7 +188,7 @@ fn the_apiservice_is_deleted_in_an_outage_and_installed_again() {
 
 #[test]
 fn without_the_apiservice_we_unlink() {
-    let (scene, uids) = budgeted();
+    let (scene, uids) = budgeted(own(3));
     scene.admin.delete(API_SERVICE);
     eventually("linked pods, and the mark", (0, false), || {
         (scene.linked("agent"), has_mark(&scene, "agent"))
@@ -209,7 +208,7 @@ fn without_the_apiservice_we_unlink() {
 
 #[test]
 fn our_rights_are_revoked_and_restored() {
-    let (scene, uids) = budgeted();
+    let (scene, uids) = budgeted(own(3));
     scene
         .kubectl(
             "delete clusterrolebindings,rolebindings -A -l app.kubernetes.io/name=daemonset-scale",

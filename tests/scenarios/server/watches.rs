@@ -50,7 +50,7 @@ fn a_broken_watch_gives_way_to_live_reads() {
 
 #[test]
 fn a_stale_cache_never_decides_what_exists() {
-    let scene = own(2);
+    let scene = shared(2);
     scene.daemonset("gone", 2, json!({}));
     scene.budgeted_agent(2);
     scene.inject(Fault::StallWatches);

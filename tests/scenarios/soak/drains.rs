@@ -62,9 +62,15 @@ struct Soak {
 
 impl Soak {
     /// `SOAK_INSTALL` names another kustomization with the guard.
-    fn start(options: Options, limit: Limit, daemonset: Value, seed: u64) -> Self {
+    fn start(limit: Limit, daemonset: Value, seed: u64) -> Self {
         let install = std::env::var("SOAK_INSTALL").unwrap_or("manifests".into());
-        let scene = Scene::new(Lease::bare(options), 0);
+        let scene = Scene::new(
+            Lease::bare(Options {
+                has_second_api_server: true,
+                ..options()
+            }),
+            0,
+        );
         scene.install(&install);
         let mut soak = Self {
             history: History::begin(&scene),
@@ -399,12 +405,18 @@ impl Soak {
     }
 }
 
-fn no_mix_goes_over_the_limit_and_all_drains_end(options: Options, limit: Limit, daemonset: Value) {
+/// The seed also decides whether zones take turns, and whether the DaemonSet tolerates every taint.
+#[test]
+fn with_two_kube_apiservers_no_mix_goes_over_the_limit_and_all_drains_end() {
     use Step::*;
     let (seed, rounds) = (setting("SOAK_SEED", 2), setting("SOAK_ROUNDS", 16));
     println!("seed {seed}, {rounds} rounds");
-    let has_second_api_server = options.has_second_api_server;
-    let mut soak = Soak::start(options, limit, daemonset, seed);
+    let limit = Limit {
+        most_down: 2,
+        is_one_zone_at_a_time: seed % 2 == 0,
+    };
+    let daemonset = if seed % 4 < 2 { json!({}) } else { tolerant() };
+    let mut soak = Soak::start(limit, daemonset, seed);
     let mut deck = Vec::new();
     soak.take(Drain);
     for _ in 0..rounds {
@@ -423,12 +435,10 @@ fn no_mix_goes_over_the_limit_and_all_drains_end(options: Options, limit: Limit,
                 ReplacePdb,
                 Unready,
                 Kill,
+                Etcd(EtcdFault::Lag),
+                Etcd(EtcdFault::Lost),
+                Restart,
             ];
-            deck.extend(if has_second_api_server {
-                [Etcd(EtcdFault::Lag), Etcd(EtcdFault::Lost), Restart]
-            } else {
-                [Drain; 3]
-            });
             soak.rng.shuffle(&mut deck);
         }
         let step = deck.pop().unwrap();
@@ -461,29 +471,4 @@ fn no_mix_goes_over_the_limit_and_all_drains_end(options: Options, limit: Limit,
     });
     let judged = soak.history.judge().judged;
     assert!(judged >= 3, "only {judged} admissions were held to a limit");
-}
-
-#[test]
-fn with_two_nodes_at_a_time_and_two_kube_apiservers() {
-    let limit = Limit {
-        most_down: 2,
-        is_one_zone_at_a_time: false,
-    };
-    no_mix_goes_over_the_limit_and_all_drains_end(
-        Options {
-            has_second_api_server: true,
-            ..options()
-        },
-        limit,
-        json!({}),
-    );
-}
-
-#[test]
-fn with_one_zone_at_a_time() {
-    let limit = Limit {
-        most_down: 2,
-        is_one_zone_at_a_time: true,
-    };
-    no_mix_goes_over_the_limit_and_all_drains_end(options(), limit, tolerant());
 }

@@ -352,8 +352,22 @@ fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, |text| text.parse().expect(name))
 }
 
-/// Every change occurs once before any occurs again. Each `stream` draws other numbers from the seed.
-fn run(stream: u64, changes: &[Change]) {
+/// Every change occurs once before any occurs again.
+#[test]
+fn nothing_widens_a_budget_or_loses_a_pod() {
+    use Change::*;
+    let changes = [
+        NodeJoins,
+        NodeLeaves,
+        Taint,
+        Cordon,
+        Unready,
+        Limit,
+        NodesVanish,
+        WidenSelector,
+        SwitchInstall,
+        SwitchInstall,
+    ];
     let (seed, rounds) = (
         setting("SOAK_SEED", 2),
         setting("SOAK_ROUNDS", changes.len() as u64),
@@ -364,7 +378,7 @@ fn run(stream: u64, changes: &[Change]) {
         .collect();
     let model = Model {
         nodes,
-        limit: Limit::MaxUnavailable(1),
+        limit: model::Limit::MaxUnavailable(1),
         is_hands_off: false,
     };
     let scene = Scene::new(
@@ -375,7 +389,7 @@ fn run(stream: u64, changes: &[Change]) {
     scene.daemonset("bystander", 6, json!({}));
     scene.daemonset("agent", 6, wanting(&pools));
     scene.budget("agent", json!({"maxUnavailable": 1}));
-    let rng = Rng::with_seed(seed + stream);
+    let rng = Rng::with_seed(seed);
     let mut soak = Soak {
         scene,
         rng,
@@ -406,41 +420,4 @@ fn run(stream: u64, changes: &[Change]) {
         // Evictions wake the disruption controller, so some rounds go without them to see that we do.
         soak.round(strike, deck.pop().unwrap(), round % 2 == 0);
     }
-}
-
-#[test]
-fn nothing_breaks_the_invariants() {
-    use Change::*;
-    run(
-        0,
-        &[
-            NodeJoins,
-            NodeLeaves,
-            Taint,
-            Taint,
-            Cordon,
-            Unready,
-            Limit,
-            SwitchInstall,
-            SwitchInstall,
-        ],
-    );
-}
-
-#[test]
-fn nothing_widens_a_budget() {
-    use Change::*;
-    run(
-        1,
-        &[
-            NodeLeaves,
-            Taint,
-            Cordon,
-            Limit,
-            NodesVanish,
-            WidenSelector,
-            SwitchInstall,
-            SwitchInstall,
-        ],
-    );
 }

@@ -38,7 +38,7 @@ pub fn measure(scene: &Scene, rounds: u8) -> Vec<Series> {
     let load = Load::new();
     let ours = scene.view("daemonsets/agent/scale");
     let _ceiling = ceiling::start(scene, &scene.admin.get(&ours));
-    scene.define("Widget", true);
+    scene.define("Widget");
     scene.create(
         "widgets",
         &json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": "w"}, "spec": {"replicas": 5}}),
