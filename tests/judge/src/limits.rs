@@ -68,8 +68,30 @@ pub fn check(history: &History, disruption: Disruption, uid: &str) -> Result<boo
         return Ok(false);
     }
     let mut first_breach = None;
-    for nodes in history.nodes.since(asked.view_from) {
-        for daemonsets in history.daemonsets.since(asked.view_from) {
+    // The server knows of the node that it is asked about, and of a DaemonSet whose pods it has seen.
+    let knows = |view: &Objects, uid: &str| view.values().any(|(object, _)| object.uid() == uid);
+    let is_up = |pod: &&Pod| {
+        pod.healthy
+            .iter()
+            .any(|(from, until)| *from < asked.at && *until > history.now)
+    };
+    let owners = Vec::from_iter(
+        history
+            .pods
+            .values()
+            .filter(is_up)
+            .filter_map(|pod| daemonset_of(&pod.object)),
+    );
+    for nodes in history
+        .nodes
+        .since(asked.view_from)
+        .filter(|view| pod.is_some() || knows(view, node))
+    {
+        for daemonsets in history
+            .daemonsets
+            .since(asked.view_from)
+            .filter(|view| owners.iter().all(|owner| knows(view, owner["uid"].text())))
+        {
             for pdbs in history.pdbs.since(asked.view_from) {
                 let case = Case {
                     history,

@@ -15,7 +15,7 @@ use crate::{
     dice::millis,
     etcd::Kind,
     watch::{Filter, Watch},
-    world::{State, UNLISTED, World},
+    world::{APPS, State, UNLISTED, World},
 };
 
 type Answer = Response<UnsyncBoxBody<Bytes, io::Error>>;
@@ -80,7 +80,8 @@ async fn serve(
         };
         (answer, state.loses_this())
     });
-    sleep(millis(0..3)).await;
+    let is_slow = world.with(|state| state.now() < state.replicas[replica].slow_until);
+    sleep(millis(if is_slow { 0..1200 } else { 0..3 })).await;
     if is_lost {
         Err(io::ErrorKind::ConnectionReset.into())
     } else {
@@ -180,9 +181,11 @@ impl State {
                 .get(kind, name)
                 .map_or_else(|| target.not_found(), |object| (200, object)),
             None if kind == Kind::Pod
-                && target
-                    .namespace
-                    .is_some_and(|namespace| namespace == UNLISTED) =>
+                && target.namespace.is_some_and(|namespace| {
+                    namespace == UNLISTED
+                        || namespace == APPS
+                            && self.now() < self.replicas[replica].without_lists_until
+                }) =>
             {
                 refusal(500, "the pods of this namespace cannot be listed")
             }

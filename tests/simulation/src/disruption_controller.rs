@@ -26,6 +26,9 @@ pub async fn run(world: World) {
     loop {
         let _ = timeout(Duration::from_secs(20), changes.notified()).await;
         sleep(millis(5..60)).await;
+        world
+            .until(|state| state.now() >= state.without_disruption_controller_until)
+            .await;
         for pdb in world
             .call(|state| state.etcd.all(Kind::PodDisruptionBudget))
             .await

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use judge::{
     Fact,
-    json::{Json, daemonset_of, is_healthy},
+    json::{Json, daemonset_of, is_healthy, selects},
 };
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -14,6 +14,7 @@ use crate::{
     dice::{any, one_in, roll, seconds},
     drainers::{self, drain},
     etcd::{KINDS, Kind},
+    nodes::ZONE,
     scenario::{Afterwards, Drainer, Event, Install},
     world::{APPS, State, UNLISTED, World},
 };
@@ -35,6 +36,27 @@ pub async fn happen(world: World, event: Event) {
                 tokio::spawn(drain(world.clone(), uid, drainer, afterwards));
             }
         }),
+        Event::DrainTwice => {
+            if let Some(node) = world.call(State::any_node).await {
+                drain(
+                    world.clone(),
+                    node.clone(),
+                    Drainer::Kubectl,
+                    Afterwards::Uncordon,
+                )
+                .await;
+                sleep(seconds(14..22)).await;
+                drain(world, node, Drainer::Kubectl, Afterwards::Uncordon).await;
+            }
+        }
+        Event::DrainNewNode => {
+            let join = |state: &mut State| {
+                state.add_node(None, roll(|dice| dice.usize(..state.scenario.zones.len())))
+            };
+            let node = world.call(join).await;
+            sleep(seconds(2..10)).await;
+            drain(world, node, Drainer::Kubectl, Afterwards::Uncordon).await;
+        }
         Event::Evict => evict_some(&world).await,
         Event::Rollout => world.call(State::start_rollout).await,
         Event::BreakPod => world.with(State::break_pod),
@@ -64,6 +86,7 @@ pub async fn happen(world: World, event: Event) {
             .await;
         }
         Event::ReplacePdb => replace(&world, Kind::PodDisruptionBudget, seconds(0..20)).await,
+        Event::TightenPdb => world.call(State::tighten_pdb).await,
         Event::ReplaceDaemonSet => replace(&world, Kind::DaemonSet, seconds(0..3)).await,
         Event::Unregister if world.lock().scenario.install == Install::WebhookOnly => {}
         Event::Unregister => replace(&world, Kind::Registration, seconds(5..40)).await,
@@ -194,7 +217,12 @@ async fn restore(world: &World) {
                 .flat_map(|kind| kind.values().cloned())
                 .collect(),
         ));
+        let forgotten = state.etcd.revision - revision;
         state.etcd.restore(revision, objects);
+        // In a busy cluster, other writes soon use up the forgotten versions.
+        if one_in(2) {
+            state.etcd.revision += forgotten;
+        }
         for replica in 0..2 {
             state.replicas[replica].lag = [(revision, state.now() + frozen_for); KINDS];
         }
@@ -261,6 +289,31 @@ impl State {
         self.wake_controllers_at(self.now());
     }
 
+    /// To what one node takes.
+    fn tighten_pdb(&mut self) {
+        let Some(pdb) = self.etcd.get(Kind::PodDisruptionBudget, "storage") else {
+            return;
+        };
+        let is_on_every_node = |daemonset: &&Value| {
+            let template = &daemonset["spec"]["template"];
+            selects(&pdb, template) && template["spec"]["nodeSelector"][ZONE].is_null()
+        };
+        let most = self
+            .scenario
+            .daemonsets
+            .iter()
+            .filter(is_on_every_node)
+            .count()
+            .max(1);
+        self.note(format_args!("storage gets maxUnavailable: {most}"));
+        let generation = pdb["metadata"]["generation"].int() + 1;
+        self.merge(
+            Kind::PodDisruptionBudget,
+            "storage",
+            json!({"metadata": {"generation": generation}, "spec": {"minAvailable": null, "maxUnavailable": most}}),
+        );
+    }
+
     fn remove_guard(&mut self) {
         self.note("the annotations of the guard are removed from storage");
         let none = json!({"daemonset-scale.io/guard-drains": null, "daemonset-scale.io/one-at-a-time": null, "daemonset-scale.io/limit-per": null});
@@ -314,7 +367,7 @@ impl State {
 
     /// Returns when it ends.
     fn begin_fault(&mut self, fault: Event) -> Duration {
-        let until = self.now() + seconds(3..30);
+        let until = self.now() + seconds(if one_in(4) { 30..60 } else { 3..30 });
         let replicas = [&[0][..], &[1], &[0, 1]][roll(|dice| dice.usize(..3))];
         self.note(format_args!(
             "{fault:?} for replicas {replicas:?}, until {:.1} at most",
@@ -343,6 +396,11 @@ impl State {
                 Event::LagOfAll => process.lag = cached,
                 Event::LoseEtcd => (process.lag, process.without_etcd_until) = (cached, until),
                 Event::MissChanges => process.stalled_until = [until; KINDS],
+                Event::SlowRequests => process.slow_until = until,
+                Event::FailLists => process.without_lists_until = until,
+                Event::StallDisruptionController => {
+                    self.without_disruption_controller_until = until
+                }
                 Event::LoseAnswers => self.lossy_until = until,
                 _ => self.outage_until = self.outage_until.max(self.now() + seconds(3..12)),
             }

@@ -40,7 +40,10 @@ impl State {
         let has_lagged = |kind: Kind| {
             let mut processes = self.replicas.iter();
             processes.any(|process| {
-                process.stalled_until[kind as usize].max(process.lag[kind as usize].1) > recent
+                process.stalled_until[kind as usize]
+                    .max(process.lag[kind as usize].1)
+                    .max(process.slow_until)
+                    > recent
             })
         };
         let lag = if [Kind::Node, Kind::PodDisruptionBudget, Kind::DaemonSet]
@@ -128,12 +131,14 @@ impl World {
         restores: u32,
         fact: Option<fn(String) -> Fact>,
     ) -> Result<(), String> {
-        sleep(if self.lock().loses_this() {
-            millis(0..9000)
-        } else {
-            millis(1..20)
-        })
-        .await;
+        let longest = self.with(|state| {
+            if state.loses_this() {
+                9000
+            } else {
+                state.scenario.deletion_delay
+            }
+        });
+        sleep(millis(1..longest)).await;
         self.with(|state| {
             if state.loses_this() || !state.is_up() || state.restores != restores {
                 return Err("the deletion failed".into());

@@ -47,6 +47,10 @@ pub enum Afterwards {
 pub enum Event {
     Drain(Drainer, Afterwards),
     DrainZone(Drainer, Afterwards),
+    /// The second drain begins about when the first one's reservation ends.
+    DrainTwice,
+    /// A node joins, and is drained as soon as it is guarded.
+    DrainNewNode,
     Evict,
     Rollout,
     BreakPod,
@@ -54,6 +58,7 @@ pub enum Event {
     NodeVanishes,
     WayPast,
     ReplacePdb,
+    TightenPdb,
     ReplaceDaemonSet,
     RemoveGuard,
     UnlistedPdb,
@@ -66,9 +71,32 @@ pub enum Event {
     LoseEtcd,
     MissChanges,
     LoseAnswers,
+    SlowRequests,
+    FailLists,
+    StallDisruptionController,
     Restart,
     Restore,
 }
+
+/// Each is a fault and a change that it hides. By chance alone they would seldom meet.
+const UNSEEN_CHANGES: &[&[Event]] = {
+    use Event::*;
+    &[
+        &[Stall(Kind::PodDisruptionBudget), TightenPdb],
+        &[Stall(Kind::DaemonSet), ReplaceDaemonSet],
+        &[Stall(Kind::Node), DrainNewNode],
+        &[
+            Stall(Kind::Node),
+            Drain(Drainer::Kubectl, Afterwards::Delete),
+        ],
+        &[SlowRequests, DrainTwice],
+        &[StallDisruptionController, BreakPod, Evict],
+        &[StallDisruptionController, FailLists, Crash, BreakPod, Evict],
+        &[StallDisruptionController, Unregister, BreakPod, Evict],
+        &[LagOfAll, ReplacePdb],
+        &[Restore, BreakPod],
+    ]
+};
 
 #[derive(Debug)]
 pub struct Scenario {
@@ -85,6 +113,8 @@ pub struct Scenario {
     pub kubelet_skews: Vec<i64>,
     /// In milliseconds, the most by which each replica's watches trail.
     pub watch_delay: [u64; 2],
+    /// In milliseconds, the most by which a deletion follows its admission.
+    pub deletion_delay: u64,
     pub pdbs: Vec<Value>,
     pub daemonsets: Vec<Value>,
     pub events: Vec<(Duration, Event)>,
@@ -132,6 +162,7 @@ impl Scenario {
             replica_skew,
             kubelet_skews,
             watch_delay: [pick(rng, &[3, 30, 400]), pick(rng, &[3, 30, 400])],
+            deletion_delay: pick(rng, &[20, 20, 3000]),
             pdbs: Vec::new(),
             daemonsets: Vec::new(),
             events: Vec::new(),
@@ -255,7 +286,15 @@ impl Scenario {
         let work = [
             Drain(first, then),
             Drain(first, then),
-            Drain(second, later),
+            pick(
+                rng,
+                &[
+                    Drain(second, later),
+                    Drain(second, later),
+                    DrainTwice,
+                    DrainNewNode,
+                ],
+            ),
             pick(rng, &[DrainZone(first, then), Evict]),
             pick(rng, &[Evict, Evict, Rollout]),
         ];
@@ -268,6 +307,7 @@ impl Scenario {
             WayPast,
             ReplacePdb,
             ReplacePdb,
+            TightenPdb,
             ReplaceDaemonSet,
             RemoveGuard,
             UnlistedPdb,
@@ -278,6 +318,7 @@ impl Scenario {
             Stall(Kind::Pod),
             Stall(Kind::Pod),
             Stall(Kind::Node),
+            Stall(Kind::Node),
             Stall(Kind::PodDisruptionBudget),
             Stall(Kind::DaemonSet),
             Stall(Kind::ConfigMap),
@@ -286,10 +327,16 @@ impl Scenario {
             LoseEtcd,
             MissChanges,
             LoseAnswers,
+            SlowRequests,
+            FailLists,
+            StallDisruptionController,
             Restart,
             Restore,
         ];
-        let troubles = Vec::from_iter((0..rng.usize(..5)).map(|_| pick(rng, &troubles)));
+        let mut troubles = Vec::from_iter((0..rng.usize(..4)).map(|_| pick(rng, &troubles)));
+        if rng.u8(..3) == 0 {
+            troubles.extend(pick(rng, UNSEEN_CHANGES));
+        }
 
         // Events come in bursts, each with the troubles just before some work.
         for _ in 0..rng.usize(2..5) {

@@ -46,6 +46,7 @@ pub struct State {
     pub restores: u32,
     /// Until then, some answers are lost, and some deletions are slow or fail.
     pub lossy_until: Duration,
+    pub without_disruption_controller_until: Duration,
     /// The uids of the pods that do not turn Ready until then, and of those that never finish terminating.
     pub broken_pods: BTreeMap<String, Duration>,
     pub stuck_pods: BTreeSet<String>,
@@ -94,6 +95,10 @@ pub struct Process {
     /// kube-apiserver's cache of each kind stays at this revision until then. Watches still end on time.
     pub lag: [(u64, Duration); KINDS],
     pub without_etcd_until: Duration,
+    /// Until then, each answer takes up to a second or so.
+    pub slow_until: Duration,
+    /// Until then, a list of one namespace's pods fails.
+    pub without_lists_until: Duration,
 }
 
 impl World {
@@ -106,6 +111,7 @@ impl World {
             outage_until: Duration::ZERO,
             restores: 0,
             lossy_until: Duration::ZERO,
+            without_disruption_controller_until: Duration::ZERO,
             broken_pods: BTreeMap::new(),
             stuck_pods: BTreeSet::new(),
             asked_about: BTreeSet::new(),
