@@ -24,6 +24,8 @@ use crate::{
 
 const TICK: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(10);
+/// A refusal proves nothing, so a restore of etcd that breaks no watch could otherwise freeze the cache for good.
+const ROUTINE_PROOF: Duration = Duration::from_mins(5);
 
 pub struct Readiness<'a> {
     pub client: &'a Client,
@@ -35,9 +37,11 @@ pub struct Readiness<'a> {
 impl Readiness<'_> {
     pub async fn keep(&self, mut set_ready: impl FnMut(bool)) -> Infallible {
         let (mut proven_at, mut is_ready) = (Instant::now(), true);
+        let mut tried_at = Instant::now();
         loop {
             sleep(TICK).await;
-            let outcome = if self.needs_proof() {
+            let outcome = if self.needs_proof() || tried_at.elapsed() >= ROUTINE_PROOF {
+                tried_at = Instant::now();
                 self.barrier.pass().await
             } else {
                 Ok(())

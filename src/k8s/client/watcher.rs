@@ -149,12 +149,16 @@ impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
             (self.deliver)(Event::Interrupted);
             self.turn = FIRST_TURN;
             self.marker = None;
-            if error.code.is_some_and(|code| code.is_client_error()) {
+            let jittered = pause.mul_f32(1.0 + fastrand::f32() / 4.0);
+            // kube-apiserver may be down until the next try, unless it has just refused us.
+            let silence = if error.code.is_some_and(|code| code.is_client_error()) {
                 self.heard_at = Instant::now();
-            }
+                Duration::ZERO
+            } else {
+                self.heard_at.elapsed() + jittered
+            };
             // A long turn could hide a whole restore, and its collection is small.
-            let may_be_restored =
-                self.heard_at.elapsed() >= SHORTEST_RESTORE || !T::RESOURCE.decides_evictions();
+            let may_be_restored = silence >= SHORTEST_RESTORE || !T::RESOURCE.decides_evictions();
             if error.is(StatusCode::GONE) || may_be_restored {
                 self.version = None;
             }
@@ -169,7 +173,6 @@ impl<T: Object, Deliver: FnMut(Event<T>)> Watcher<T, Deliver> {
             } else {
                 Duration::ZERO
             };
-            let jittered = pause.mul_f32(1.0 + fastrand::f32() / 4.0);
             sleep(
                 jittered
                     .max(rest)
@@ -455,9 +458,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn an_outage_that_could_hide_a_restore_lists_again() {
         let told = story(Vec::from_iter((0..9).map(|_| Answer::json(503, json!({}))))).await;
+        // The fourth pause ends more than two seconds after the last answer.
         assert_eq!(
             told.iter().position(|what| what == "Init"),
-            Some(9),
+            Some(6),
             "{told:?}"
         );
     }

@@ -184,8 +184,10 @@ async fn replace(world: &World, kind: Kind, absence: Duration) {
     world.call(create).await;
 }
 
-/// Sometimes kube-apiserver is restarted only later, and its cache stands still until then.
+/// Sometimes kube-apiserver is restarted only later, and its cache stands still until then. Sometimes no watch breaks,
+/// and only the versions, which are far behind, tell of the restore.
 async fn restore(world: &World) {
+    let is_silent = one_in(4);
     let backup = |state: &mut State| {
         state.note("etcd is backed up");
         (
@@ -196,8 +198,12 @@ async fn restore(world: &World) {
         )
     };
     let (backup_time, restores, revision, objects) = world.call(backup).await;
+    if is_silent {
+        world.lock().etcd.revision += 100_000;
+        sleep(Duration::from_secs(70)).await;
+    }
     sleep(seconds(1..30)).await;
-    let frozen_for = if one_in(3) {
+    let frozen_for = if !is_silent && one_in(3) {
         seconds(5..30)
     } else {
         Duration::ZERO
@@ -206,9 +212,7 @@ async fn restore(world: &World) {
         if state.restores != restores {
             return;
         }
-        state.note(format_args!(
-            "etcd is restored, and kube-apiserver restarts in {frozen_for:.0?}"
-        ));
+        state.note("etcd is restored");
         state.restores += 1;
         state.tell(Fact::Restored(
             backup_time,
@@ -220,7 +224,7 @@ async fn restore(world: &World) {
         let forgotten = state.etcd.revision - revision;
         state.etcd.restore(revision, objects);
         // In a busy cluster, other writes soon use up the forgotten versions.
-        if one_in(2) {
+        if !is_silent && one_in(2) {
             state.etcd.revision += forgotten;
         }
         for replica in 0..2 {
@@ -229,7 +233,7 @@ async fn restore(world: &World) {
         for machine in state.machines.values_mut() {
             machine.next_heartbeat = Duration::ZERO;
         }
-        if frozen_for.is_zero() {
+        if !is_silent && frozen_for.is_zero() {
             state.restart_after_restore();
         }
     };

@@ -130,6 +130,9 @@ async fn play(world: &World, tasks: &mut JoinSet<()>) -> Option<String> {
     };
     timeout(PATIENCE, end).await.err()?;
     world.with(|state| {
+        for config_map in state.etcd.all(Kind::ConfigMap) {
+            state.note(config_map["data"]["reservations"].text());
+        }
         for object in [Kind::PodDisruptionBudget, Kind::DaemonSet]
             .map(|kind| state.etcd.all(kind))
             .concat()
@@ -222,6 +225,11 @@ impl State {
         }
         if self.etcd.all(Kind::Registration).is_empty() {
             self.register();
+        }
+        for daemonset in &self.scenario.clone().daemonsets {
+            if self.etcd.get(Kind::DaemonSet, daemonset.name()).is_none() {
+                self.create(Kind::DaemonSet, daemonset.clone());
+            }
         }
         for uid in self.counted_nodes() {
             match &self.machines[&uid] {

@@ -91,8 +91,20 @@ const UNSEEN_CHANGES: &[&[Event]] = {
         ],
         &[SlowRequests, DrainTwice],
         &[StallDisruptionController, BreakPod, Evict],
-        &[StallDisruptionController, FailLists, Crash, BreakPod, Evict],
-        &[StallDisruptionController, Unregister, BreakPod, Evict],
+        &[
+            StallDisruptionController,
+            FailLists,
+            ReplacePdb,
+            BreakPod,
+            Evict,
+        ],
+        &[
+            StallDisruptionController,
+            Crash,
+            Unregister,
+            BreakPod,
+            Evict,
+        ],
         &[LagOfAll, ReplacePdb],
         &[Restore, BreakPod],
     ]
