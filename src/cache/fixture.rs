@@ -245,6 +245,10 @@ impl Fixture {
         self.0.apply_pod(Event::Apply(from_value(pod).unwrap()));
     }
 
+    pub fn begin_to_list_pods(&mut self) {
+        self.0.apply_pod(Event::Init);
+    }
+
     /// From now on, pod events come from the watch and not from its first list.
     pub fn start_watching(&mut self) {
         self.0.apply_pod(Event::Confirmed(Instant::now()));

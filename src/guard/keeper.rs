@@ -240,7 +240,6 @@ fn keeps_its_guard_pods(snapshot: Snapshot, guarded: &[Coverage], node: &Node) -
         .iter()
         .any(|coverage| coverage.expects_a_pod_on(node))
         || !snapshot.has_reservations()
-        || missing::lacks_a_daemonset(&snapshot, snapshot.reservations())
         || missing::awaited_on(&snapshot, snapshot.reservations(), node)
             .next()
             .is_some()

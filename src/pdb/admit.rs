@@ -92,7 +92,7 @@ pub fn admit(
         }
     }
     if let Some(node) = node.filter(|_| !goes_anyway) {
-        const CAUSE: &str = "That disruption budget was just deleted or changed, and has half a minute to come back.";
+        const CAUSE: &str = "That disruption budget or its DaemonSet was just deleted or changed, and has half a minute to come back.";
         let awaited = missing::awaited_on(view, reservations, node);
         reasons.extend(awaited.map(|pdb| Reason::new(pdb.into(), CAUSE.into())));
     }

@@ -107,14 +107,9 @@ impl<'a> Count<'a> {
         // The disruption controller alone writes the status of a PDB that selects no DaemonSet's pod.
         let has_daemonsets = purpose == Purpose::Decision || coverage.has_daemonset_pods();
         for pods in coverage.daemonsets.iter().filter(|_| has_daemonsets) {
-            // A DaemonSet is stored before its pods, so our watch has shown it by then unless it is deleted.
-            let is_new = |replica: Replica| {
-                !replica.pod.is_terminating
-                    && now.duration_since(replica.pod.first_seen).unsigned_abs() < STALENESS_BOUND
-            };
             match pods.daemonset {
                 Ok(daemonset) => counter.add_daemonset(daemonset, &pods.groups),
-                Err(owner) if replicas(&pods.groups).any(is_new) => {
+                Err(owner) if replicas(&pods.groups).any(|replica| is_new(replica, now)) => {
                     return Err(Uncounted::UnknownDaemonSet(owner.clone()));
                 }
                 Err(_) => {}
@@ -141,6 +136,13 @@ fn let_go<'a>(coverage: &Coverage, reservations: &'a Reservations) -> HashSet<&'
         }
     }
     names
+}
+
+/// A pod's DaemonSet and node are stored before it, so our watches show them once it is no longer new, unless they are
+/// deleted.
+fn is_new(replica: Replica, now: Timestamp) -> bool {
+    !replica.pod.is_terminating
+        && now.duration_since(replica.pod.first_seen).unsigned_abs() < STALENESS_BOUND
 }
 
 fn replicas<'a>(groups: &[&'a PodGroup]) -> impl Iterator<Item = Replica<'a>> {
@@ -189,6 +191,8 @@ impl<'a> Counter<'a> {
         }
 
         let mut down_with_deleted_nodes = Vec::new();
+        // Another replica may have taken one of these for a replacement already, so the next one must not be.
+        let mut unseen_nodes = 0;
         for replica in best_pods.into_values() {
             if self.nodes.is_none() {
                 self.count.expected += 1;
@@ -196,6 +200,11 @@ impl<'a> Counter<'a> {
                 continue;
             }
             lingering_in_status += 1;
+            let mut reserved = self.count.reservations.nodes.values();
+            unseen_nodes += i64::from(
+                is_new(replica, self.now)
+                    && reserved.all(|node| replica.node() != Some(&node.name)),
+            );
             match self.standing(Some(daemonset), replica) {
                 Standing::Healthy | Standing::Warming(_) => self.count.left_behind += 1,
                 Standing::Unscheduled => {}
@@ -207,7 +216,7 @@ impl<'a> Counter<'a> {
 
         let present = self.count.expected - expected_before;
         let nodes = present + self.add_unreplaced_nodes(daemonset, replacements);
-        self.count.sizes.push((daemonset, nodes));
+        self.count.sizes.push((daemonset, nodes + unseen_nodes));
         if self.count.pdb.needs_scale() {
             self.add_rest_of_scale(daemonset, nodes, lingering_in_status);
         }
@@ -235,6 +244,7 @@ impl<'a> Counter<'a> {
         for node in nodes {
             let last_change = cluster
                 .last_loss_of_a_pod(daemonset, &node.metadata.name)
+                .max(cluster.pods_listed_at())
                 .max(cluster.last_change_of_taints(node));
             let is_certain = match self.count.reservations.of(node) {
                 Some(reservation) => {

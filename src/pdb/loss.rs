@@ -48,10 +48,13 @@ impl<'a> Loss<'a> {
                 && owner.is_some()
                 && other.group.daemonset().map(|owner| &owner.uid) == owner
         };
+        // Of two Ready pods that both warm up, the count names only one.
+        let is_own =
+            |replica: Replica| replica.name == name || pod.is_healthy() && stands_in(&replica);
         let own_gap = count
             .gaps
             .iter()
-            .find(|gap| gap.replica().is_some_and(|replica| replica.name == name));
+            .find(|gap| gap.replica().is_some_and(is_own));
         let is_free = node.is_some_and(|node| count.reservation_of(node).is_some())
             || count.up.iter().chain(&count.second_pods).any(stands_in)
             || !is_up && own_gap.is_none_or(|gap| may_go_past_the_limit(count, gap, now));

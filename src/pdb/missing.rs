@@ -1,4 +1,4 @@
-//! A guarded PDB that is deleted may be about to be made again, so it holds its nodes for a while.
+//! A guarded PDB or DaemonSet that is deleted may be about to be made again, so it holds its nodes for a while.
 //!
 //! The guarded PDBs are stored beside the reservations. A replica that has just started, or whose watch lags, then knows
 //! what it lacks.
@@ -27,17 +27,19 @@ pub fn remember(coverage: &Coverage, reservations: &mut Reservations) {
     reservations.remember(key, entry);
 }
 
-/// The stored PDBs that the view does not show as guarded, and whose DaemonSets select this node.
+/// The stored PDBs that may concern this node, and that the view does not show whole.
 pub fn awaited_on<'a>(
     view: &'a dyn Cluster,
     reservations: &'a Reservations,
     node: &'a Node,
 ) -> impl Iterator<Item = &'a str> {
     let awaited = reservations.pdbs.iter().filter(move |(key, entry)| {
-        daemonsets_of(view, key, entry)
-            .flatten()
-            .any(|daemonset| placement::is_selected(daemonset.pod_spec(), node))
-            && !is_guarded(view, key)
+        // While a DaemonSet is missing, nobody knows which nodes it had.
+        daemonsets_of(view, key, entry).any(|daemonset| {
+            daemonset.is_none_or(|daemonset| {
+                placement::is_selected(daemonset.pod_spec(), node) && !is_guarded(view, key)
+            })
+        })
     });
     awaited.map(|(key, _)| key.as_str())
 }
@@ -51,14 +53,6 @@ pub fn awaits(view: &dyn Cluster, reservations: &Reservations, daemonset: &str) 
         .pdbs
         .iter()
         .any(|(key, entry)| has(key, entry, daemonset) && !(exists && is_guarded(view, key)))
-}
-
-/// While one is missing, nobody knows which nodes it had.
-pub fn lacks_a_daemonset(view: &dyn Cluster, reservations: &Reservations) -> bool {
-    reservations
-        .pdbs
-        .iter()
-        .any(|(key, entry)| daemonsets_of(view, key, entry).any(|daemonset| daemonset.is_none()))
 }
 
 /// Whether any stored PDB has it.

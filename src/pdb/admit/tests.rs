@@ -480,6 +480,52 @@ fn a_stored_pdb_that_is_missing_holds_its_nodes_beside_another_and_gives_every_r
 }
 
 #[test]
+fn a_stored_daemonset_that_is_missing_holds_every_node() {
+    let mut cluster = Fixture::guarded(3, None);
+    let mut stored = Reservations::default();
+    missing::remember(&cluster.snapshot().guarded()[0], &mut stored);
+    cluster.store(&stored);
+    assert_eq!(open_nodes(&cluster), [0, 1, 2]);
+    stored
+        .pdbs
+        .get_mut("n/a")
+        .unwrap()
+        .daemon_sets
+        .insert("gone".into());
+    cluster.store(&stored);
+    assert_has(&answer(&cluster, 0), "or its DaemonSet was just deleted");
+}
+
+#[test]
+fn a_new_node_that_only_its_pod_shows_does_not_replace_a_node_that_goes_later() {
+    let mut cluster = Fixture::guarded(3, None);
+    cluster.put_pod("a", 3, false, true);
+    admit(&mut cluster, 0);
+    cluster.cordon("node-3", false);
+    cluster.delete_node("node-0");
+    assert_has(
+        &answer(&cluster, 1),
+        "Deleted and not yet replaced: node-0.",
+    );
+}
+
+#[test]
+fn a_ready_pod_keeps_to_the_limit_while_its_successor_warms_up() {
+    let mut cluster = Fixture::guarded(3, None);
+    let daemonset = json!({"metadata": {"annotations": {names::GUARD_ANNOTATION: "true"}}, "spec": {"minReadySeconds": 100}});
+    cluster.put_custom_daemonset("a", daemonset);
+    let ready = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+    cluster.put_custom_pod(
+        "a",
+        "a-new",
+        json!({"spec": {"nodeName": "node-0"}, "status": ready}),
+    );
+    for pod in ["a-0", "a-new"] {
+        assert_has(&eviction(&cluster, pod), "it needs 2 healthy pods");
+    }
+}
+
+#[test]
 fn the_pods_of_a_deleted_daemonset_stop_nothing() {
     let mut cluster = Fixture::guarded(3, None);
     let old = |deleted: Option<Time>| {
@@ -514,6 +560,23 @@ fn the_daemonsets_status_says_how_many_nodes_lack_a_pod() {
     cluster.put_guard_pod("node-1", "Running");
     cluster.delete_pod("a-1");
     assert_has(&answer_after(60, &cluster, 0), "No pod on: node-1.");
+}
+
+#[test]
+fn a_pod_may_have_gone_just_before_a_list_and_the_status_cannot_speak_for_its_node() {
+    let mut cluster = Fixture::guarded(3, None);
+    let status = json!({"desiredNumberScheduled": 2, "currentNumberScheduled": 2});
+    cluster.put_custom_daemonset(
+        "a",
+        json!({"metadata": {"annotations": {names::GUARD_ANNOTATION: "true"}}, "status": status}),
+    );
+    cluster.begin_to_list_pods();
+    for node in [0, 1] {
+        cluster.put_pod("a", node, false, true);
+    }
+    cluster.start_watching();
+    assert_has(&answer(&cluster, 0), "No pod on: node-2.");
+    assert_eq!(answer_after(16, &cluster, 0), "go");
 }
 
 #[test]

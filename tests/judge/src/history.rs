@@ -193,6 +193,15 @@ impl History {
                     .entry(object.uid().into())
                     .and_modify(|life| life.deleted_at = Some(now));
             }
+            // A returning node is between guard pods for a moment, and a drain then tells the server nothing.
+            _ if is_guard_pod(object) => {
+                let node = self.nodes.get(object["spec"]["nodeName"].text());
+                if let Some(node) =
+                    node.filter(|node| self.reserved.contains(node.uid()) && is_in_service(node))
+                {
+                    self.guarded_since.remove(node.uid());
+                }
+            }
             _ => {
                 if let Some(pod) = self.pods.get_mut(object.uid()) {
                     pod.set_healthy(false, now);

@@ -57,6 +57,15 @@ impl Judge {
             }
             Fact::Stored(object) => history.store(object),
             Fact::Deleted(object) => history.delete(object),
+            // Its node counts as down already, although that may end before the deletion is stored.
+            Fact::Asked(uid, _)
+                if history
+                    .pods
+                    .get(uid)
+                    .is_some_and(|pod| history.reserved.contains(&pod.node)) =>
+            {
+                history.asked.remove(uid);
+            }
             Fact::Asked(uid, lag) => {
                 let at = history.now;
                 history.asked.insert(
@@ -78,7 +87,7 @@ impl Judge {
                     } else {
                         self.check(Disruption::Drain, node)
                     };
-                    self.history.leave(node).is_drained = true;
+                    self.history.leave(node).is_drained |= was_guarded;
                     return verdict;
                 }
             }

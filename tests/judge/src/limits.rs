@@ -218,6 +218,14 @@ impl<'a> Case<'a> {
     }
 
     fn slots(&self, pdb: &Value, daemonset: &Value, is_guarded: bool) -> Vec<Slot<'a>> {
+        // Without the guard it is as for any workload: a PDB finds a DaemonSet only through its pods.
+        let mut pods = self.history.pods.values();
+        if !is_guarded
+            && !pods
+                .any(|pod| is_of(pod, daemonset) && pod.bound_at < self.asked.at && !pod.is_deleted)
+        {
+            return Vec::new();
+        }
         let mut slots = Vec::from_iter(
             existing(self.nodes).filter_map(|node| self.slot(pdb, daemonset, node, is_guarded)),
         );

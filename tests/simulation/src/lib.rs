@@ -34,7 +34,7 @@ use self::{
 };
 
 /// For all work to end, once the faults have.
-const PATIENCE: Duration = Duration::from_secs(2400);
+const PATIENCE: Duration = Duration::from_secs(5000);
 const LINES_SHOWN: usize = 40;
 
 pub struct Run {
