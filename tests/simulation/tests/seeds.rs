@@ -16,10 +16,13 @@ fn the_first_seeds_pass() {
     assert_pass(0..20);
 }
 
-/// Each of these fails when one of the safety rules is taken out.
+/// Each of these needs a safety rule that the first seeds do without. A change of the generator calls for new ones.
 #[test]
-fn the_seeds_that_need_each_rule_pass() {
-    assert_pass([20]);
+fn the_seeds_that_need_a_rare_rule_pass() {
+    assert_pass([36, 47, 51, 80, 93, 114, 131, 235, 279, 323, 350, 1210, 1249]);
+    assert_pass([
+        1857, 3314, 5272, 9828, 11_722, 13_147, 15_679, 15_709, 23_678, 222_926,
+    ]);
 }
 
 #[test]
