@@ -5,7 +5,7 @@ use std::{cell::RefCell, ops::Range, time::Duration};
 use fastrand::Rng;
 
 thread_local! {
-    static DICE: RefCell<Rng> = RefCell::new(Rng::with_seed(0));
+    static DICE: RefCell<Rng> = const { RefCell::new(Rng::with_seed(0)) };
 }
 
 pub fn seed(seed: u64) {
