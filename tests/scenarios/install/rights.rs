@@ -125,7 +125,7 @@ fn exercise(scene: &Scene) {
     });
 
     // The pods of a DaemonSet that its watch has not shown make the fallback look that DaemonSet up.
-    scene.inject(Fault::LagWatchesUntilRead("/daemonsets"));
+    scene.inject(Fault::LagWatches("/daemonsets"));
     scene.create("daemonsets", &workload("late"));
     eventually("a read of it", true, || {
         wake(scene, "all");
