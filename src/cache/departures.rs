@@ -1,4 +1,4 @@
-//! When each node last lost a pod or a taint, while that matters to the drain guard. A node is its uid.
+//! When each node last lost a pod or a taint, while that matters to the drain guard.
 
 use k8s_openapi::jiff::Timestamp;
 
@@ -8,8 +8,9 @@ use crate::{collections::HashMap, timings::LONG_UNHEALTHY};
 pub struct Departures {
     /// A list does not show what went before it.
     pub listed_at: Option<Timestamp>,
-    /// By node, and by the namespace and name of any DaemonSet: a PDB may come, or come back, after the loss.
+    /// By the node's name, and by the key of any DaemonSet: the node and a PDB may reach the cache after the loss.
     pub pods: HashMap<(String, String), Timestamp>,
+    /// These two are by the node's uid.
     pub guard_pods: HashMap<String, Timestamp>,
     /// Any change of them, on a node with a guard pod.
     pub taints: HashMap<String, Timestamp>,

@@ -110,10 +110,7 @@ impl Cluster for Snapshot<'_> {
         self.0
             .departures
             .pods
-            .get(&(
-                self.node(node)?.metadata.uid.clone(),
-                daemonset.metadata.key(),
-            ))
+            .get(&(node.into(), daemonset.metadata.key()))
             .copied()
     }
 

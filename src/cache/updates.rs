@@ -334,25 +334,27 @@ impl Caches {
     }
 
     fn note_departure(&mut self, pod: &Pod, now: Timestamp) {
-        let Some(node) = pod.spec.node().and_then(|node| self.nodes.get("", node)) else {
+        let Some(name) = pod.spec.node() else {
             return;
         };
-        let Meta { name, uid, .. } = &node.metadata;
         if let Some(owner) = owner_references::daemonset(&pod.metadata.owner_references) {
             self.departures.pods.insert(
                 (
-                    uid.clone(),
+                    name.into(),
                     format!("{}/{}", pod.metadata.namespace, owner.name),
                 ),
                 now,
             );
         }
-        if self
-            .guard_pods
-            .on(name)
-            .any(|guard_pod| guard_pod.holds_its_node() && *guard_pod.uid == pod.metadata.uid)
+        if let Some(node) = self.nodes.get("", name)
+            && self
+                .guard_pods
+                .on(name)
+                .any(|guard_pod| guard_pod.holds_its_node() && *guard_pod.uid == pod.metadata.uid)
         {
-            self.departures.guard_pods.insert(uid.clone(), now);
+            self.departures
+                .guard_pods
+                .insert(node.metadata.uid.clone(), now);
         }
     }
 
