@@ -151,6 +151,9 @@ impl Cluster {
         self.kubelets
             .routing
             .send_replace(replica.map_or(Routing::Any, |replica| Routing::Only(replica.address())));
+        eventually("connections to other replicas", 0, || {
+            self.kubelets.stray_connections()
+        });
         if !self.is_webhook_only() {
             eventually("our API's answer", 200, || self.admin.fetch(API).code);
         }

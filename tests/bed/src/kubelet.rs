@@ -105,6 +105,13 @@ impl Kubelets {
         }
     }
 
+    /// How many connections the routing has yet to close.
+    pub fn stray_connections(&self) -> usize {
+        let (balancers, routing) = (self.balancers.lock().unwrap(), *self.routing.borrow());
+        let strays = balancers.values().map(|balancer| balancer.strays(routing));
+        strays.sum()
+    }
+
     /// Makes a Service's address lead to our ready pods.
     pub fn route(self: &Arc<Self>, service: SocketAddr) {
         let this = Arc::downgrade(self);
