@@ -42,6 +42,7 @@ struct Shared {
     /// The number of the last write that has ended, and how.
     last: Mutex<(u64, Result<(), Unproven>)>,
     has_failed: AtomicBool,
+    is_doubted: AtomicBool,
 }
 
 #[derive(Clone, Debug)]
@@ -69,11 +70,18 @@ impl Barrier {
             writes: AtomicU64::new(0),
             last: Mutex::new((0, Ok(()))),
             has_failed: AtomicBool::new(false),
+            is_doubted: AtomicBool::new(false),
         }))
     }
 
-    pub fn has_failed(&self) -> bool {
-        self.0.has_failed.load(Relaxed)
+    /// For a decision that has failed before it came to the barrier, as when kube-apiserver has lost etcd.
+    pub fn doubt(&self) {
+        self.0.is_doubted.store(true, Relaxed);
+    }
+
+    /// Whether the last write has failed, or there has been a doubt since.
+    pub fn is_due(&self) -> bool {
+        self.0.has_failed.load(Relaxed) || self.0.is_doubted.load(Relaxed)
     }
 
     /// Those who arrive during one write share the next.
@@ -83,6 +91,7 @@ impl Barrier {
         let mut last = shared.last.lock().await;
         if last.0 <= begun_before {
             let number = shared.writes.fetch_add(1, Relaxed) + 1;
+            shared.is_doubted.store(false, Relaxed);
             *last = (number, shared.write_and_wait().await);
             shared.has_failed.store(last.1.is_err(), Relaxed);
         }

@@ -121,6 +121,7 @@ impl Webhook for GuardWebhook {
 
     fn in_doubt(&self, cause: &str) -> Response {
         METRICS.guard_decisions.in_doubt.inc();
+        self.gate.note_doubt();
         Response::TryLater(format!(
             "daemonset-scale cannot decide this drain now, because {cause}. It may violate a disruption budget."
         ))

@@ -64,7 +64,13 @@ impl Gate {
         let decided = timeout_at(deadline, self.decide(disruption, is_dry_run, deadline)).await;
         decided
             .unwrap_or_else(|_| Err(OUT_OF_TIME.into()))
+            .inspect_err(|_| self.note_doubt())
             .map_err(Refused::InDoubt)?
+    }
+
+    /// The replica then tries to prove its cache, and leaves the Service if it cannot.
+    pub fn note_doubt(&self) {
+        self.barrier.doubt();
     }
 
     /// The outer `Err` is the cause of a doubt.

@@ -76,7 +76,7 @@ impl Readiness<'_> {
                 || replicas
                     .any(|replica| replica.pod.name == self.pod_name && says_unproven(&replica.pod))
         };
-        self.barrier.has_failed() || self.state.read(is_doubtful)
+        self.barrier.is_due() || self.state.read(is_doubtful)
     }
 
     async fn another_can(&self, unproven: &Unproven) -> bool {

@@ -26,6 +26,13 @@ fn a_replica_admits_nothing_while_its_kube_apiserver_lags_or_has_lost_etcd_and_r
         eventually("a free drain", 201, || {
             scene.evict_guard_pod("worker-1", "dryRun=All").code
         });
+        // Otherwise the proof that ends the last fault could be what finds this one.
+        eventually("a replica that says it is unproven", false, || {
+            let pod = scene.admin.get(&testbed::objects::pod_path(&struck.pod));
+            pod["metadata"]["annotations"]
+                .to_string()
+                .contains("unproven")
+        });
         second.etcd.inject(fault);
         scene.set_ready(&pod, false);
         assert_has(
