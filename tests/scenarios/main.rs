@@ -1,5 +1,8 @@
 //! Behaviour, proved on a real control plane with the shipped manifests. Run it with `scripts/test`.
 
+// Tests start in the order of their names, and these take longest.
+#[path = "soak/mod.rs"]
+mod a_soak;
 mod bed;
 mod cli;
 mod eviction;
@@ -9,7 +12,6 @@ mod install;
 mod link;
 mod scale;
 mod server;
-mod soak;
 
 use serde_json::Value;
 use testbed::{
