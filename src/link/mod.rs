@@ -5,7 +5,6 @@
 
 mod announcer;
 pub mod cordon;
-pub mod cordon_webhook;
 pub mod linker;
 pub mod owners_webhook;
 pub mod writes;

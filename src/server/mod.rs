@@ -1,5 +1,6 @@
 //! `daemonset-scale serve`: starts the parts in order, and stops them gracefully.
 
+mod cordon_webhook;
 pub mod flags;
 mod health;
 mod leader;

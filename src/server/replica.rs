@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::{flags::Flags, leader, peers, readiness::Readiness};
+use super::{cordon_webhook::CordonWebhook, flags::Flags, leader, peers, readiness::Readiness};
 use crate::{
     cache::{Caches, ReservationStore, State, barrier::Barrier},
     clock::Clock,
@@ -15,7 +15,7 @@ use crate::{
     fallback::webhook::FallbackWebhook,
     guard::{rollout::RolloutWebhook, webhook::GuardWebhook},
     k8s::client::Client,
-    link::{cordon_webhook::CordonWebhook, owners_webhook::OwnersWebhook},
+    link::owners_webhook::OwnersWebhook,
     pdb::install::Install,
     runtime::{
         admission::Admission,

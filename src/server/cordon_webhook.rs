@@ -1,14 +1,14 @@
-//! Unlinks a node's pods before its cordon is stored. It never refuses. [`super::cordon`] has the protocol.
+//! Unlinks a node's pods before its cordon is stored. It never refuses. [`crate::link::cordon`] has the protocol.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de::Error};
 use tokio::time::Instant;
 
-use super::cordon::Unlinker;
 use crate::{
     cache::State,
     k8s::{client::Client, objects::Meta},
+    link::cordon::Unlinker,
     runtime::admission::{Response, Webhook},
     text::object_name,
     timings::CORDON_DEADLINE,
