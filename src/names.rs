@@ -13,7 +13,7 @@ pub const EVICTION_WEBHOOK: &str = "eviction.daemonset-scale.io";
 pub const FALLBACK_WEBHOOK: &str = "fallback.daemonset-scale.io";
 pub const CORDON_WEBHOOK: &str = "cordon.daemonset-scale.io";
 pub const GUARD_WEBHOOK: &str = "guard.daemonset-scale.io";
-/// The drain guard's ConfigMap, DaemonSet and webhook configuration, and how the name of each guard pod begins.
+/// The drain guard's ConfigMap, DaemonSet, PriorityClass and webhook configuration, and how the name of each guard pod begins.
 pub const GUARD: &str = "daemonset-scale-guard";
 /// The namespace in which each kubelet renews a Lease.
 pub const NODE_LEASES: &str = "kube-node-lease";
@@ -26,6 +26,12 @@ pub const REPLACEMENT_TIMEOUT_ANNOTATION: &str = "daemonset-scale.io/replacement
 /// On a guard pod: the node that it is for, and the generation of the template that it was made from.
 pub const NODE_ANNOTATION: &str = "daemonset-scale.io/node";
 pub const GENERATION_LABEL: &str = "daemonset-scale.io/template-generation";
+/// On a guard pod: the uid that the ConfigMap with the reservations had when the pod was made.
+pub const CONFIG_MAP_ANNOTATION: &str = "daemonset-scale.io/config-map";
+/// On a guard pod that was made for a node that is being removed. A policy keeps its kubelet from failing it.
+pub const HOLDS_REMOVAL_LABEL: &str = "daemonset-scale.io/holds-removal";
+/// The scheduling gate of a guard pod that must finish before it is bound.
+pub const FINISH_GATE: &str = "daemonset-scale.io/finish";
 /// On the guard pod that is to prove a node back: when that node had settled.
 pub const SETTLED_ANNOTATION: &str = "daemonset-scale.io/settled-at";
 /// A replica writes it on its own pod, to prove its cache.

@@ -45,7 +45,7 @@ spec:
           owner.apiVersion == 'apps/v1' && owner.?controller.orValue(false)))
     - {name: pair, expression: "variables.newOwners.filter(owner, owner.uid == variables.daemonSets[0].uid)"}
     # Each entry is an old map, its new form, and the keys in which they may differ.
-    # A mutator may stamp a PDB with labels and annotations during our nudge.
+    # A mutator may stamp a PDB or a guard pod with labels and annotations during our write.
     # Through the status we may also unset observedGeneration, which closes a PDB until it is computed again.
     - name: comparisons
       expression: |-
@@ -59,9 +59,7 @@ spec:
           [variables.old.status, variables.new.status, dyn(['conditions'])]
         ] : variables.updated == 'GuardPod' ? [
           [variables.old.spec, variables.new.spec, dyn(['schedulingGates'])],
-          [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'generation', 'annotations'])],
-          [variables.old.metadata.?annotations.orValue({}), variables.new.metadata.?annotations.orValue({}),
-            dyn(['cluster-autoscaler.kubernetes.io/safe-to-evict', 'karpenter.sh/do-not-disrupt'])]
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'generation', 'annotations', 'labels'])]
         ] : variables.updated == 'GuardPod/status' ? [
           [variables.old.metadata, variables.new.metadata, dyn(['managedFields'])],
           [variables.old.status, variables.new.status, dyn(['phase', 'nominatedNodeName'])]
@@ -90,6 +88,18 @@ spec:
         variables.old.metadata.?labels[?'app.kubernetes.io/name'].orValue('') == 'daemonset-scale' &&
         variables.new.status.conditions.all(condition,
           condition.type == 'Ready' && condition.status == 'False' || condition in variables.old.status.conditions)
+    - message: daemonset-scale may only keep a guard pod's name label
+      reason: Forbidden
+      expression: |-
+        variables.updated != 'GuardPod' ||
+        variables.new.metadata.?labels[?'app.kubernetes.io/name'] == variables.old.metadata.?labels[?'app.kubernetes.io/name']
+    # A pod with this gate was not held to the guard pod, so it must never run.
+    - message: daemonset-scale may only ungate a spare guard pod that has finished, and may give it no other phase
+      reason: Forbidden
+      expression: |-
+        variables.updated == 'GuardPod/status' ? variables.new.status.phase in [variables.old.status.phase, dyn('Succeeded')] :
+        variables.updated != 'GuardPod' || variables.old.status.phase == 'Succeeded' ||
+        !variables.old.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'daemonset-scale.io/finish')
     - message: daemonset-scale may only create an Opaque Secret
       reason: Forbidden
       expression: request.operation != 'CREATE' || variables.new.type == 'Opaque'

@@ -1,5 +1,6 @@
 # Generated from manifests/chart/templates/guard.yaml by scripts/generate.
 # Only a critical pod takes a guard pod's slot, and a guard pod never takes another's.
+# It also controls the guard pods, so that drains evict them.
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
@@ -9,7 +10,7 @@ metadata:
 value: 1000000000
 preemptionPolicy: Never
 ---
-# The server keeps its reservations here. It also controls the guard pods, so that drains evict them.
+# The server keeps its reservations here. It mounts this so that no cleaner takes it for unused.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -17,6 +18,8 @@ metadata:
   namespace: "daemonset-scale"
   labels:
     app.kubernetes.io/name: daemonset-scale
+  annotations:
+    reloader.stakater.com/ignore: "true"
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -25,6 +28,11 @@ metadata:
   labels:
     app.kubernetes.io/name: daemonset-scale
 rules:
+  # To name it as each guard pod's controller.
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    resourceNames: [daemonset-scale-guard]
+    verbs: [get]
   # To set the caBundle. The admission policy narrows the patch.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
@@ -57,15 +65,15 @@ rules:
   # To keep the guard pods. The admission policies hold this to exactly those.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [create, patch, delete]
+    verbs: [get, create, patch, delete]
   - apiGroups: [""]
     resources: [pods/binding]
     verbs: [create]
-  # To keep the reservations.
+  # To keep the reservations, and to make their ConfigMap again.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [daemonset-scale-guard]
-    verbs: [get, list, watch, patch]
+    verbs: [get, list, watch, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -83,7 +91,8 @@ subjects:
     name: daemonset-scale
     namespace: "daemonset-scale"
 ---
-# It matches no node. The server makes each guard pod from its template.
+# It matches no node. The server makes each guard pod from its template, which is like the server's own so that the same
+# rules admit it. The server first tries it with no account, probe or request.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -97,24 +106,39 @@ spec:
       app.kubernetes.io/name: daemonset-scale-guard
   template:
     metadata:
-      # Another name, so that the Service and the PDB do not select these pods.
+      # Another name, so that the Service and the PDB do not select these pods. The rest keeps injectors away.
       labels:
+        admission.datadoghq.com/enabled: "false"
         app.kubernetes.io/name: daemonset-scale-guard
+        istio.io/dataplane-mode: none
+        kuma.io/sidecar-injection: disabled
         sidecar.istio.io/inject: "false"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict: "true"
+        consul.hashicorp.com/connect-inject: "false"
+        descheduler.alpha.kubernetes.io/prefer-no-eviction: "true"
+        dynatrace.com/inject: "false"
+        instrumentation.opentelemetry.io/inject-dotnet: "false"
+        instrumentation.opentelemetry.io/inject-go: "false"
+        instrumentation.opentelemetry.io/inject-java: "false"
+        instrumentation.opentelemetry.io/inject-nodejs: "false"
+        instrumentation.opentelemetry.io/inject-python: "false"
+        kubernetes.azure.com/no-http-proxy-vars: "true"
         linkerd.io/inject: disabled
+        prometheus.io/scrape: "false"
+        sidecar.opentelemetry.io/inject: "false"
+        vault.hashicorp.com/agent-inject: "false"
     spec:
       nodeSelector:
         daemonset-scale.io/no-node: "true"
       priorityClassName: daemonset-scale-guard
+      serviceAccountName: daemonset-scale
       automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: 0
-      # Karpenter would not evict a pod that tolerates its NoSchedule taint.
       tolerations:
-        - {operator: Exists, effect: NoExecute}
-        - {key: node.kubernetes.io/unschedulable, operator: Exists, effect: NoSchedule}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute}
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute}
       securityContext:
         runAsGroup: 65532
         runAsNonRoot: true
@@ -125,16 +149,25 @@ spec:
         - name: pause
           image: "daemonset-scale:0.1.0"
           imagePullPolicy: IfNotPresent
-          args: [pause]
+          args: [pause, "--health-listen=0.0.0.0:8080"]
           resources:
-            # It needs only a pod slot, so it fits on a node whose CPU and memory are all requested.
-            requests: {cpu: "0", memory: "0"}
-            limits: {memory: 32Mi}
+            limits:
+              memory: 128Mi
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          readinessProbe:
+            httpGet: {path: /readyz, port: 8080}
+          startupProbe:
+            httpGet: {path: /livez, port: 8080}
+          livenessProbe:
+            httpGet: {path: /livez, port: 8080}
           securityContext:
             allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
             capabilities:
-              drop: [ALL]
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
@@ -184,86 +217,3 @@ webhooks:
           !has(oldObject.metadata.deletionTimestamp) &&
           oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet') &&
           oldObject.?status.?conditions.orValue([]).exists(it, it.type == 'Ready' && it.status == 'True')
----
-# The right to create a pod is the right to run anything on any node. This holds ours to the guard pod.
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: daemonset-scale-guard
-  labels:
-    app.kubernetes.io/name: daemonset-scale
-spec:
-  failurePolicy: Fail
-  matchConstraints:
-    # Defaults, spelled out so that a server-side apply sees no difference.
-    matchPolicy: Equivalent
-    namespaceSelector: {}
-    objectSelector: {}
-    resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/binding], operations: [CREATE], scope: "*"}
-  matchConditions:
-    - name: only-our-account
-      expression: request.userInfo.username == 'system:serviceaccount:daemonset-scale:daemonset-scale'
-  variables:
-    - {name: image, expression: "'daemonset-scale:0.1.0'"}
-    - {name: pods, expression: "request.kind.kind == 'Pod' ? [dyn(object)] : []"}
-  validations:
-    - message: daemonset-scale may only bind a guard pod
-      reason: Forbidden
-      expression: request.kind.kind == 'Pod' || request.name.startsWith('daemonset-scale-guard-')
-    - message: daemonset-scale may only create a guard pod, with its name, label and owners
-      reason: Forbidden
-      expression: |-
-        variables.pods.all(pod, request.namespace == 'daemonset-scale' &&
-          pod.metadata.name.startsWith('daemonset-scale-guard-') && !has(pod.metadata.finalizers) &&
-          pod.metadata.?labels[?'app.kubernetes.io/name'].orValue('') == 'daemonset-scale-guard' &&
-          pod.metadata.?ownerReferences.orValue([]).map(owner, owner.kind + '/' + owner.name) in
-            [['ConfigMap/daemonset-scale-guard'], ['ConfigMap/daemonset-scale-guard', 'DaemonSet/daemonset-scale-guard']])
-    - message: daemonset-scale may only create a guard pod, which has no volume, token, host access or critical priority
-      reason: Forbidden
-      expression: |-
-        variables.pods.all(pod, !pod.spec.?automountServiceAccountToken.orValue(true) &&
-          pod.spec.all(key, key in ['affinity', 'automountServiceAccountToken', 'containers', 'dnsPolicy', 'enableServiceLinks',
-            'imagePullSecrets', 'nodeName', 'nodeSelector', 'preemptionPolicy', 'priority', 'priorityClassName',
-            'restartPolicy', 'schedulerName', 'schedulingGates', 'securityContext', 'serviceAccount', 'serviceAccountName',
-            'terminationGracePeriodSeconds', 'tolerations']) &&
-          pod.spec.?priority.orValue(0) <= 1000000000 && pod.spec.terminationGracePeriodSeconds == 0 &&
-          pod.spec.?preemptionPolicy.orValue('') == 'Never' && pod.spec.?affinity.orValue({}).all(key, key == 'nodeAffinity') &&
-          pod.spec.?tolerations.orValue([]).all(it, it.?effect.orValue('') == 'NoExecute' || it.?key.orValue('') != ''))
-    - messageExpression: >-
-        'daemonset-scale may only create a guard pod with the image ' + variables.image + ', and this one has ' +
-        string(variables.pods[0].spec.containers[0].image) +
-        '. If a webhook rewrites images, install daemonset-scale with the rewritten name'
-      reason: Forbidden
-      expression: variables.pods.all(pod, pod.spec.containers.all(container, container.image == variables.image))
-    - message: daemonset-scale may only create a guard pod, which runs the pause command and nothing else
-      reason: Forbidden
-      expression: |-
-        variables.pods.all(pod, size(pod.spec.containers) == 1 && pod.spec.containers.all(container,
-          container.?args.orValue([]) == ['pause'] &&
-          container.all(key, key in ['args', 'image', 'imagePullPolicy', 'name', 'resources', 'securityContext',
-            'terminationMessagePath', 'terminationMessagePolicy']) &&
-          container.resources.?requests.orValue({}) == {'cpu': '0', 'memory': '0'} &&
-          container.resources.?limits.?memory.orValue('') == '32Mi'))
-    - message: daemonset-scale may only create a guard pod, which has no privilege
-      reason: Forbidden
-      expression: |-
-        variables.pods.all(pod, pod.spec.?securityContext.?runAsNonRoot.orValue(false) &&
-          pod.spec.securityContext.?seccompProfile.?type.orValue('') == 'RuntimeDefault' &&
-          pod.spec.containers.map(container, container.?securityContext.orValue({})).all(context,
-            !context.?allowPrivilegeEscalation.orValue(true) && context.?readOnlyRootFilesystem.orValue(false) &&
-            context.?capabilities.orValue({}) == {'drop': ['ALL']} &&
-            context.all(key, key in ['allowPrivilegeEscalation', 'capabilities', 'readOnlyRootFilesystem', 'runAsUser'])) &&
-          pod.spec.securityContext.all(key,
-            key in ['fsGroup', 'runAsGroup', 'runAsNonRoot', 'runAsUser', 'seLinuxOptions', 'seccompProfile']) &&
-          !pod.spec.securityContext.?seLinuxOptions.?type.hasValue())
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: daemonset-scale-guard
-  labels:
-    app.kubernetes.io/name: daemonset-scale
-spec:
-  policyName: daemonset-scale-guard
-  validationActions: [Deny]

@@ -10,6 +10,7 @@ resources:
   - admission-policy.yaml
   - server.yaml
   - guard.yaml
+  - guard-policy.yaml
 # Point this at the image that you built and pushed. Every overlay follows.
 images:
   - name: daemonset-scale

@@ -144,3 +144,9 @@ spec:
             timeoutSeconds: 1
             failureThreshold: 3
             terminationGracePeriodSeconds: 1
+          volumeMounts:
+            - {name: reservations, mountPath: /reservations, readOnly: true}
+      volumes:
+        # It is never read from here. Cleaners delete a ConfigMap that no pod mounts.
+        - name: reservations
+          configMap: {name: daemonset-scale-guard, optional: true}

@@ -6,6 +6,7 @@ use super::{
     departures::Departures,
     guard_pods::GuardPods,
     pods::PodIndex,
+    recovery::Recovery,
     replicas::Replicas,
     sightings::Sightings,
     store::Store,
@@ -33,8 +34,9 @@ pub struct Caches {
     pub(super) guard_pods: GuardPods,
     pub(super) replicas: Replicas,
     pub(super) reservations: Store<ConfigMap>,
-    /// What that ConfigMap holds, if it can be read.
+    /// What that ConfigMap holds, or held before it lost them.
     pub(super) reserved: Reservations,
+    pub(super) recovery: Recovery,
     pub(super) reserved_version: String,
     /// Of the times in those reservations, and in PDBs' `disruptedPods`.
     pub(super) reserved_times: Sightings,

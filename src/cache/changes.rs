@@ -76,6 +76,7 @@ impl Changes {
 
     pub fn everything(&mut self) {
         self.floors();
+        self.guard();
         self.all_pdbs();
         self.links();
     }

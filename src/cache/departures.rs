@@ -8,6 +8,8 @@ use crate::{collections::HashMap, timings::LONG_UNHEALTHY};
 pub struct Departures {
     /// A list does not show what went before it.
     pub listed_at: Option<Timestamp>,
+    /// When a reservation last ended.
+    pub last_release: Option<Timestamp>,
     /// By the node's name, and by the key of any DaemonSet: the node and a PDB may reach the cache after the loss.
     pub pods: HashMap<(String, String), Timestamp>,
     /// These two are by the node's uid.

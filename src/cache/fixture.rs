@@ -82,15 +82,18 @@ impl Fixture {
     }
 
     pub fn store(&mut self, reserved: &Reservations) {
-        let data = reserved
-            .to_text(Claim::Place)
-            .unwrap()
-            .map(|text| (stored::KEY.to_owned(), text));
+        let text = reserved.to_text(Claim::Place).unwrap();
         self.0.apply_reservations(Event::Apply(ConfigMap {
-            data: data.into_iter().collect(),
+            data: [(stored::KEY.into(), text)].into(),
             ..ConfigMap::default()
         }));
         self.0.apply_reservations(Event::Confirmed(Instant::now()));
+    }
+
+    /// By an empty one, as a GitOps tool does after its deletion.
+    pub fn replace_config_map(&mut self) {
+        let empty = from_value(json!({"metadata": {"uid": "new"}})).unwrap();
+        self.0.apply_reservations(Event::Apply(empty));
     }
 
     pub fn annotate_pdb(&mut self, name: &str, annotations: Value) {
@@ -122,7 +125,7 @@ impl Fixture {
     }
 
     fn guard_pod(node: &str, slot: Slot, phase: &str) -> Pod {
-        let metadata = json!({"namespace": "own", "name": slot.pod_name(node), "uid": format!("uid-of-{}", slot.pod_name(node))});
+        let metadata = json!({"namespace": "own", "name": slot.pod_name(node), "uid": format!("uid-of-{}", slot.pod_name(node)), "annotations": {names::CONFIG_MAP_ANNOTATION: ""}});
         let pod =
             json!({"metadata": metadata, "spec": {"nodeName": node}, "status": {"phase": phase}});
         from_value(pod).unwrap()

@@ -1,6 +1,6 @@
 //! The guard pods that exist. There is one for each node, so little is kept of it.
 
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use crate::{
     collections::HashMap,
@@ -14,6 +14,8 @@ use crate::{
 /// The longest name of a pod.
 const NAME_LENGTH: usize = 253;
 const SPARE_SUFFIX: &str = ".spare";
+/// For a drain that has listed a pod on the wrong node to get round to evicting it.
+const MEMORY_OF_A_STRAY: SignedDuration = SignedDuration::from_mins(1);
 
 /// Each has one name on each node, so no node gets more than these two.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -80,6 +82,10 @@ pub struct GuardPod {
     /// Of the template that it was made from.
     pub generation: Option<i64>,
     pub has_daemonset_owner: bool,
+    /// The uid of the ConfigMap that held the reservations when it was made.
+    pub config_map: Option<Box<str>>,
+    /// Whether it stays Pending if its kubelet has no room for it.
+    pub holds_removal: bool,
     /// Whether it tells autoscalers to leave its node alone.
     pub has_hints: bool,
 }
@@ -91,6 +97,8 @@ pub enum Phase {
     Unbound,
     /// The scheduler has found no room for it on its node.
     Unplaced,
+    /// The scheduler has put it on another node.
+    Stray,
     Starting,
     Running,
     /// It takes nothing from its node. Drains still evict it, but autoscalers ignore it.
@@ -113,7 +121,7 @@ impl GuardPod {
             None if spec.is_gated() => Phase::Gated,
             None if pod.is_unschedulable() => Phase::Unplaced,
             None => Phase::Unbound,
-            Some(bound) if bound != node => Phase::Unplaced,
+            Some(bound) if bound != node => Phase::Stray,
             Some(_) if pod.is_finished() => Phase::Finished,
             Some(_) if pod.is_pending() => Phase::Starting,
             Some(_) => Phase::Running,
@@ -134,6 +142,8 @@ impl GuardPod {
                 .get(names::GENERATION_LABEL)
                 .and_then(|text| text.parse().ok()),
             has_daemonset_owner: owners.any(|owner| Resource::DAEMONSETS.is_kind_of(owner)),
+            config_map: metadata.annotations.config_map.clone(),
+            holds_removal: metadata.labels.get(names::HOLDS_REMOVAL_LABEL).is_some(),
             has_hints: metadata.annotations.do_not_disrupt.is_some(),
         };
         Some((node, slot, guard_pod))
@@ -152,6 +162,8 @@ impl GuardPod {
 pub struct GuardPods {
     main: HashMap<Box<str>, GuardPod>,
     spare: HashMap<Box<str>, GuardPod>,
+    /// By the pod's name, when the last one that was on another node was deleted.
+    deleted_strays: HashMap<String, Timestamp>,
 }
 
 impl GuardPods {
@@ -194,6 +206,18 @@ impl GuardPods {
         self.on(node).any(GuardPod::is_live)
     }
 
+    /// Whether a drain of another node may have listed a pod of this name.
+    pub fn has_strayed(&self, node: &str, pod: &str, now: Timestamp) -> bool {
+        let is_stray = |slot: Slot| {
+            self.get(node, slot)
+                .is_some_and(|found| found.phase == Phase::Stray)
+                && slot.pod_name(node) == pod
+        };
+        let deleted = self.deleted_strays.get(pod);
+        Slot::BOTH.into_iter().any(is_stray)
+            || deleted.is_some_and(|at| now.duration_since(*at) < MEMORY_OF_A_STRAY)
+    }
+
     /// Returns whether anything has changed.
     pub fn apply(&mut self, event: &Event<Pod>, own_namespace: &str, now: Timestamp) -> bool {
         match event {
@@ -211,6 +235,10 @@ impl GuardPods {
                 }
                 if matches!(event, Event::Apply(_)) {
                     pods.insert(node.into(), pod);
+                } else if pod.phase == Phase::Stray {
+                    self.deleted_strays
+                        .retain(|_, at| now.duration_since(*at) < MEMORY_OF_A_STRAY);
+                    self.deleted_strays.insert(slot.pod_name(node), now);
                 }
                 return true;
             }

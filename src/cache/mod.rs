@@ -10,6 +10,7 @@ pub mod fixture;
 pub mod guard_pods;
 mod namespace;
 mod pods;
+mod recovery;
 pub mod replicas;
 mod reservation_store;
 pub mod scales;

@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use http::StatusCode;
-use kube::core::params::Patch;
+use kube::core::{ObjectMeta, params::Patch};
+use serde::Deserialize;
 use serde_json::json;
 use tokio::{sync::Mutex, time::Instant};
+use tracing::warn;
 
 use super::{snapshot::Snapshot, state::State};
 use crate::{
     k8s::{
-        client::{ApiError, Client, pace::Pace},
-        objects::{ConfigMap, Partial},
+        client::{ApiError, Client, Rewrite, pace::Pace},
+        objects::{ConfigMap, Kind, Partial, Resource},
     },
     names,
     pdb::{
@@ -31,6 +33,16 @@ struct Shared {
     pace: Pace,
     /// Two transactions at once would only conflict.
     turn: Mutex<()>,
+}
+
+/// The guard's DaemonSet, with all its annotations.
+#[derive(Deserialize)]
+struct Installed {
+    metadata: ObjectMeta,
+}
+
+impl Kind for Installed {
+    const RESOURCE: Resource = Resource::DAEMONSETS;
 }
 
 impl ReservationStore {
@@ -53,23 +65,24 @@ impl ReservationStore {
         mut change: impl FnMut(Snapshot, &Reservations) -> (Option<(Reservations, Claim)>, T),
     ) -> Result<T, String> {
         let Shared {
-            client,
-            state,
-            namespace,
-            pace,
-            turn,
+            state, pace, turn, ..
         } = &*self.0;
         let _turn = turn.lock().await;
         while pace.admits(2, deadline).await {
-            let stored = client
-                .get::<ConfigMap>(Some(namespace), names::GUARD)
-                .await
-                .map_err(failed_call)?;
-            let stored = stored.ok_or("the ConfigMap with its reservations is missing")?;
+            let stored = self
+                .read()
+                .await?
+                .ok_or("the ConfigMap with its reservations is missing")?;
             let read = Reservations::read(&stored)?;
+            let decide = |snapshot: Snapshot| {
+                let is_unused =
+                    || snapshot.shows(&stored.metadata) && !snapshot.has_lost_reservations();
+                (stored::is_in(&stored) || is_unused()).then(|| change(snapshot, &read))
+            };
             let (changed, outcome) = state
-                .decide(|snapshot| change(snapshot, &read))
-                .ok_or(PROBE_STALE)?;
+                .decide(decide)
+                .ok_or(PROBE_STALE)?
+                .ok_or("it is recovering its reservations")?;
             let Some((changed, claim)) = changed.filter(|(changed, _)| *changed != read) else {
                 state.note_reservations(&stored.metadata, read);
                 return Ok(outcome);
@@ -79,20 +92,91 @@ impl ReservationStore {
                 Err(_) if claim == Claim::WayPast => return Ok(outcome),
                 text => text?,
             };
-            let patch = json!({"metadata": {"resourceVersion": stored.metadata.resource_version}, "data": {stored::KEY: text}});
-            match client
-                .patch::<Partial<ConfigMap>>(Some(namespace), names::GUARD, &Patch::Merge(patch))
-                .await
-            {
-                Ok(written) => {
-                    state.note_reservations(&written.metadata, changed);
-                    return Ok(outcome);
-                }
-                Err(error) if error.is(StatusCode::CONFLICT) => {}
-                Err(error) => return Err(failed_call(error)),
+            if self.write(&stored, text, changed).await? == Rewrite::Done {
+                return Ok(outcome);
             }
         }
         Err("too many nodes and pods are leaving at once".into())
+    }
+
+    /// Takes the next step towards having the ConfigMap and its reservations back. The `Err` is a cause, in words.
+    pub async fn recover(&self) -> Result<(), String> {
+        let Some(stored) = self.read().await? else {
+            return self.make_again().await.map_err(failed_call);
+        };
+        let recover = |snapshot: Snapshot| {
+            let is_lost = snapshot.shows(&stored.metadata) && snapshot.has_lost_reservations();
+            is_lost.then(|| snapshot.recovered_reservations())?
+        };
+        if let Some(recovered) = self.0.state.decide(recover).flatten() {
+            warn!(
+                reserved = recovered.nodes.len(),
+                "the ConfigMap has lost its reservations; storing them again"
+            );
+            self.write(&stored, recovered.to_text(Claim::Release)?, recovered)
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn read(&self) -> Result<Option<ConfigMap>, String> {
+        let Shared {
+            client, namespace, ..
+        } = &*self.0;
+        client
+            .get(Some(namespace), names::GUARD)
+            .await
+            .map_err(failed_call)
+    }
+
+    async fn write(
+        &self,
+        stored: &ConfigMap,
+        text: String,
+        changed: Reservations,
+    ) -> Result<Rewrite, String> {
+        let Shared {
+            client,
+            state,
+            namespace,
+            ..
+        } = &*self.0;
+        let patch = json!({"metadata": {"resourceVersion": stored.metadata.resource_version}, "data": {stored::KEY: text}});
+        match client
+            .patch::<Partial<ConfigMap>>(Some(namespace), names::GUARD, &Patch::Merge(patch))
+            .await
+        {
+            Ok(written) => {
+                state.note_reservations(&written.metadata, changed);
+                Ok(Rewrite::Done)
+            }
+            Err(error) if error.is(StatusCode::CONFLICT) => Ok(Rewrite::Outdated),
+            Err(error) => Err(failed_call(error)),
+        }
+    }
+
+    /// With the marks by which Helm knows the guard's DaemonSet, which owns it so that an uninstall leaves nothing.
+    async fn make_again(&self) -> Result<(), ApiError> {
+        let Shared {
+            client, namespace, ..
+        } = &*self.0;
+        let Some(Installed {
+            metadata: installed,
+        }) = client.get(Some(namespace), names::GUARD).await?
+        else {
+            return Ok(());
+        };
+        let mut annotations = installed.annotations.unwrap_or_default();
+        annotations.retain(|key, _| key.starts_with("meta.helm.sh/"));
+        annotations.insert("reloader.stakater.com/ignore".into(), "true".into());
+        let owner = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": names::GUARD, "uid": installed.uid});
+        let metadata = json!({"name": names::GUARD, "labels": installed.labels.unwrap_or_default(), "annotations": annotations, "ownerReferences": [owner]});
+        let empty =
+            Patch::Apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}));
+        client
+            .patch::<Partial<ConfigMap>>(Some(namespace), names::GUARD, &empty)
+            .await
+            .map(drop)
     }
 }
 

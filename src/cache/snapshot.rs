@@ -180,6 +180,10 @@ impl<'a> Snapshot<'a> {
             .copied()
     }
 
+    pub fn last_release(self) -> Option<Timestamp> {
+        self.0.departures.last_release
+    }
+
     pub fn pdbs_of(self, pod: &Pod) -> impl Iterator<Item = &'a Pdb> {
         self.pdbs()
             .within(&pod.metadata.namespace)

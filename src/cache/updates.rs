@@ -15,7 +15,7 @@ use crate::{
     },
     pdb::{
         coverage::Cluster, missing, owner_references, pod_group::PodGroup,
-        reservations::Reservations, scale,
+        reservations::Reservations, scale, stored,
     },
 };
 
@@ -210,23 +210,16 @@ impl Caches {
     }
 
     pub(super) fn apply_reservations(&mut self, event: Event<ConfigMap>) {
-        match &event {
-            Event::Init => self.reserved_version.clear(),
-            Event::Apply(stored) => self.put_reservations(
-                &stored.metadata,
-                Reservations::read(stored).unwrap_or_default(),
-            ),
-            Event::Delete(stored) => {
-                self.put_reservations(&stored.metadata, Reservations::default())
+        match (&event, self.recovery.observe(&event, self.clock.now())) {
+            (Event::Init, _) => self.reserved_version.clear(),
+            (Event::Apply(stored) | Event::Delete(stored), Some(read)) => {
+                self.put_reservations(&stored.metadata, read)
             }
-            Event::Confirmed(_) if !self.reservations.is_fresh() => self.changes.guard(),
+            (Event::Confirmed(_), _) if !self.reservations.is_fresh() => self.changes.guard(),
             _ => {}
         }
-        if self
-            .reservations
-            .apply(event)
-            .alters(|stored| &stored.metadata.uid)
-        {
+        let change = self.reservations.apply(event);
+        if change.alters(|stored| (&stored.metadata.uid, stored::is_in(stored))) {
             self.changes.guard();
         }
     }
@@ -241,6 +234,14 @@ impl Caches {
             .clone_from(&config_map.resource_version);
         if reserved.nodes != self.reserved.nodes {
             self.changes.all_pdbs();
+        }
+        if self
+            .reserved
+            .nodes
+            .keys()
+            .any(|uid| !reserved.nodes.contains_key(uid))
+        {
+            self.departures.last_release = Some(self.clock.now());
         }
         if reserved != self.reserved {
             self.reserved_times

@@ -8,11 +8,10 @@ mod inspect;
 mod output;
 mod unlink;
 
-use std::process::ExitCode;
+use std::{net::SocketAddr, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, error::ErrorKind};
-use tokio::signal::unix::{SignalKind, signal};
 
 use self::global::{COULD_NOT_RUN, Global};
 use crate::{
@@ -44,7 +43,11 @@ enum Command {
     /// Restore the owner references of every linked pod, and remove our annotations from PDBs
     Unlink(unlink::Options),
     /// Do nothing until SIGTERM; this is what a guard pod runs
-    Pause,
+    Pause {
+        /// Answer probes on this address, for a cluster that demands them
+        #[arg(long, value_name = "ADDRESS")]
+        health_listen: Option<SocketAddr>,
+    },
     /// Print the version of this program
     Version,
     /// Print a completion script for a shell
@@ -76,11 +79,9 @@ async fn dispatch(CommandLine { command, global }: CommandLine) -> Result<ExitCo
         Command::Check(options) => check::run(options, &global).await,
         Command::Explain(options) => explain::run(options, &global).await,
         Command::Unlink(options) => unlink::run(options, &global).await,
-        // A container's first process ignores a signal for which it has no handler.
-        Command::Pause => {
-            signal(SignalKind::terminate())?.recv().await;
-            Ok(ExitCode::SUCCESS)
-        }
+        Command::Pause { health_listen } => server::pause(health_listen)
+            .await
+            .map(|()| ExitCode::SUCCESS),
         Command::Version => {
             const VERSION: &str = env!("CARGO_PKG_VERSION");
             let report = serde_json::json!({"clientVersion": VERSION});

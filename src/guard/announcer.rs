@@ -4,6 +4,7 @@ use std::{convert::Infallible, time::Duration};
 
 use tokio::time::Instant;
 
+use super::{nodes, other_pods};
 use crate::{
     cache::{Revisions, Snapshot},
     collections::HashMap,
@@ -31,6 +32,8 @@ const SHORTEST_GAP: Duration = Duration::from_secs(30);
 const REPEAT_AFTER: Duration = Duration::from_secs(1800);
 /// Each takes a count, and requests are served in between.
 const MOST_EXPLAINED: usize = 5;
+/// A new node is open until its guard pod is bound.
+const TIME_TO_CLOSE: Duration = Duration::from_secs(5);
 const RECHECK: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -44,7 +47,7 @@ pub struct Announcer {
 struct Said {
     message: String,
     at: Instant,
-    checked_at: Instant,
+    next_check: Instant,
 }
 
 /// Something that lasts, and has an Event while it does.
@@ -52,6 +55,7 @@ enum Topic<'a> {
     WaitingNode(&'a Node),
     RefusingPdb(Vec<&'a str>),
     Annotations(&'a Coverage<'a>),
+    OpenNodes(Vec<&'a str>),
 }
 
 impl Planner for Announcer {
@@ -65,25 +69,29 @@ impl Planner for Announcer {
     }
 
     fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Infallible> {
-        report(snapshot);
         let mut round = Round {
             events: self.announce_reservations(snapshot),
             ..Round::default()
         };
 
         let guarded = snapshot.guarded();
+        let open = nodes::open(&snapshot, &guarded).len();
+        report(snapshot, open);
         let waits = snapshot.reservations().waits.len();
         let gap = SHORTEST_GAP.max(Duration::from_secs(waits as u64));
         let mut earlier = std::mem::take(&mut self.said);
         let mut explained = 0;
-        for (about, topic) in topics(&snapshot, &guarded) {
+        for (about, topic) in topics(&snapshot, &guarded, open > 0) {
             round.run_again_at(now + RECHECK);
             let key = (about.uid.clone(), topic.reason());
-            let mut said = earlier.remove(&key);
-            if explained < MOST_EXPLAINED
-                && said
-                    .as_ref()
-                    .is_none_or(|said| now >= said.checked_at + gap)
+            let mut said = earlier.remove(&key).or_else(|| {
+                matches!(topic, Topic::OpenNodes(_)).then(|| Said {
+                    message: String::new(),
+                    at: now,
+                    next_check: now + TIME_TO_CLOSE,
+                })
+            });
+            if explained < MOST_EXPLAINED && said.as_ref().is_none_or(|said| now >= said.next_check)
             {
                 explained += 1;
                 let message = topic.message(snapshot).unwrap_or_default();
@@ -97,7 +105,7 @@ impl Planner for Announcer {
                 said = Some(Said {
                     message,
                     at: same.map_or(now, |said| said.at),
-                    checked_at: now,
+                    next_check: now + gap,
                 });
             }
             self.said.extend(said.map(|said| (key, said)));
@@ -114,7 +122,13 @@ impl Planner for Announcer {
     }
 }
 
-fn report(snapshot: Snapshot) {
+fn report(snapshot: Snapshot, open_nodes: usize) {
+    METRICS.unguarded_nodes.set(gauge_value(open_nodes));
+    let holding = snapshot
+        .guard_pods()
+        .all()
+        .filter(|(_, _, pod)| pod.holds_its_node());
+    METRICS.guard_pods.set(gauge_value(holding.count()));
     let stored = snapshot.reservations();
     let held = || {
         stored.nodes.iter().filter_map(|(uid, reservation)| {
@@ -136,6 +150,7 @@ fn report(snapshot: Snapshot) {
 fn topics<'a>(
     snapshot: &'a Snapshot<'a>,
     guarded: &'a [Coverage<'a>],
+    has_open_nodes: bool,
 ) -> Vec<(&'a Meta, Topic<'a>)> {
     let waits = || snapshot.reservations().waits.iter();
     let mut topics = Vec::new();
@@ -150,6 +165,11 @@ fn topics<'a>(
         nodes.sort_unstable();
         if !nodes.is_empty() {
             topics.push((pdb, Topic::RefusingPdb(nodes)));
+        }
+        if has_open_nodes {
+            let open = nodes::open(snapshot, std::slice::from_ref(coverage));
+            let names = Vec::from_iter(open.iter().map(|node| node.metadata.name.as_str()));
+            topics.extend((!names.is_empty()).then_some((pdb, Topic::OpenNodes(names))));
         }
         if guard_settings::zone_labels(coverage.pdb).next().is_some()
             || pdb.annotations.replacement_timeout.is_some()
@@ -168,6 +188,7 @@ impl Topic<'_> {
         match self {
             Self::WaitingNode(_) | Self::RefusingPdb(_) => "DrainWaiting",
             Self::Annotations(_) => "InvalidAnnotation",
+            Self::OpenNodes(_) => "NodesUnguarded",
         }
     }
 
@@ -175,21 +196,36 @@ impl Topic<'_> {
         match self {
             Self::WaitingNode(_) => Event::normal(Resource::NODES, about, self.reason(), message),
             Self::RefusingPdb(_) => Event::normal(Resource::PDBS, about, self.reason(), message),
-            Self::Annotations(_) => Event::warning(Resource::PDBS, about, self.reason(), message),
+            Self::Annotations(_) | Self::OpenNodes(_) => {
+                Event::warning(Resource::PDBS, about, self.reason(), message)
+            }
         }
     }
 
     /// `None` if there is nothing to say.
     fn message(&self, snapshot: Snapshot) -> Option<String> {
         match self {
-            Self::WaitingNode(node) => {
-                Some(Disruption::Drain(node).refusal(&reasons(snapshot, node)?))
-            }
+            Self::WaitingNode(node) => match reasons(snapshot, node) {
+                Some(reasons) => Some(Disruption::Drain(node).refusal(&reasons)),
+                None => Some(
+                    other_pods::wait_in_words(&node.metadata.name, awaited_pod(&snapshot, node)?)
+                        + ".",
+                ),
+            },
+            Self::OpenNodes(nodes) => Some(format!(
+                "{} ({}) can go without waiting for it. daemonset-scale check says why.",
+                counted(nodes.len(), "node"),
+                some_of(nodes)
+            )),
             Self::RefusingPdb(nodes) => {
-                let cause = reasons(snapshot, snapshot.node(nodes.first()?)?)?
-                    .into_iter()
-                    .next()?
-                    .cause;
+                let node = snapshot.node(nodes.first()?)?;
+                let cause = match reasons(snapshot, node) {
+                    Some(reasons) => reasons.into_iter().next()?.cause,
+                    // That pod can be another tenant's.
+                    None => awaited_pod(&snapshot, node).map(|_| {
+                        "The first waits for a pod with a disruption budget of its own.".into()
+                    })?,
+                };
                 Some(format!(
                     "It holds {} ({}). {cause}",
                     counted(nodes.len(), "drain"),
@@ -199,12 +235,21 @@ impl Topic<'_> {
             Self::Annotations(coverage) => {
                 let count = coverage.estimate(snapshot.reservations(), snapshot.now())?;
                 Some(format!(
-                    "It allows no drain and no eviction, because {}.",
+                    "It has no room for a drain or an eviction, because {}.",
                     Room::of(&count).mistake?
                 ))
             }
         }
     }
+}
+
+fn awaited_pod<'a>(snapshot: &'a Snapshot, node: &Node) -> Option<&'a str> {
+    snapshot
+        .reservations()
+        .waits
+        .get(&node.metadata.uid)?
+        .for_pod
+        .as_deref()
 }
 
 fn reasons(snapshot: Snapshot, node: &Node) -> Option<Vec<Reason>> {

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use http::StatusCode;
 use tokio::time::Instant;
 
 use super::{
+    new_pod::{Form, NewPod},
+    nodes,
     step::{Situation, Step},
-    writes::{self, Form},
+    writes,
 };
 use crate::{
     cache::{
@@ -19,13 +21,7 @@ use crate::{
         client::{ApiError, Client, Rewrite},
         objects::{Node, ObjectRef, Resource},
     },
-    metrics::{METRICS, gauge_value},
     names,
-    pdb::{
-        coverage::{Cluster, Coverage},
-        missing,
-        node_state::NodeState,
-    },
     runtime::{
         driver::{Planner, Round},
         events::Event,
@@ -38,7 +34,7 @@ const BATCH: usize = 10;
 const POLICY: Policy = Policy {
     first_wait: Duration::from_secs(1),
     growth: 2.0,
-    longest_wait: Duration::from_secs(300),
+    longest_wait: Duration::from_secs(30),
     in_flight: BATCH,
     in_flight_per_namespace: BATCH,
 };
@@ -47,8 +43,8 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(1);
 /// The first and the longest wait before a node without room is tried again.
 const RETRY_WITHOUT_ROOM: (Duration, Duration) =
     (Duration::from_secs(30), Duration::from_secs(600));
-/// A node that has lost its guard pod within this time gets its spare first.
-const EXPOSURE: SignedDuration = SignedDuration::from_secs(30);
+/// While pods are being made, a refusal by a quota only means that another was first.
+const CONTENTION: Duration = Duration::from_secs(10);
 const RECHECK: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -60,13 +56,8 @@ pub struct Job {
 
 #[derive(Debug)]
 enum Action {
-    Create {
-        config_map: ObjectRef,
-        slot: Slot,
-        form: Form,
-        settled_at: Option<Timestamp>,
-    },
-    Ungate(ObjectRef),
+    Create(NewPod),
+    Resume(ObjectRef),
     Delete(ObjectRef),
 }
 
@@ -83,9 +74,10 @@ enum Urgency {
 pub struct GuardKeeper {
     namespace: String,
     scheduler: Scheduler<(String, Step)>,
-    /// The nodes whose guard pod was refused. That has been reported. Both are by uid.
-    failing: HashSet<String>,
+    /// The nodes whose guard pod was refused in this form. That has been reported. Both are by uid.
+    failing: HashSet<(String, Form)>,
     without_room: HashMap<String, Retry>,
+    last_creation: Option<Instant>,
 }
 
 struct Retry {
@@ -110,34 +102,26 @@ impl Planner for GuardKeeper {
             return round;
         }
         let guarded = snapshot.guarded();
-        let to_guard = nodes_to_guard(&guarded);
-        report(snapshot, &to_guard);
+        let to_guard = nodes::to_guard(&guarded);
 
         let mut jobs = Vec::new();
         let mut kept = to_guard.clone();
         for (name, slot, pod) in snapshot.guard_pods().all() {
             match snapshot.node(name) {
-                Some(node) if proves_nothing(snapshot, node, pod) => {
-                    jobs.push(self.removal(snapshot, name, slot, pod))
-                }
                 Some(node)
                     if to_guard.contains(name)
-                        || keeps_its_guard_pods(snapshot, &guarded, node) =>
+                        || nodes::keeps_its_guard_pods(snapshot, &guarded, node) =>
                 {
                     kept.insert(name);
                 }
                 _ => jobs.push(self.removal(snapshot, name, slot, pod)),
             }
         }
-        // A node gets no new pod in the round in which it loses one.
-        for (_, job) in &jobs {
-            kept.remove(job.node.name.as_str());
-        }
         let uids = HashSet::from_iter(
             kept.iter()
                 .filter_map(|name| Some(&snapshot.node(name)?.metadata.uid)),
         );
-        self.failing.retain(|uid| uids.contains(uid));
+        self.failing.retain(|(uid, _)| uids.contains(uid));
         self.without_room.retain(|uid, _| uids.contains(uid));
 
         let mut may_replace = true;
@@ -153,7 +137,7 @@ impl Planner for GuardKeeper {
                 // One in each round.
                 _ if begins_replacement && !may_replace => round.run_again_at(now),
                 step => {
-                    let job = self.job(snapshot, node, step, &situation);
+                    let job = self.job(snapshot, node, step);
                     may_replace &= !(begins_replacement && job.is_some());
                     jobs.extend(job);
                 }
@@ -170,23 +154,8 @@ impl Planner for GuardKeeper {
 
     async fn send(client: &Client, job: &Job) -> Result<Rewrite, ApiError> {
         match &job.action {
-            Action::Create {
-                config_map,
-                slot,
-                form,
-                settled_at,
-            } => {
-                writes::create_pod(
-                    client,
-                    config_map,
-                    &job.node.name,
-                    *slot,
-                    *form,
-                    *settled_at,
-                )
-                .await
-            }
-            Action::Ungate(pod) => writes::ungate(client, pod, &job.node.name)
+            Action::Create(new) => writes::create_pod(client, new).await,
+            Action::Resume(pod) => writes::resume(client, pod, &job.node.name)
                 .await
                 .map(|()| Rewrite::Done),
             Action::Delete(pod) => client
@@ -203,72 +172,55 @@ impl Planner for GuardKeeper {
         now: Instant,
     ) -> Option<Event> {
         let key = (job.node.name.clone(), job.step);
-        let Err(error) = result else {
+        // A pod that is deleted while it is placed was not refused.
+        let Some(error) = result
+            .err()
+            .filter(|error| !error.is(StatusCode::NOT_FOUND))
+        else {
+            if matches!(job.action, Action::Create(_)) {
+                self.last_creation = Some(now);
+            }
             self.scheduler.finish(&key, Outcome::Void, None, now);
             return None;
         };
 
-        let pause = error
-            .retry_after
-            .or(error.is_refusal().then_some(PAUSE_AFTER_REFUSAL));
-        self.scheduler.finish(&key, Outcome::Failure, pause, now);
-        let is_news = matches!(job.action, Action::Create { .. })
-            && self.failing.insert(job.node.uid.clone());
-        let message = format!(
-            "This node gets no new guard pod, so it may be removed without waiting: {error}"
-        );
+        // A finished pod takes over, unless an outdated one that runs can stay.
+        let gets_a_finished_pod = match job.step {
+            Step::Start(Slot::Main) => error.is_from_admission(),
+            Step::Start(Slot::Spare) => error.exceeds_a_quota(),
+            _ => false,
+        };
+        if gets_a_finished_pod {
+            self.note_no_room(job.node.uid.clone(), now);
+            self.scheduler.finish(&key, Outcome::Void, None, now);
+        } else {
+            let is_contended = error.exceeds_a_quota()
+                && self.last_creation.is_some_and(|at| now < at + CONTENTION);
+            let pause = error
+                .retry_after
+                .or(error.is_refusal().then_some(PAUSE_AFTER_REFUSAL));
+            let outcome = if is_contended {
+                Outcome::Void
+            } else {
+                Outcome::Failure
+            };
+            self.scheduler.finish(&key, outcome, pause, now);
+        }
+
+        let Action::Create(NewPod { form, .. }) = job.action else {
+            return None;
+        };
+        let message = match form {
+            Form::Running => format!(
+                "This node gets no new guard pod that runs, and autoscalers ignore any other: {error}"
+            ),
+            Form::Finished => {
+                format!("This node gets no new guard pod, so it may go without waiting: {error}")
+            }
+        };
+        let is_news = self.failing.insert((job.node.uid.clone(), form));
         is_news.then(|| Event::warning(Resource::NODES, job.node, "GuardPodFailed", message))
     }
-}
-
-/// The nodes that need a guard pod: those to which a DaemonSet pod of a guarded PDB is bound.
-pub fn nodes_to_guard<'a>(guarded: &[Coverage<'a>]) -> HashSet<&'a str> {
-    let groups = guarded
-        .iter()
-        .flat_map(|coverage| &coverage.groups)
-        .filter(|group| group.daemonset().is_some());
-    groups
-        .flat_map(|group| group.pods().values())
-        .filter(|pod| pod.is_bound)
-        .filter_map(|pod| pod.node.as_deref())
-        .collect()
-}
-
-/// They stay while a guarded pod, its DaemonSet or its PDB is replaced.
-fn keeps_its_guard_pods(snapshot: Snapshot, guarded: &[Coverage], node: &Node) -> bool {
-    guarded
-        .iter()
-        .any(|coverage| coverage.expects_a_pod_on(node))
-        || !snapshot.has_reservations()
-        || missing::awaited_on(&snapshot, snapshot.reservations(), node)
-            .next()
-            .is_some()
-}
-
-fn settled_at(snapshot: Snapshot, node: &Node) -> Option<Timestamp> {
-    match snapshot.reservations().of(node)?.state {
-        NodeState::Settled { since } => Some(since),
-        _ => None,
-    }
-}
-
-/// A pod from before its reserved node had settled makes way for one that can prove the node back.
-fn proves_nothing(snapshot: Snapshot, node: &Node, pod: &GuardPod) -> bool {
-    settled_at(snapshot, node).is_some_and(|since| pod.settled_at != Some(since))
-}
-
-fn report(snapshot: Snapshot, to_guard: &HashSet<&str>) {
-    let pods = snapshot.guard_pods();
-    let is_open = |node: &&Node| {
-        !pods.hold(&node.metadata.name) && snapshot.reservations().of(node).is_none()
-    };
-    let open = to_guard
-        .iter()
-        .filter_map(|name| snapshot.node(name))
-        .filter(is_open);
-    METRICS.unguarded_nodes.set(gauge_value(open.count()));
-    let holding = pods.all().filter(|(_, _, pod)| pod.holds_its_node());
-    METRICS.guard_pods.set(gauge_value(holding.count()));
 }
 
 impl GuardKeeper {
@@ -278,6 +230,7 @@ impl GuardKeeper {
             scheduler: Scheduler::new(POLICY),
             failing: HashSet::default(),
             without_room: HashMap::default(),
+            last_creation: None,
         }
     }
 
@@ -334,19 +287,20 @@ impl GuardKeeper {
                     .without_room
                     .get(&node.metadata.uid)
                     .is_none_or(|retry| retry.at <= now),
-            is_exposed: snapshot
-                .last_loss_of_a_guard_pod(node)
-                .is_some_and(|at| snapshot.now().duration_since(at) < EXPOSURE)
-                && snapshot.reservations().of(node).is_none(),
+            is_being_removed: node.is_being_removed(),
+            proves_nothing: main
+                .zip(nodes::settled_at(snapshot, node))
+                .is_some_and(|(pod, since)| pod.settled_at != Some(since)),
             is_outdated,
             now: snapshot.now(),
         }
     }
 
     fn rest(&mut self, node: &str, situation: &Situation, round: &mut Round<Job>, now: Instant) {
-        self.failing.remove(node);
+        self.failing.remove(&(node.into(), Form::Finished));
         match situation.main {
             Some(main) if main.phase == Phase::Running => {
+                self.failing.remove(&(node.into(), Form::Running));
                 self.without_room.remove(node);
             }
             _ => round.wait_for(Turn::at(
@@ -356,42 +310,24 @@ impl GuardKeeper {
         }
     }
 
-    fn job(
-        &self,
-        snapshot: Snapshot,
-        node: &Node,
-        step: Step,
-        situation: &Situation,
-    ) -> Option<(Urgency, Job)> {
+    fn job(&self, snapshot: Snapshot, node: &Node, step: Step) -> Option<(Urgency, Job)> {
         let name = &node.metadata.name;
-        let creation =
-            |slot, form| {
-                // Its drain waits for the guard pod to be gone.
-                if snapshot.reservations().of(node).is_some_and(|reservation| {
-                    reservation.state.is_leaving() || !node.is_in_service()
-                }) {
-                    return None;
-                }
-                let config_map = (&snapshot.guard_config_map()?.metadata).into();
-                Some(Action::Create {
-                    config_map,
-                    slot,
-                    form,
-                    settled_at: settled_at(snapshot, node),
-                })
-            };
+        let creation = |slot, form| {
+            nodes::may_get_a_guard_pod(snapshot, node)
+                .then(|| Action::Create(NewPod::on(node, slot, form, snapshot)))
+        };
         let existing =
             |slot| Some(self.pod_ref(name, slot, snapshot.guard_pods().get(name, slot)?));
         let action = match step {
             Step::Start(slot) => creation(slot, Form::Running)?,
             Step::AddFinished => creation(Slot::Spare, Form::Finished)?,
             Step::Delete(slot) | Step::GiveUp(slot) => Action::Delete(existing(slot)?),
-            Step::Ungate(slot) => Action::Ungate(existing(slot)?),
+            Step::Resume(slot) => Action::Resume(existing(slot)?),
             Step::Wait | Step::Rest => return None,
         };
         let urgency = if snapshot.guard_pods().hold(name) {
             Urgency::Later
-        } else if situation.is_exposed || !node.is_in_service() {
+        } else if !node.is_in_service() {
             Urgency::Now
         } else {
             Urgency::Soon
@@ -453,8 +389,10 @@ impl GuardKeeper {
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::jiff::Timestamp;
+
     use super::*;
-    use crate::cache::fixture::Fixture;
+    use crate::{cache::fixture::Fixture, pdb::node_state::NodeState};
 
     fn steps(cluster: &Fixture) -> Vec<Step> {
         let round = GuardKeeper::new("own").plan(cluster.snapshot(), Instant::now());
@@ -478,6 +416,8 @@ mod tests {
         );
         assert_eq!(steps(&cluster), [Step::Start(Slot::Main)]);
         cluster.put_guard_pod("node-0", "Running");
+        assert_eq!(steps(&cluster), [Step::AddFinished]);
+        cluster.put_finished_spare("node-0");
         assert_eq!(steps(&cluster), [Step::Delete(Slot::Main)]);
     }
 

@@ -17,7 +17,7 @@ pub enum Step {
     /// A spare that has finished before it is bound, and so needs no room.
     AddFinished,
     /// The rest of a start that broke off.
-    Ungate(Slot),
+    Resume(Slot),
     Delete(Slot),
     /// Deletes a pod that has found no room.
     GiveUp(Slot),
@@ -31,10 +31,11 @@ pub struct Situation<'a> {
     pub spare: Option<&'a GuardPod>,
     /// False on Windows, and while the node has no slot to spare.
     pub can_run_a_pod: bool,
-    /// Whether it has just lost the pod that held it, so that each moment counts.
-    pub is_exposed: bool,
+    pub is_being_removed: bool,
     /// Whether the main pod differs from a new one.
     pub is_outdated: bool,
+    /// Whether the main pod is from before its reserved node had settled, and so cannot prove that node back.
+    pub proves_nothing: bool,
     pub now: Timestamp,
 }
 
@@ -42,7 +43,7 @@ impl Situation<'_> {
     pub fn next_step(&self) -> Step {
         match self.spare {
             Some(spare) if self.has_no_room(spare) => return Step::GiveUp(Slot::Spare),
-            Some(spare) if self.is_left_gated(spare) => return Step::Ungate(Slot::Spare),
+            Some(spare) if self.is_left_gated(spare) => return Step::Resume(Slot::Spare),
             Some(spare) if !spare.holds_its_node() => return Step::Wait,
             _ => {}
         }
@@ -50,7 +51,6 @@ impl Situation<'_> {
         let Some(main) = self.main else {
             return match (has_spare, self.can_run_a_pod) {
                 (false, false) => Step::AddFinished,
-                (false, true) if self.is_exposed => Step::AddFinished,
                 (_, true) => Step::Start(Slot::Main),
                 (true, false) => Step::Rest,
             };
@@ -63,10 +63,10 @@ impl Situation<'_> {
                 Step::AddFinished
             }
         } else if self.is_left_gated(main) {
-            Step::Ungate(Slot::Main)
+            Step::Resume(Slot::Main)
         } else if !main.holds_its_node() {
             Step::Wait
-        } else if !self.is_outdated {
+        } else if !self.is_outdated && !self.proves_nothing {
             if has_spare {
                 Step::Delete(Slot::Spare)
             } else {
@@ -74,7 +74,7 @@ impl Situation<'_> {
             }
         } else if has_spare {
             Step::Delete(Slot::Main)
-        } else if self.can_run_a_pod {
+        } else if self.can_run_a_pod && !self.proves_nothing {
             Step::Start(Slot::Spare)
         } else {
             Step::AddFinished
@@ -83,7 +83,12 @@ impl Situation<'_> {
 
     fn has_no_room(&self, pod: &GuardPod) -> bool {
         let is_overdue = self.now.duration_since(pod.first_seen) > TIME_TO_SCHEDULE;
-        pod.phase == Phase::Unplaced || !pod.holds_its_node() && is_overdue
+        // Its kubelet may have refused it, which a policy hides for the sake of a removal that is now off.
+        let may_be_refused =
+            pod.holds_removal && pod.phase == Phase::Starting && !self.is_being_removed;
+        matches!(pod.phase, Phase::Unplaced | Phase::Stray)
+            || may_be_refused
+            || !pod.holds_its_node() && is_overdue
     }
 
     fn is_left_gated(&self, pod: &GuardPod) -> bool {
@@ -102,12 +107,15 @@ fn from_any_state_it_comes_to_rest_with_one_pod_and_never_opens_a_node() {
         settled_at: None,
         generation: None,
         has_daemonset_owner: false,
+        config_map: None,
+        holds_removal: false,
         has_hints: false,
     };
     let phases = [
         None,
         Some(Phase::Gated),
         Some(Phase::Unplaced),
+        Some(Phase::Stray),
         Some(Phase::Starting),
         Some(Phase::Running),
         Some(Phase::Finished),
@@ -117,7 +125,8 @@ fn from_any_state_it_comes_to_rest_with_one_pod_and_never_opens_a_node() {
         .flat_map(|main| phases.map(|spare| (main, spare)))
     {
         for flags in 0..8 {
-            let [is_full, is_exposed, mut is_outdated] = [1, 2, 4].map(|bit| flags & bit != 0);
+            let [is_full, mut proves_nothing, mut is_outdated] =
+                [1, 2, 4].map(|bit| flags & bit != 0);
             let mut pods = [main.map(pod), spare.map(pod)];
             let mut can_run_a_pod = true;
             let holders = |pods: &[Option<GuardPod>]| {
@@ -132,14 +141,15 @@ fn from_any_state_it_comes_to_rest_with_one_pod_and_never_opens_a_node() {
                     main,
                     spare,
                     can_run_a_pod,
-                    is_exposed,
+                    is_being_removed: false,
+                    proves_nothing,
                     is_outdated,
                     now,
                 }
                 .next_step();
                 let was_held = holders(&pods) > 0;
                 match step {
-                    Step::Start(slot) | Step::Ungate(slot) => {
+                    Step::Start(slot) | Step::Resume(slot) => {
                         pods[slot as usize] = Some(pod(if is_full {
                             Phase::Unplaced
                         } else {
@@ -152,6 +162,7 @@ fn from_any_state_it_comes_to_rest_with_one_pod_and_never_opens_a_node() {
                 }
                 can_run_a_pod &= !matches!(step, Step::GiveUp(_));
                 is_outdated &= pods[0].is_some();
+                proves_nothing &= pods[0].is_some();
                 assert!(!was_held || holders(&pods) > 0, "{step:?} opens the node");
                 step == Step::Rest
             });

@@ -50,22 +50,52 @@ impl WaitRecorder {
     }
 
     pub fn note(&self, node: &Node, reason: &Reason, at: NodeAtReservation) {
-        let now = self.state.now();
         let wait = Wait {
+            is_for_turn: reason.is_for_turn,
+            node: at,
+            ..self.wait_of(node, &reason.pdb)
+        };
+        self.gather(node, wait);
+    }
+
+    /// `pdb` guards the node.
+    pub fn note_wait_for_pod(&self, node: &Node, pdb: &str, pod: String) {
+        self.gather(
+            node,
+            Wait {
+                for_pod: Some(pod),
+                ..self.wait_of(node, pdb)
+            },
+        );
+    }
+
+    fn wait_of(&self, node: &Node, pdb: &str) -> Wait {
+        let now = self.state.now();
+        Wait {
             name: node.metadata.name.clone(),
             since: now,
             asked_at: now,
-            pdb: reason.pdb.clone(),
-            is_for_turn: reason.is_for_turn,
-            node: at,
-        };
+            pdb: pdb.into(),
+            is_for_turn: false,
+            for_pod: None,
+            node: NodeAtReservation::default(),
+        }
+    }
+
+    fn gather(&self, node: &Node, wait: Wait) {
+        // Nobody drains a node that is in service.
+        if node.is_in_service() {
+            return;
+        }
+        let now = wait.asked_at;
         let is_recorded = |snapshot: Snapshot| {
             snapshot
                 .reservations()
                 .waits
                 .get(&node.metadata.uid)
                 .is_some_and(|stored| {
-                    (&stored.pdb, stored.is_for_turn) == (&wait.pdb, wait.is_for_turn)
+                    (&stored.pdb, stored.is_for_turn, &stored.for_pod)
+                        == (&wait.pdb, wait.is_for_turn, &wait.for_pod)
                         && snapshot.age(stored.asked_at, now).unsigned_abs() < WAIT_RENEW
                 })
         };

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use tracing::info;
 
 use super::{
-    other_pods::{self, Evictable},
+    other_pods::{self, Awaited, Remaining},
     waits::WaitRecorder,
 };
 use crate::{
@@ -50,7 +50,7 @@ pub struct GuardWebhook {
     waits: WaitRecorder,
     /// Of the reads that it causes.
     pace: Pace,
-    evictable: Mutex<Evictable>,
+    awaited: Mutex<Awaited>,
     /// By node, each with its time.
     recent_refusals: Mutex<HashMap<String, (Instant, Refused)>>,
 }
@@ -136,7 +136,7 @@ impl GuardWebhook {
             gate,
             waits: WaitRecorder::new(state, store),
             pace: Pace::after_burst_of(500),
-            evictable: Mutex::default(),
+            awaited: Mutex::default(),
             recent_refusals: Mutex::default(),
         }
     }
@@ -157,6 +157,9 @@ impl GuardWebhook {
         let Some(node) = node else {
             return Ok(());
         };
+        if self.is_for_another_node(review, &node).await? {
+            return Ok(());
+        }
         let is_dry_run = review.dry_run || !review.object.delete_options.dry_run.is_empty();
         let drain = Drain {
             node,
@@ -199,6 +202,31 @@ impl GuardWebhook {
         outcome
     }
 
+    /// A pod that the scheduler has put on another node is evicted by that node's drain, and holds nothing.
+    async fn is_for_another_node(
+        &self,
+        review: &EvictionReview,
+        node: &str,
+    ) -> Result<bool, Refused> {
+        let EvictionReview {
+            name, namespace, ..
+        } = review;
+        if !self.with_snapshot(|snapshot| {
+            Ok(snapshot
+                .guard_pods()
+                .has_strayed(node, name, snapshot.now()))
+        })? {
+            return Ok(false);
+        }
+        let (pod, own) = tokio::try_join!(
+            self.client.get::<Pod>(Some(namespace), name),
+            self.client.get::<Node>(None, node)
+        )?;
+        // A later pod of that name can be on its own node by now.
+        let is_at_home = pod.is_some_and(|pod| pod.spec.node_name.as_deref() == Some(node));
+        Ok(!is_at_home || own.is_none_or(|own| own.is_in_service()))
+    }
+
     /// Decides on live reads of the node and its pods.
     async fn reserve(&self, drain: &Drain) -> Result<(), Refused> {
         self.await_turn(1, drain).await?;
@@ -206,10 +234,12 @@ impl GuardWebhook {
         let (Some(node), mut pods) = tokio::try_join!(read_node, self.read_pods(drain))? else {
             return Ok(());
         };
-        if self.ensure_others_have_left(drain, &node, &pods).is_err() {
+        if self.awaited_pod(drain, &node, &pods)?.is_some() {
             sleep(HEAD_START).await;
             pods = self.read_pods(drain).await?;
-            self.ensure_others_have_left(drain, &node, &pods)?;
+            if let Some(awaited) = self.awaited_pod(drain, &node, &pods)? {
+                return Err(self.refuse_for_pod(&node, &awaited));
+            }
         }
 
         match self
@@ -234,35 +264,50 @@ impl GuardWebhook {
         reasons: &[Reason],
         at: NodeAtReservation,
     ) -> Refused {
-        if let Some(first) = reasons
-            .first()
-            .filter(|_| !drain.is_dry_run && !node.is_in_service())
-        {
+        if let Some(first) = reasons.first().filter(|_| !drain.is_dry_run) {
             self.waits.note(node, first, at);
         }
         Refused::NoRoom(Disruption::Drain(node).refusal(reasons))
     }
 
-    fn ensure_others_have_left(
+    fn refuse_for_pod(&self, node: &Node, awaited: &Remaining) -> Refused {
+        let first_pdb = |snapshot: Snapshot| {
+            Some(
+                Disruption::Drain(node)
+                    .coverages(&snapshot)
+                    .first()?
+                    .pdb
+                    .metadata
+                    .key(),
+            )
+        };
+        if let Some(pdb) = self.state.decide(first_pdb).flatten() {
+            self.waits
+                .note_wait_for_pod(node, &pdb, awaited.pod.metadata.key());
+        }
+        Refused::NoRoom(awaited.message(&node.metadata.name))
+    }
+
+    fn awaited_pod<'a>(
         &self,
         drain: &Drain,
         node: &Node,
-        pods: &[Pod],
-    ) -> Result<(), Refused> {
+        pods: &'a [Pod],
+    ) -> Result<Option<Remaining<'a>>, Refused> {
         self.with_snapshot(|snapshot| {
             if drain.is_dry_run || goes_without_waiting(node, snapshot.reservations()) {
-                return Ok(());
+                return Ok(None);
             }
-            let mut remaining =
+            let remaining =
                 other_pods::remaining(node, pods, |pod| snapshot.pdbs_of(pod).collect());
-            self.evictable
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .drop_skipped(&mut remaining, Instant::now());
-            match remaining.first() {
-                Some(pod) => Err(Refused::NoRoom(pod.message(&drain.node))),
-                None => Ok(()),
-            }
+            let mut awaited = self.awaited.lock().unwrap_or_else(PoisonError::into_inner);
+            Ok(awaited.first(
+                remaining,
+                &snapshot,
+                node,
+                snapshot.last_release(),
+                snapshot.now(),
+            ))
         })
     }
 

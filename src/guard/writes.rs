@@ -1,166 +1,147 @@
-//! Makes and changes guard pods.
+//! Makes and changes guard pods. Any replica can go on with a pod that another has begun.
 
 use http::StatusCode;
-use k8s_openapi::{DeepMerge, jiff::Timestamp};
+use k8s_openapi::{DeepMerge, api::scheduling::v1::PriorityClass};
 use kube::core::params::Patch;
-use serde::{Deserialize, de::IgnoredAny};
-use serde_json::{Map, Value, json};
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
 
+use super::new_pod::{Form, NewPod, Template};
 use crate::{
-    cache::guard_pods::Slot,
     k8s::{
         client::{ApiError, Client, Rewrite, with_retries},
-        objects::{ConfigMap, Kind, Meta, Node, ObjectRef, Partial, Pod, Resource},
+        objects::{ConfigMap, Kind, Node, ObjectRef, Partial, Pod, Resource},
     },
     names,
     pdb::reservations::Reservations,
 };
 
-/// No scheduler has this name.
-const NO_SCHEDULER: &str = "daemonset-scale-no-scheduler";
-
-/// Our DaemonSet. Its pod template is passed on as it is.
-#[derive(Deserialize)]
-struct Template {
-    metadata: Meta,
-    spec: TemplateSpec,
+impl Kind for PriorityClass {
+    const RESOURCE: Resource = Resource::PRIORITY_CLASSES;
 }
 
-#[derive(Deserialize)]
-struct TemplateSpec {
-    template: Map<String, Value>,
-}
-
-impl Kind for Template {
-    const RESOURCE: Resource = Resource::DAEMONSETS;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Form {
-    Running,
-    Finished,
-}
-
-/// Makes a node's guard pod from the template of our DaemonSet, which itself matches no node.
-pub async fn create_pod(
-    client: &Client,
-    config_map: &ObjectRef,
-    node: &str,
-    slot: Slot,
-    form: Form,
-    settled_at: Option<Timestamp>,
-) -> Result<Rewrite, ApiError> {
-    let namespace = Some(config_map.namespace.as_str());
-    let (node, template) = tokio::try_join!(
-        client.get::<Node>(None, node),
-        client.get::<Template>(namespace, names::GUARD)
+/// Makes the least pod that admission takes, and places it. `Outdated` if it exists, or is no longer needed.
+pub async fn create_pod(client: &Client, new: &NewPod) -> Result<Rewrite, ApiError> {
+    let namespace = Some(new.namespace.as_str());
+    let (node, template, priority_class) = tokio::try_join!(
+        client.get::<Node>(None, &new.node),
+        client.get::<Template>(namespace, names::GUARD),
+        client.get::<Partial<PriorityClass>>(None, names::GUARD),
     )?;
     let Some(node) = node else {
         return Ok(Rewrite::Outdated);
     };
     // An eviction can arrive before our watches show the cordon and the reservation that came first.
-    if !node.is_in_service()
-        && let Some(stored) = client.get::<ConfigMap>(namespace, names::GUARD).await?
-        && Reservations::read(&stored).is_ok_and(|reservations| reservations.of(&node).is_some())
-    {
-        return Ok(Rewrite::Outdated);
+    if !node.is_in_service() {
+        let stored = client.get::<ConfigMap>(namespace, names::GUARD).await?;
+        if stored.is_none_or(|stored| {
+            Reservations::read(&stored).is_ok_and(|read| read.of(&node).is_some())
+        }) {
+            return Ok(Rewrite::Outdated);
+        }
     }
-    let template = template.ok_or_else(|| {
-        ApiError::without_answer(&format!(
-            "the DaemonSet {} with its template is missing",
+    let Some((template, priority_class)) = template.zip(priority_class) else {
+        let cause = format!(
+            "the DaemonSet or the PriorityClass {} is missing",
             names::GUARD
-        ))
-    })?;
+        );
+        return Err(ApiError::without_answer(&cause));
+    };
 
-    let mut pod = from_template(template, config_map, &node, slot, form);
-    pod.merge_from(json!({"metadata": {"annotations": {names::SETTLED_ANNOTATION: settled_at}}}));
-    let name = &node.metadata.name;
-    match form {
-        Form::Finished => {
-            pod.merge_from(json!({"spec": {"schedulerName": NO_SCHEDULER}}));
-            let Some(pod) = create(client, config_map, &pod).await? else {
-                return Ok(Rewrite::Outdated);
-            };
-            patch_status(client, &pod, json!({"phase": "Succeeded"})).await?;
-            bind(client, &pod, name).await?;
-        }
-        // Karpenter would not evict a pod that tolerates its taint, so the scheduler cannot be asked.
-        Form::Running if node.is_tainted_by_karpenter() => {
-            pod.merge_from(json!({"spec": {"nodeName": name}}));
-            create(client, config_map, &pod).await?;
-        }
-        Form::Running => {
-            aim_at(&node, &mut pod);
-            let Some(pod) = create(client, config_map, &pod).await? else {
-                return Ok(Rewrite::Outdated);
-            };
-            ungate(client, &pod, name).await?;
-        }
+    let like_the_server = new.like_the_server(&template, &priority_class.metadata, &node);
+    let created = match create(client, new, &new.least(like_the_server.clone())).await {
+        Err(error) if error.is_from_admission() => create(client, new, &like_the_server).await,
+        created => created,
+    };
+    let pod = match created {
+        Err(error) if error.is(StatusCode::CONFLICT) => return Ok(Rewrite::Outdated),
+        created => created?,
+    };
+    if new.form == Form::Running && !node.is_being_removed() {
+        leave_room_in_quotas(client, new, &pod, like_the_server).await?;
     }
-    Ok(Rewrite::Done)
+    place(client, &pod, &new.node).await.map(|()| Rewrite::Done)
 }
 
-pub async fn ungate(client: &Client, pod: &ObjectRef, node: &str) -> Result<(), ApiError> {
-    patch_status(client, pod, json!({"nominatedNodeName": node})).await?;
+/// Takes the pod back unless one more would fit. That room is for a replica of the server, and for each finished
+/// guard pod in the moment before it finishes.
+async fn leave_room_in_quotas(
+    client: &Client,
+    new: &NewPod,
+    pod: &Pod,
+    mut another: Value,
+) -> Result<(), ApiError> {
+    another.merge_from(json!({"metadata": {"name": format!("{}-room", names::GUARD)}}));
+    match create(&client.dry_run(), new, &another).await {
+        Err(error) if error.exceeds_a_quota() => {
+            client
+                .delete_exactly(Resource::PODS, &(&pod.metadata).into())
+                .await?;
+            Err(error)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The same as [`create_pod`], also if a pod has the name that does not hold the node as the new one would.
+pub async fn ensure_pod(client: &Client, new: &NewPod) -> Result<(), ApiError> {
+    if create_pod(client, new).await? == Rewrite::Done {
+        return Ok(());
+    }
+    let Some(pod) = client.get::<Pod>(Some(&new.namespace), &new.name()).await? else {
+        return Ok(());
+    };
+    let is_there = pod.spec.node_name.as_ref() == Some(&new.node);
+    let serves = match new.form {
+        Form::Finished => is_there || pod.spec.node_name.is_none() && is_to_finish(&pod),
+        Form::Running => is_there && !pod.is_finished(),
+    };
+    if serves {
+        return place(client, &pod, &new.node).await;
+    }
+    client
+        .delete_exactly(Resource::PODS, &(&pod.metadata).into())
+        .await?;
+    create_pod(client, new).await.map(drop)
+}
+
+/// For a pod whose placing has broken off.
+pub async fn resume(client: &Client, pod: &ObjectRef, node: &str) -> Result<(), ApiError> {
+    match client.get::<Pod>(Some(&pod.namespace), &pod.name).await? {
+        Some(pod) => place(client, &pod, node).await,
+        None => Ok(()),
+    }
+}
+
+fn is_to_finish(pod: &Pod) -> bool {
+    pod.is_finished() || pod.spec.has_gate(names::FINISH_GATE)
+}
+
+async fn place(client: &Client, found: &Pod, node: &str) -> Result<(), ApiError> {
+    if found.spec.node_name.is_some() {
+        return Ok(());
+    }
+    let pod = ObjectRef::from(&found.metadata);
+    let status = if is_to_finish(found) {
+        json!({"phase": "Succeeded"})
+    } else {
+        json!({"nominatedNodeName": node})
+    };
+    patch_status(client, &pod, status).await?;
     patch(
         client,
-        pod,
+        &pod,
         json!({"metadata": {"uid": pod.uid}, "spec": {"schedulingGates": null}}),
     )
-    .await
-}
-
-/// Drains evict a pod that a ConfigMap controls. With a DaemonSet as its second owner, Karpenter takes it for a daemon,
-/// and provisions nothing for it. Some other drainers would skip it then.
-fn from_template(
-    template: Template,
-    config_map: &ObjectRef,
-    node: &Node,
-    slot: Slot,
-    form: Form,
-) -> Value {
-    let owner = |resource: Resource, uid: &str, is_controller: bool| {
-        json!({
-            "apiVersion": resource.api_version, "kind": resource.kind,
-            "name": names::GUARD, "uid": uid, "controller": is_controller,
-        })
-    };
-    let mut owners = vec![owner(Resource::CONFIG_MAPS, &config_map.uid, true)];
-    if form == Form::Running && node.is_karpenters() {
-        owners.push(owner(Resource::DAEMONSETS, &template.metadata.uid, false));
+    .await?;
+    if !is_to_finish(found) {
+        return Ok(());
     }
-
-    let mut pod = Value::Object(template.spec.template);
-    pod.merge_from(json!({
-        "metadata": {
-            "name": slot.pod_name(&node.metadata.name),
-            "labels": {names::GENERATION_LABEL: template.metadata.generation.to_string()},
-            "annotations": {names::NODE_ANNOTATION: node.metadata.name},
-            "ownerReferences": owners,
-        },
-        "spec": {"nodeSelector": null},
-    }));
-    pod
-}
-
-/// The scheduler tries a pod's nominated node first, and the gate leaves time to nominate it. A required affinity would
-/// be simpler, but cluster-autoscaler never removes a node whose pod could run nowhere else.
-fn aim_at(node: &Node, pod: &mut Value) {
-    let stated = pod.pointer("/spec/tolerations").and_then(Value::as_array);
-    let mut tolerations = stated.cloned().unwrap_or_default();
-    for taint in node
-        .hard_taints()
-        .filter(|taint| taint.effect == "NoSchedule")
-    {
-        tolerations.push(json!({"key": taint.key, "operator": "Exists", "effect": taint.effect}));
+    match bind(client, &pod, node).await {
+        // The other replica was first.
+        Err(error) if error.is(StatusCode::CONFLICT) => Ok(()),
+        outcome => outcome,
     }
-    let by_name = json!({"key": "metadata.name", "operator": "In", "values": [node.metadata.name]});
-    let preferred = json!([{"weight": 100, "preference": {"matchFields": [by_name]}}]);
-    pod.merge_from(json!({"spec": {
-        "schedulingGates": [{"name": names::NODE_ANNOTATION}],
-        "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}},
-        "tolerations": tolerations,
-    }}));
 }
 
 /// Tells cluster-autoscaler and Karpenter to leave the pod's node alone, or takes that back.
@@ -177,20 +158,10 @@ pub async fn set_hints(client: &Client, pod: &ObjectRef, is_closed: bool) -> Res
     .await
 }
 
-/// `None` if it exists already.
-async fn create(
-    client: &Client,
-    config_map: &ObjectRef,
-    pod: &Value,
-) -> Result<Option<ObjectRef>, ApiError> {
-    match client
-        .create::<Partial<Pod>>(Resource::PODS, Some(&config_map.namespace), pod)
+async fn create(client: &Client, new: &NewPod, pod: &Value) -> Result<Pod, ApiError> {
+    client
+        .create(Resource::PODS, Some(&new.namespace), pod)
         .await
-    {
-        Ok(created) => Ok(Some((&created.metadata).into())),
-        Err(error) if error.is(StatusCode::CONFLICT) => Ok(None),
-        Err(error) => Err(error),
-    }
 }
 
 async fn patch(client: &Client, pod: &ObjectRef, changes: Value) -> Result<(), ApiError> {

@@ -177,7 +177,8 @@ pub fn refusal<'a>(room: &Room<'a>, loss: &Loss<'a>, now: Timestamp) -> Option<R
     })
 }
 
-fn note_node(count: &Count, node: &Node, at: &mut NodeAtReservation) {
+/// Adds where the node stands in this count.
+pub fn note_node(count: &Count, node: &Node, at: &mut NodeAtReservation) {
     let name = Some(node.metadata.name.as_str());
     let up = count
         .up

@@ -64,6 +64,9 @@ pub struct Wait {
     pub pdb: String,
     /// Whether it waits for its zone's turn.
     pub is_for_turn: bool,
+    /// The namespace and name of a pod that must leave the node first. `pdb` is then any that guards the node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub for_pod: Option<String>,
     /// When it began to wait.
     #[serde(skip)]
     pub node: NodeAtReservation,
@@ -192,6 +195,7 @@ fn a_wait_keeps_its_beginning_and_each_daemonsets_first_size_into_the_reservatio
         asked_at: at(second),
         pdb: "n/a".into(),
         is_for_turn: false,
+        for_pod: None,
         node,
     };
     let mut stored = Reservations::default();

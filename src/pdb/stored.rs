@@ -91,6 +91,11 @@ struct ByName<Entry> {
 /// Gives each distinct value an index.
 struct Table<T>(BTreeMap<T, usize>);
 
+/// Otherwise the ConfigMap is as the install has made it.
+pub fn is_in(config_map: &ConfigMap) -> bool {
+    config_map.data.contains_key(KEY)
+}
+
 impl Reservations {
     /// The `Err` says in words why they cannot be read.
     pub fn read(stored: &ConfigMap) -> Result<Self, String> {
@@ -111,11 +116,8 @@ impl Reservations {
         })
     }
 
-    /// `None` when there is nothing to store. The `Err` says in words that they do not fit.
-    pub fn to_text(&self, claim: Claim) -> Result<Option<String>, String> {
-        if self == Self::NONE {
-            return Ok(None);
-        }
+    /// The `Err` says in words that they do not fit.
+    pub fn to_text(&self, claim: Claim) -> Result<String, String> {
         let text = serde_json::to_string(&Format3::of(self)).map_err(|error| error.to_string())?;
         let limit = match claim {
             Claim::Wait => 600 * KIB,
@@ -124,7 +126,7 @@ impl Reservations {
             Claim::Release => usize::MAX,
         };
         if text.len() + ROOM_TO_CHANGE * (self.nodes.len() + self.pdbs.len()) <= limit {
-            Ok(Some(text))
+            Ok(text)
         } else if claim != Claim::Wait && !self.waits.is_empty() {
             Self {
                 waits: BTreeMap::new(),
@@ -311,7 +313,7 @@ mod tests {
 
     fn written_back(stored: &Value) -> Value {
         let text = read(&stored.to_string()).unwrap().to_text(Claim::Place);
-        serde_json::from_str(&text.unwrap().unwrap()).unwrap()
+        serde_json::from_str(&text.unwrap()).unwrap()
     }
 
     fn at(second: u8) -> String {
@@ -425,6 +427,6 @@ mod tests {
                 has_rebooted: false,
             };
         }
-        assert!(stored.to_text(Claim::Release).unwrap().unwrap().len() <= 1024 * KIB);
+        assert!(stored.to_text(Claim::Release).unwrap().len() <= 1024 * KIB);
     }
 }

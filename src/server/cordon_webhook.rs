@@ -1,12 +1,15 @@
-//! Unlinks a node's pods before its cordon is stored. It never refuses. [`crate::link::cordon`] has the protocol.
+//! Readies a node for its drain before its cordon is stored: unlinks its pods, and sees that it has its guard pod. It
+//! never refuses.
 
 use std::time::Duration;
 
+use futures::future::join;
 use serde::{Deserialize, Deserializer, de::Error};
 use tokio::time::Instant;
 
 use crate::{
-    cache::State,
+    cache::{State, barrier::Barrier},
+    guard::mender::hold_before_cordon,
     k8s::{client::Client, objects::Meta},
     link::cordon::Unlinker,
     runtime::admission::{Response, Webhook},
@@ -15,7 +18,9 @@ use crate::{
 };
 
 pub struct CordonWebhook {
+    client: Client,
     state: State,
+    barrier: Barrier,
     unlinker: Unlinker,
 }
 
@@ -47,9 +52,11 @@ fn node_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Er
 }
 
 impl CordonWebhook {
-    pub fn new(client: &Client, state: &State) -> Self {
+    pub fn new(client: &Client, state: &State, barrier: &Barrier) -> Self {
         Self {
+            client: client.clone(),
             state: state.clone(),
+            barrier: barrier.clone(),
             unlinker: Unlinker::new(client.clone()),
         }
     }
@@ -73,13 +80,16 @@ impl Webhook for CordonWebhook {
         // Unlinking is safe whatever the caches say, so this needs no fresh one.
         let links = self.state.read(|caches| caches.install().links());
         if is_cordon && links && !request.dry_run {
-            self.unlinker
-                .unlink_node(
-                    &request.name,
-                    |pod| self.is_about_to_be_linked(pod),
-                    deadline,
-                )
-                .await;
+            let unlink = self.unlinker.unlink_node(
+                &request.name,
+                |pod| self.is_about_to_be_linked(pod),
+                deadline,
+            );
+            join(
+                unlink,
+                hold_before_cordon(&self.client, &self.state, &self.barrier, &request.name),
+            )
+            .await;
         }
         Response::Admit
     }

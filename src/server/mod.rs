@@ -130,6 +130,17 @@ pub async fn run(
     }
 }
 
+/// What a guard pod runs. A container's first process ignores a signal for which it has no handler.
+pub async fn pause(health_listen: Option<SocketAddr>) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    if let Some(address) = health_listen {
+        let socket = bind(address, "--health-listen").await?;
+        tokio::spawn(health::serve(socket, watch::channel(true).1));
+    }
+    terminate.recv().await;
+    Ok(())
+}
+
 async fn start(
     connection: &Connection,
     install: &Install,

@@ -98,13 +98,37 @@ pub async fn watch_over(client: Client, state: State, own_name: String) -> Infal
                 .await
                 .unwrap_or_default();
             let heartbeat = Heartbeat::after(heartbeats.remove(&peer.uid), lease, Instant::now());
-            if heartbeat.has_stopped(asked) {
+            if heartbeat.has_stopped(asked)
+                && is_heard_later(&client, &state, &own_name, &heartbeat).await
+            {
                 mark_not_ready(&client, &peer, &node).await;
             } else {
                 heartbeats.insert(peer.uid, heartbeat);
             }
         }
     }
+}
+
+/// Whether this replica serves, and its own node has renewed its Lease after the peer's. That holds for at most one of
+/// two replicas, whatever the clocks say, so they never take each other out.
+async fn is_heard_later(client: &Client, state: &State, own_name: &str, peer: &Heartbeat) -> bool {
+    let own_node = state.read(|caches| {
+        caches
+            .replicas()
+            .all()
+            .find(|replica| replica.pod.name == own_name)?
+            .serves_from
+            .clone()
+    });
+    let Some(own_node) = own_node else {
+        return false;
+    };
+    let own = client.get::<Lease>(Some(NODE_LEASES), &own_node).await;
+    // No peer takes out a replica whose node has no Lease.
+    own.is_ok_and(|own| {
+        own.and_then(|own| own.spec?.renew_time)
+            .is_none_or(|renewed| Some(renewed) > peer.renewed)
+    })
 }
 
 async fn mark_not_ready(client: &Client, pod: &ObjectRef, node: &str) {

@@ -86,7 +86,11 @@ fn needed(install: &Install, keeps_certificate: bool) -> Vec<Permission<'_>> {
     }
     if install.guard_drains {
         needed.extend([
-            Permission::to(&["create", "patch", "delete"], Resource::PODS).within(namespace),
+            Permission::to(&["get", "create", "patch", "delete"], Resource::PODS).within(namespace),
+            Permission::to(&["get"], Resource::PRIORITY_CLASSES).named(names::GUARD),
+            Permission::to(&["create"], Resource::CONFIG_MAPS)
+                .within(namespace)
+                .named(names::GUARD),
             Permission::to(&["create"], Resource::PODS)
                 .subresource("binding")
                 .within(namespace),

@@ -13,12 +13,13 @@ use crate::{
     clock::Clock,
     eviction::webhook::EvictionWebhook,
     fallback::webhook::FallbackWebhook,
-    guard::{rollout::RolloutWebhook, webhook::GuardWebhook},
+    guard::{mender::Mender, rollout::RolloutWebhook, webhook::GuardWebhook},
     k8s::client::Client,
     link::owners_webhook::OwnersWebhook,
     pdb::install::Install,
     runtime::{
         admission::Admission,
+        driver::drive,
         gate::Gate,
         http::{Reply, StatusError, limits::RequestBody},
     },
@@ -79,9 +80,16 @@ impl Replica {
             "watch over the other replicas",
             peers::watch_over(client.clone(), state.clone(), pod_name.into()),
         );
+        if install.guard_drains {
+            let (mender, client, state) =
+                (Mender::new(&barrier, &store), client.clone(), state.clone());
+            tasks.spawn("mender of the drain guard", async move {
+                drive(mender, &client, &state).await
+            });
+        }
         Self {
             admission: Admission::new(),
-            cordon: CordonWebhook::new(client, &state),
+            cordon: CordonWebhook::new(client, &state, &barrier),
             eviction: EvictionWebhook::new(&state, gate()),
             fallback: FallbackWebhook::new(client, &state),
             guard: GuardWebhook::new(client, &state, &store, gate()),

@@ -63,7 +63,7 @@ fn it_installs_does_its_job_upgrades_and_uninstalls() {
                 .iter()
                 .map(|policy| &policy["status"]["typeChecking"])
         ),
-        [&json!({}); 3]
+        [&json!({}); 4]
     );
 
     cluster
@@ -81,15 +81,24 @@ fn it_installs_does_its_job_upgrades_and_uninstalls() {
 }
 
 #[test]
-fn a_cluster_of_one_node_installs_and_check_says_that_the_replicas_share_it() {
+fn a_cluster_of_one_node_installs_and_check_says_what_lets_it_drain() {
     let cluster = nodes(1);
     cluster.install_as_the_readme_says("");
     assert_eq!(cluster.replica_nodes(), ["worker-0"; 2]);
     cluster.create("daemonsets", &serving("agent", json!({})));
     cluster.budget("agent", json!({"maxUnavailable": 1}));
     cluster.await_agent(1);
-    assert_eq!(
-        cluster.cli("check -o json").json()["findings"][0]["code"],
-        "ReplicasShareNode"
+    let finding = cluster.cli("check -o json").json()["findings"][0].take();
+    assert_eq!(finding["code"], "ReplicasShareNode");
+    assert!(
+        finding["message"]
+            .text()
+            .contains("own PDB holds its drain")
+            && finding["remedy"].text().contains("replicas=1")
     );
+
+    cluster.helm("upgrade daemonset-scale manifests/chart -n daemonset-scale --reuse-values --set replicas=1").success();
+    cluster
+        .drain("worker-0 --pod-selector=!pod-template-generation", 120)
+        .success();
 }

@@ -1,5 +1,6 @@
 //! Behaviour that depends on real kubelets. Run it with `scripts/test-nodes`.
 
+mod admission;
 mod bench;
 mod image;
 mod node_loss;

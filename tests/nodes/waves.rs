@@ -16,7 +16,7 @@ use testbed::{
 use crate::{guarded_storage, nodes};
 
 /// Drains every node at once, and does this to each that is drained. All but one node must serve throughout.
-fn wave(cluster: &RealCluster, maintain: impl Fn(&str) + Sync) {
+pub fn wave(cluster: &RealCluster, maintain: impl Fn(&str) + Sync) {
     let all = cluster.nodes.len();
     let is_over = AtomicBool::new(false);
     let timeline = thread::scope(|scope| {

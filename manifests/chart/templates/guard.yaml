@@ -1,13 +1,37 @@
+{{- define "daemonset-scale.guardLabels" -}}
+app.kubernetes.io/name: daemonset-scale-guard
+admission.datadoghq.com/enabled: "false"
+istio.io/dataplane-mode: none
+kuma.io/sidecar-injection: disabled
+sidecar.istio.io/inject: "false"
+{{- end }}
+
+{{- define "daemonset-scale.guardAnnotations" -}}
+cluster-autoscaler.kubernetes.io/safe-to-evict: "true"
+consul.hashicorp.com/connect-inject: "false"
+descheduler.alpha.kubernetes.io/prefer-no-eviction: "true"
+dynatrace.com/inject: "false"
+kubernetes.azure.com/no-http-proxy-vars: "true"
+linkerd.io/inject: disabled
+prometheus.io/scrape: "false"
+sidecar.opentelemetry.io/inject: "false"
+vault.hashicorp.com/agent-inject: "false"
+{{- range list "dotnet" "go" "java" "nodejs" "python" }}
+instrumentation.opentelemetry.io/inject-{{ . }}: "false"
+{{- end }}
+{{- end }}
+
 {{- if .Values.guardDrains -}}
-{{- $image := include "daemonset-scale.image" . -}}
-# The server keeps its reservations here. It also controls the guard pods, so that drains evict them.
+# The server keeps its reservations here. It mounts this so that no cleaner takes it for unused.
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: daemonset-scale-guard
-  {{- include "daemonset-scale.here" . | nindent 2 }}
+  namespace: {{ .Release.Namespace | quote }}
+  {{- include "daemonset-scale.metadataWith" (list . dict (dict "reloader.stakater.com/ignore" "true")) | nindent 2 }}
 ---
 # Only a critical pod takes a guard pod's slot, and a guard pod never takes another's.
+# It also controls the guard pods, so that drains evict them.
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
@@ -16,7 +40,8 @@ metadata:
 value: 1000000000
 preemptionPolicy: Never
 ---
-# It matches no node. The server makes each guard pod from its template.
+# It matches no node. The server makes each guard pod from its template, which is like the server's own so that the same
+# rules admit it. The server first tries it with no account, probe or request.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -28,15 +53,16 @@ spec:
       app.kubernetes.io/name: daemonset-scale-guard
   template:
     metadata:
-      # Another name, so that the Service and the PDB do not select these pods.
+      # Another name, so that the Service and the PDB do not select these pods. The rest keeps injectors away.
       labels:
-        {{- merge (dict "app.kubernetes.io/name" "daemonset-scale-guard" "sidecar.istio.io/inject" "false") (.Values.commonLabels | default dict) | toYaml | nindent 8 }}
+        {{- merge (include "daemonset-scale.guardLabels" . | fromYaml) (.Values.podLabels | default dict) (.Values.commonLabels | default dict) | toYaml | nindent 8 }}
       annotations:
-        {{- merge (dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "true" "linkerd.io/inject" "disabled") (.Values.commonAnnotations | default dict) | toYaml | nindent 8 }}
+        {{- merge (include "daemonset-scale.guardAnnotations" . | fromYaml) (.Values.podAnnotations | default dict) (.Values.commonAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       nodeSelector:
         daemonset-scale.io/no-node: "true"
       priorityClassName: daemonset-scale-guard
+      serviceAccountName: daemonset-scale
       automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: 0
@@ -44,26 +70,28 @@ spec:
       imagePullSecrets:
         {{- toYaml . | nindent 8 }}
       {{- end }}
-      # Karpenter would not evict a pod that tolerates its NoSchedule taint.
       tolerations:
-        - {operator: Exists, effect: NoExecute}
-        - {key: node.kubernetes.io/unschedulable, operator: Exists, effect: NoSchedule}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute}
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute}
       securityContext:
-        {{- merge (dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault")) (pick (.Values.podSecurityContext | default dict) "runAsUser" "runAsGroup") | toYaml | nindent 8 }}
+        {{- $user := pick (.Values.podSecurityContext | default dict) "runAsUser" "runAsGroup" "fsGroup" "supplementalGroups" }}
+        {{- merge (dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault")) $user | toYaml | nindent 8 }}
       containers:
         - name: pause
-          image: {{ quote $image }}
+          image: {{ include "daemonset-scale.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: [pause]
+          args: [pause, {{ printf "--health-listen=%s:8080" .Values.listenAddress | quote }}]
           resources:
-            # It needs only a pod slot, so it fits on a node whose CPU and memory are all requested.
-            requests: {cpu: "0", memory: "0"}
-            limits: {memory: 32Mi}
+            {{- toYaml .Values.resources | nindent 12 }}
+          readinessProbe:
+            httpGet: {path: /readyz, port: 8080}
+          startupProbe:
+            httpGet: {path: /livez, port: 8080}
+          livenessProbe:
+            httpGet: {path: /livez, port: 8080}
           securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
+            {{- $fixed := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) }}
+            {{- merge $fixed (pick (.Values.securityContext | default dict) "runAsUser" "runAsGroup" "runAsNonRoot" "seccompProfile") | toYaml | nindent 12 }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
@@ -96,18 +124,24 @@ webhooks:
           oldObject.?status.?conditions.orValue([]).exists(it, it.type == 'Ready' && it.status == 'True')
       {{- include "daemonset-scale.inScope" . | trim | nindent 6 }}
 ---
-{{- if include "daemonset-scale.keepsCertificate" . }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: daemonset-scale:guard
   {{- include "daemonset-scale.metadata" . | nindent 2 }}
 rules:
+  # To name it as each guard pod's controller.
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    resourceNames: [daemonset-scale-guard]
+    verbs: [get]
+  {{- if include "daemonset-scale.keepsCertificate" . }}
   # To set the caBundle. The admission policy narrows the patch.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
     resourceNames: [daemonset-scale-guard]
     verbs: [get, list, watch, patch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -116,7 +150,6 @@ metadata:
   {{- include "daemonset-scale.metadata" . | nindent 2 }}
 {{ include "daemonset-scale.grant" (list . "ClusterRole" "daemonset-scale:guard") }}
 ---
-{{- end }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -126,15 +159,15 @@ rules:
   # To keep the guard pods. The admission policies hold this to exactly those.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [create, patch, delete]
+    verbs: [get, create, patch, delete]
   - apiGroups: [""]
     resources: [pods/binding]
     verbs: [create]
-  # To keep the reservations.
+  # To keep the reservations, and to make their ConfigMap again.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [daemonset-scale-guard]
-    verbs: [get, list, watch, patch]
+    verbs: [get, list, watch, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -142,75 +175,4 @@ metadata:
   name: daemonset-scale:guard
   {{- include "daemonset-scale.here" . | nindent 2 }}
 {{ include "daemonset-scale.grant" (list . "Role" "daemonset-scale:guard") }}
-{{- if .Values.fence.enabled }}
----
-# The right to create a pod is the right to run anything on any node. This holds ours to the guard pod.
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: daemonset-scale-guard
-  {{- include "daemonset-scale.metadata" . | nindent 2 }}
-spec:
-  failurePolicy: Fail
-  matchConstraints:
-    {{- include "daemonset-scale.constraintDefaults" "daemonset-scale-guard" | nindent 4 }}
-    resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/binding], operations: [CREATE], scope: "*"}
-  {{- include "daemonset-scale.onlyOurAccount" . | nindent 2 }}
-  variables:
-    - {name: image, expression: {{ printf "'%s'" $image | quote }}}
-    - {name: pods, expression: "request.kind.kind == 'Pod' ? [dyn(object)] : []"}
-  validations:
-    - message: daemonset-scale may only bind a guard pod
-      reason: Forbidden
-      expression: request.kind.kind == 'Pod' || request.name.startsWith('daemonset-scale-guard-')
-    - message: daemonset-scale may only create a guard pod, with its name, label and owners
-      reason: Forbidden
-      expression: |-
-        variables.pods.all(pod, request.namespace == '{{ .Release.Namespace }}' &&
-          pod.metadata.name.startsWith('daemonset-scale-guard-') && !has(pod.metadata.finalizers) &&
-          pod.metadata.?labels[?'app.kubernetes.io/name'].orValue('') == 'daemonset-scale-guard' &&
-          pod.metadata.?ownerReferences.orValue([]).map(owner, owner.kind + '/' + owner.name) in
-            [['ConfigMap/daemonset-scale-guard'], ['ConfigMap/daemonset-scale-guard', 'DaemonSet/daemonset-scale-guard']])
-    - message: daemonset-scale may only create a guard pod, which has no volume, token, host access or critical priority
-      reason: Forbidden
-      expression: |-
-        variables.pods.all(pod, !pod.spec.?automountServiceAccountToken.orValue(true) &&
-          pod.spec.all(key, key in ['affinity', 'automountServiceAccountToken', 'containers', 'dnsPolicy', 'enableServiceLinks',
-            'imagePullSecrets', 'nodeName', 'nodeSelector', 'preemptionPolicy', 'priority', 'priorityClassName',
-            'restartPolicy', 'schedulerName', 'schedulingGates', 'securityContext', 'serviceAccount', 'serviceAccountName',
-            'terminationGracePeriodSeconds', 'tolerations']) &&
-          pod.spec.?priority.orValue(0) <= 1000000000 && pod.spec.terminationGracePeriodSeconds == 0 &&
-          pod.spec.?preemptionPolicy.orValue('') == 'Never' && pod.spec.?affinity.orValue({}).all(key, key == 'nodeAffinity') &&
-          pod.spec.?tolerations.orValue([]).all(it, it.?effect.orValue('') == 'NoExecute' || it.?key.orValue('') != ''))
-    - messageExpression: >-
-        'daemonset-scale may only create a guard pod with the image ' + variables.image + ', and this one has ' +
-        string(variables.pods[0].spec.containers[0].image) +
-        '. If a webhook rewrites images, install daemonset-scale with the rewritten name'
-      reason: Forbidden
-      expression: variables.pods.all(pod, pod.spec.containers.all(container, container.image == variables.image))
-    - message: daemonset-scale may only create a guard pod, which runs the pause command and nothing else
-      reason: Forbidden
-      expression: |-
-        variables.pods.all(pod, size(pod.spec.containers) == 1 && pod.spec.containers.all(container,
-          container.?args.orValue([]) == ['pause'] &&
-          container.all(key, key in ['args', 'image', 'imagePullPolicy', 'name', 'resources', 'securityContext',
-            'terminationMessagePath', 'terminationMessagePolicy']) &&
-          container.resources.?requests.orValue({}) == {'cpu': '0', 'memory': '0'} &&
-          container.resources.?limits.?memory.orValue('') == '32Mi'))
-    - message: daemonset-scale may only create a guard pod, which has no privilege
-      reason: Forbidden
-      expression: |-
-        variables.pods.all(pod, pod.spec.?securityContext.?runAsNonRoot.orValue(false) &&
-          pod.spec.securityContext.?seccompProfile.?type.orValue('') == 'RuntimeDefault' &&
-          pod.spec.containers.map(container, container.?securityContext.orValue({})).all(context,
-            !context.?allowPrivilegeEscalation.orValue(true) && context.?readOnlyRootFilesystem.orValue(false) &&
-            context.?capabilities.orValue({}) == {'drop': ['ALL']} &&
-            context.all(key, key in ['allowPrivilegeEscalation', 'capabilities', 'readOnlyRootFilesystem', 'runAsUser'])) &&
-          pod.spec.securityContext.all(key,
-            key in ['fsGroup', 'runAsGroup', 'runAsNonRoot', 'runAsUser', 'seLinuxOptions', 'seccompProfile']) &&
-          !pod.spec.securityContext.?seLinuxOptions.?type.hasValue())
----
-{{ include "daemonset-scale.binding" (list . "daemonset-scale-guard") }}
-{{- end }}
 {{- end }}

@@ -108,10 +108,22 @@ spec:
             timeoutSeconds: 1
             failureThreshold: 3
             terminationGracePeriodSeconds: 1
-          {{- if not $selfManaged }}
+          {{- if or .Values.guardDrains (not $selfManaged) }}
           volumeMounts:
+            {{- if .Values.guardDrains }}
+            - {name: reservations, mountPath: /reservations, readOnly: true}
+            {{- end }}
+            {{- if not $selfManaged }}
             - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
       volumes:
+          {{- end }}
+        {{- if .Values.guardDrains }}
+        # It is never read from here. Cleaners delete a ConfigMap that no pod mounts.
+        - name: reservations
+          configMap: {name: daemonset-scale-guard, optional: true}
+        {{- end }}
+        {{- if not $selfManaged }}
         - name: tls
           secret:
             {{- if eq .Values.tls.type "secret" }}
@@ -119,7 +131,7 @@ spec:
             {{- else }}
             secretName: daemonset-scale-serving
             {{- end }}
-          {{- end }}
+        {{- end }}
 {{- if and (hasPrefix "system-" (.Values.priorityClassName | default "")) (ne .Release.Namespace "kube-system") }}
 ---
 # GKE admits a pod of this class only where a quota covers it. This one limits nothing.

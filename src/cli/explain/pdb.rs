@@ -7,6 +7,7 @@ use super::{
     daemonset::{self, BudgetReport, Eviction},
     daemonset_text,
 };
+use crate::cli::inspect::guard::GuardReport;
 use crate::{
     cli::{
         global::Global,
@@ -73,6 +74,12 @@ pub async fn report(name: &str, supposed: Flags, global: &Global) -> Result<Repo
                 .chain(findings::of_pdb(&analysis)),
         );
     }
+    let guard = GuardReport::of(&inventory, std::slice::from_ref(&analysis));
+    findings.extend(
+        guard
+            .iter()
+            .flat_map(|guard| findings::open_nodes(guard, &inventory)),
+    );
     Ok(Report {
         namespace: namespace.into(),
         budget: BudgetReport::of(&analysis),
@@ -100,7 +107,7 @@ pub fn write(report: &Report, page: &mut Page) {
         (true, None) => "  Its pods could not be read.".into(),
         (false, _) if report.guarded => {
             format!(
-                "  It selects pods of DaemonSet {}, and drains wait for it.",
+                "  It selects pods of DaemonSet {}, and drains wait for it on each node with a guard pod.",
                 some_of(&report.daemon_sets)
             )
         }

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     cli::output::Page,
     collections::HashMap,
-    guard::{keeper::nodes_to_guard, other_pods},
+    guard::{nodes, other_pods},
     k8s::objects::{Node, Pod},
     pdb::{
         admit::{Disruption, Verdict, admit, goes_without_waiting},
@@ -32,9 +32,12 @@ pub struct GuardReport {
     pub reservations: Option<Vec<NodeSince>>,
     pub waits: Option<Vec<NodeSince>>,
     pub unguarded_nodes: Option<Vec<Unguarded>>,
-    /// The nodes that only a finished guard pod holds.
+    /// The other nodes that only a finished guard pod holds. No autoscaler is known to have them.
     #[serde(skip)]
     pub hidden_from_autoscalers: Vec<String>,
+    /// Why admission has refused one of those a pod that runs.
+    #[serde(skip)]
+    pub refusal: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -71,9 +74,12 @@ fn coverages<'a>(preview: &'a Preview, analyses: &[PdbAnalysis<'a>]) -> Vec<Cove
 }
 
 fn why_unguarded(node: &str, objects: &GuardObjects) -> String {
-    match objects.failures.get(node) {
-        Some(failure) => format!("its guard pod cannot be made: {failure}"),
-        None => "its guard pod has not been made yet".into(),
+    const IGNORED: &str = "its autoscaler ignores the finished guard pod that it has";
+    match (objects.pods.hold(node), objects.failures.get(node)) {
+        (true, Some(failure)) => format!("{IGNORED}, and one that runs cannot be made: {failure}"),
+        (true, None) => format!("{IGNORED}, and none runs there"),
+        (false, Some(failure)) => format!("its guard pod cannot be made: {failure}"),
+        (false, None) => "its guard pod has not been made".into(),
     }
 }
 
@@ -124,12 +130,15 @@ impl GuardReport {
             reservations: None,
             waits: None,
             hidden_from_autoscalers: Vec::new(),
+            refusal: None,
             unguarded_nodes: None,
         };
 
-        if let Some((objects, nodes)) = inventory.guard.as_ref().zip(inventory.nodes.as_ref())
-            && let Ok(reservations) = &objects.reservations
-        {
+        let objects = inventory
+            .guard
+            .as_ref()
+            .filter(|_| inventory.nodes.is_some());
+        if let Some(Ok(reservations)) = objects.map(|objects| &objects.reservations) {
             let held = reservations
                 .nodes
                 .iter()
@@ -143,23 +152,34 @@ impl GuardReport {
                     .values()
                     .map(|wait| NodeSince::new(&wait.name, wait.since)),
             ));
+        }
+        if let Some(objects) = objects {
+            let unguarded = nodes::open(&preview, &guarded)
+                .into_iter()
+                .map(|node| Unguarded {
+                    node: node.metadata.name.clone(),
+                    reason: why_unguarded(&node.metadata.name, objects),
+                });
+            report.unguarded_nodes = Some(unguarded.collect());
 
-            let to_guard = nodes_to_guard(&guarded);
-            let mut unguarded = Vec::new();
-            for (name, node) in nodes {
-                if !to_guard.contains(name.as_str()) || reservations.of(node).is_some() {
-                    continue;
-                }
-                if !objects.pods.hold(name) {
-                    unguarded.push(Unguarded {
-                        node: name.clone(),
-                        reason: why_unguarded(name, objects),
-                    });
-                } else if !objects.pods.has_live_one(name) {
-                    report.hidden_from_autoscalers.push(name.clone());
-                }
-            }
-            report.unguarded_nodes = Some(unguarded);
+            let is_hidden = |node: &&Node| {
+                !objects.pods.has_live_one(&node.metadata.name)
+                    && !nodes::is_open(&preview, node)
+                    && preview.reservations().of(node).is_none()
+            };
+            let to_guard = nodes::to_guard(&guarded)
+                .into_iter()
+                .filter_map(|name| preview.node(name));
+            let mut hidden = Vec::from_iter(
+                to_guard
+                    .filter(is_hidden)
+                    .map(|node| node.metadata.name.clone()),
+            );
+            hidden.sort();
+            report.refusal = hidden
+                .iter()
+                .find_map(|node| objects.failures.get(node).cloned());
+            report.hidden_from_autoscalers = hidden;
         }
         inventory.install.guard_drains.then_some(report)
     }
@@ -188,6 +208,12 @@ impl GuardReport {
                 some_of(&self.budgets)
             ),
         });
+        if let Some(open @ [_, ..]) = self.unguarded_nodes.as_deref() {
+            page.line(&format!(
+                "  But {} can go without waiting.",
+                counted(open.len(), "node")
+            ));
+        }
         NodeSince::write_all(
             self.reservations.as_deref().unwrap_or_default(),
             "reserved",
@@ -227,7 +253,10 @@ fn as_the_server_decides(node: &Node, pods: &[Pod], preview: &Preview) -> (Optio
             None,
             "The scale of another workload could not be read.".into(),
         ),
-        Verdict::Go(_) => match remaining.iter().find(|pod| !pod.answer.allowed) {
+        Verdict::Go(_) => match remaining
+            .iter()
+            .find(|pod| pod.is_awaited_at_length(preview, node))
+        {
             Some(pod) => (Some(true), pod.message(name)),
             None => (Some(false), "Every guarded PDB has room for it.".into()),
         },
@@ -278,10 +307,17 @@ impl NodeGuard {
                 Some(false),
                 format!("Nothing holds it: {}.", why_unguarded(name, objects)),
             ),
+            Some(objects) if !guarded.is_empty() && nodes::is_open(&preview, node) => (
+                None,
+                format!(
+                    "It may be removed without waiting: {}.",
+                    why_unguarded(name, objects)
+                ),
+            ),
             Some(GuardObjects {
                 reservations: Err(cause),
                 ..
-            }) => (Some(true), format!("No drain is admitted: {cause}.")),
+            }) => (Some(true), format!("Its drain is not admitted: {cause}.")),
             Some(_) if webhook == Health::Broken => (
                 Some(true),
                 "The guard's webhook does not answer, and it fails closed.".into(),

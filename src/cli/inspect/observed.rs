@@ -12,7 +12,7 @@ use crate::{
     k8s::{
         client::{Client, Query},
         objects::{
-            ApiService, Endpoint, Kind, MutatingWebhooks, Pod, Resource, ValidatingWebhooks,
+            ApiService, Endpoint, Kind, MutatingWebhooks, Pdb, Pod, Resource, ValidatingWebhooks,
             WebhookConfiguration,
         },
     },
@@ -49,6 +49,8 @@ pub struct Observed {
     pub is_down: bool,
     /// The node of each replica that is Ready.
     pub replica_nodes: Vec<String>,
+    /// Whether the server's own PDB keeps a replica up.
+    pub keeps_a_replica: bool,
     /// Of the last CA in the APIService's bundle to expire. A self-managed certificate expires with it.
     pub expiry: Option<Timestamp>,
     /// `None` if we are not installed, or the caller may not read our Deployment.
@@ -129,6 +131,11 @@ impl Observed {
                 .unwrap_or_default();
             let replicas = pods.iter().filter_map(|pod| Replica::of(pod, namespace));
             observed.replica_nodes = replicas.filter_map(|replica| replica.serves_from).collect();
+            let own_pdb = client
+                .get::<Pdb>(Some(namespace), names::APP)
+                .await
+                .unwrap_or_default();
+            observed.keeps_a_replica = own_pdb.is_some_and(|pdb| pdb.status.desired_healthy > 0);
             let deployment = client.get::<Deployment>(Some(namespace), names::APP).await;
             let deployment = unseen
                 .optional("our Deployment's flags", deployment)

@@ -120,6 +120,11 @@ impl ApiError {
         .any(|code| self.is(code))
     }
 
+    /// The ResourceQuota admission plugin gives no other sign than these words.
+    pub fn exceeds_a_quota(&self) -> bool {
+        self.is_refusal() && self.message.contains("exceeded quota")
+    }
+
     /// A refusal, or a webhook that is down and fails closed.
     pub fn is_from_admission(&self) -> bool {
         self.is_refusal()

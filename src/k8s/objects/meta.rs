@@ -95,6 +95,8 @@ pub struct Annotations {
     pub node: Option<Box<str>>,
     #[serde(rename = "daemonset-scale.io/settled-at")]
     pub settled_at: Option<Box<str>>,
+    #[serde(rename = "daemonset-scale.io/config-map")]
+    pub config_map: Option<Box<str>>,
     #[serde(rename = "daemonset-scale.io/barrier")]
     pub barrier: Option<Box<str>>,
     #[serde(rename = "karpenter.sh/do-not-disrupt")]

@@ -86,6 +86,14 @@ impl Node {
         self.metadata.labels.get("karpenter.sh/nodepool").is_some()
     }
 
+    /// Whether an autoscaler may be about to remove it. cluster-autoscaler marks only the nodes that it does not need.
+    pub fn is_an_autoscalers(&self) -> bool {
+        let mut taints = self.spec.taints.iter();
+        self.is_karpenters()
+            || self.is_being_removed()
+            || taints.any(|taint| taint.key == "DeletionCandidateOfClusterAutoscaler")
+    }
+
     pub fn is_tainted_by_karpenter(&self) -> bool {
         self.hard_taints().any(Taint::is_karpenters)
     }

@@ -1,6 +1,9 @@
 //! The parts of a pod that PDBs, evictions, drains and the DaemonSet controller look at.
 
-use k8s_openapi::{api::core::v1::Toleration, jiff::Timestamp};
+use k8s_openapi::{
+    api::core::v1::{PodSchedulingGate, Toleration},
+    jiff::Timestamp,
+};
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
@@ -27,7 +30,7 @@ pub struct PodSpec {
     pub node_selector: Labels,
     pub tolerations: Vec<Toleration>,
     pub host_network: bool,
-    scheduling_gates: Vec<IgnoredAny>,
+    scheduling_gates: Vec<PodSchedulingGate>,
     affinity: Affinity,
     volumes: Vec<Volume>,
     containers: Vec<Container>,
@@ -166,6 +169,10 @@ impl PodSpec {
 
     pub fn is_gated(&self) -> bool {
         !self.scheduling_gates.is_empty()
+    }
+
+    pub fn has_gate(&self, name: &str) -> bool {
+        self.scheduling_gates.iter().any(|gate| gate.name == name)
     }
 
     pub fn has_empty_dir(&self) -> bool {

@@ -1,7 +1,10 @@
 //! The resources that we use, and their URLs.
 
 use k8s_openapi::{
-    api::{admissionregistration, apps, authentication, authorization, coordination, core, policy},
+    api::{
+        admissionregistration, apps, authentication, authorization, coordination, core, policy,
+        scheduling,
+    },
     apimachinery::pkg::apis::meta::v1::OwnerReference,
     kube_aggregator::pkg::apis::apiregistration,
 };
@@ -30,6 +33,7 @@ impl Resource {
     pub const NODES: Self = Self::of::<core::v1::Node>();
     pub const PDBS: Self = Self::of::<policy::v1::PodDisruptionBudget>();
     pub const PODS: Self = Self::of::<core::v1::Pod>();
+    pub const PRIORITY_CLASSES: Self = Self::of::<scheduling::v1::PriorityClass>();
     pub const REPLICA_SETS: Self = Self::of::<apps::v1::ReplicaSet>();
     pub const SECRETS: Self = Self::of::<core::v1::Secret>();
     pub const SELF_ACCESS_REVIEWS: Self = Self::of::<authorization::v1::SelfSubjectAccessReview>();

@@ -293,6 +293,7 @@ fn a_late_arrival_queues_behind_another_zone_that_waits_for_its_turn() {
             asked_at: since,
             pdb: "n/a".into(),
             is_for_turn,
+            for_pod: None,
             node: Default::default(),
         };
         reservations.waits = nodes

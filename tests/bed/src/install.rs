@@ -195,7 +195,7 @@ impl Cluster {
         }
         self.admin.merge(
             &format!("{CONFIG_MAPS}/daemonset-scale-guard"),
-            &json!({"data": null}),
+            &json!({"data": {"reservations": r#"{"version":3,"nodes":{}}"#}}),
         );
         self.admin.delete(&format!(
             "{PODS}?labelSelector=app.kubernetes.io/name=daemonset-scale-guard"

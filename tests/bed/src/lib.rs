@@ -9,6 +9,7 @@ pub mod client;
 mod cluster;
 mod etcd_link;
 pub mod guard;
+pub mod injector;
 mod install;
 mod kubelet;
 mod leases;

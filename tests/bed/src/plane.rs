@@ -329,7 +329,7 @@ impl Plane {
                 self.write_secrets();
                 format!(
                     "etcd-servers=http://{host}:2379 bind-address={host} advertise-address={host} \
-                     endpoint-reconciler-type=none service-cluster-ip-range={}/25 secure-port={port} \
+                     endpoint-reconciler-type=none service-cluster-ip-range={}/25 secure-port={port} allow-privileged \
                      {api_server_flags} client-ca-file=ca.crt \
                      tls-cert-file=serving.crt tls-private-key-file=serving.key \
                      service-account-issuer=https://bed.invalid service-account-key-file=accounts.key \

@@ -163,7 +163,8 @@ impl History {
             .get(object["spec"]["nodeName"].text())
             .map(|node| node.uid());
         if is_guard_pod(object) {
-            if let Some(node) = node {
+            let is_at_home = annotation(object, "node") == object["spec"]["nodeName"].as_str();
+            if let Some(node) = node.filter(|_| is_at_home) {
                 self.guarded_since.entry(node.into()).or_insert(self.now);
             }
             return;
@@ -193,15 +194,6 @@ impl History {
                     .entry(object.uid().into())
                     .and_modify(|life| life.deleted_at = Some(now));
             }
-            // A returning node is between guard pods for a moment, and a drain then tells the server nothing.
-            _ if is_guard_pod(object) => {
-                let node = self.nodes.get(object["spec"]["nodeName"].text());
-                if let Some(node) =
-                    node.filter(|node| self.reserved.contains(node.uid()) && is_in_service(node))
-                {
-                    self.guarded_since.remove(node.uid());
-                }
-            }
             _ => {
                 if let Some(pod) = self.pods.get_mut(object.uid()) {
                     pod.set_healthy(false, now);
@@ -224,6 +216,14 @@ impl History {
             since: self.now,
             is_drained: false,
         })
+    }
+
+    /// Nothing but a reservation shows that a node is away once it is in service again, or deleted.
+    pub fn forget_what_left_no_trace(&mut self, listed: &BTreeSet<String>) {
+        self.away.retain(|uid, _| {
+            let shows = |life: &Life| life.deleted_at.is_none() && !is_in_service(&life.object);
+            listed.contains(uid) || self.lives.get(uid).is_some_and(shows)
+        });
     }
 
     /// The cluster has forgotten what came after the backup, so the judge does too.

@@ -26,6 +26,10 @@ pub enum Fact {
     Asked(String, Duration),
     /// Nothing holds this node's drain any more.
     Drained(String),
+    /// The node has no guard pod that its drain would wait for.
+    Open(String),
+    /// No replica may be left that remembers the reservations whose ConfigMap is deleted next.
+    MayForget,
     /// The node is uncordoned and running, and its maintenance is over.
     Back(String),
     /// These two come just before the pod's deletion is stored.
@@ -42,6 +46,9 @@ pub enum Fact {
 pub struct Judge {
     history: History,
     unfinished: BTreeSet<String>,
+    /// Whether the next reservations that are stored stand in for lost ones.
+    is_recovering: bool,
+    may_forget: bool,
     /// How many admissions were held to a limit.
     pub judged: usize,
 }
@@ -54,6 +61,11 @@ impl Judge {
         match fact {
             Fact::Stored(object) if object["kind"] == "ConfigMap" => {
                 return self.note_reserved(object);
+            }
+            Fact::Deleted(object) if object["kind"] == "ConfigMap" => self.is_recovering = true,
+            Fact::MayForget => self.may_forget = true,
+            Fact::Open(node) => {
+                history.guarded_since.remove(node);
             }
             Fact::Stored(object) => history.store(object),
             Fact::Deleted(object) => history.delete(object),
@@ -96,7 +108,12 @@ impl Judge {
             }
             Fact::Evicted(pod) => return self.check(Disruption::Eviction, pod),
             Fact::Rolled(pod) => return self.check(Disruption::Rollout, pod),
-            Fact::Restored(backup_time, objects) => history.restore(*backup_time, objects),
+            Fact::Restored(backup_time, objects) => {
+                history.restore(*backup_time, objects);
+                self.is_recovering = objects
+                    .iter()
+                    .all(|object| object["data"]["reservations"].is_null());
+            }
             Fact::Began(work) => {
                 self.unfinished.insert(work.clone());
             }
@@ -122,10 +139,18 @@ impl Judge {
 
     /// A reservation is an admission, also if its answer is lost. From then on its node goes without waiting.
     fn note_reserved(&mut self, config_map: &Value) -> Result<(), String> {
-        if config_map.name() != "daemonset-scale-guard" {
+        if config_map.name() != "daemonset-scale-guard"
+            || config_map["data"]["reservations"].is_null()
+        {
             return Ok(());
         }
         let listed = BTreeSet::from_iter(reserved_uids(config_map));
+        if std::mem::take(&mut self.is_recovering) {
+            if self.may_forget {
+                self.history.forget_what_left_no_trace(&listed);
+            }
+            self.history.reserved = listed.clone();
+        }
         self.history
             .away
             .retain(|node, away| away.is_drained || listed.contains(node));

@@ -4,7 +4,7 @@ use std::thread;
 
 use serde_json::json;
 use testbed::{
-    Component, eventually,
+    Component, Json, NAMESPACE, eventually,
     guard::CONFIG_MAPS,
     holds_for,
     objects::{merged, template},
@@ -12,7 +12,7 @@ use testbed::{
 };
 
 use super::drains::FOUR;
-use crate::{assert_has, own, shared, snippet};
+use crate::{assert_has, bare, helm_install, own, shared, snippet};
 
 #[test]
 fn two_replicas_that_decide_at_once_admit_one_drain() {
@@ -225,4 +225,66 @@ fn its_own_replicas_are_drained_and_start_again_on_two_guarded_nodes() {
         ),
         (Some(1), uids)
     );
+}
+
+#[test]
+fn a_deleted_config_map_takes_nothing_with_it_and_comes_back() {
+    let scene = bare(3);
+    helm_install(&scene, NAMESPACE, "");
+    assert_eq!(
+        scene.leader().pod["spec"]["volumes"][0]["configMap"]["name"],
+        "daemonset-scale-guard"
+    );
+    scene.guarded_agent(3, json!({"maxUnavailable": 1}));
+    scene.await_admission("worker-0");
+    scene.await_refusal("worker-1", "Being drained: worker-0.");
+    let path = format!("{CONFIG_MAPS}/daemonset-scale-guard");
+    let guard_pods = || Vec::from_iter(scene.guard_pods().iter().map(|pod| pod.uid().to_owned()));
+    let before = guard_pods();
+    let assert_back = || {
+        eventually("the reservations", ["worker-0"], || {
+            assert_ne!(scene.try_to_evict_guard_pod("worker-1", "").code, 201);
+            testbed::guard::reserved_in(&scene.admin.fetch(&path).body)
+        });
+        scene.await_refusal("worker-1", "Being drained: worker-0.");
+        assert_eq!(guard_pods(), before);
+    };
+    scene.admin.delete(&path);
+    assert_back();
+
+    // Now no replica remembers them.
+    scene.begin_outage();
+    scene.admin.delete(&path);
+    scene.end_outage();
+    scene.await_answer();
+    assert_back();
+
+    scene
+        .helm("upgrade daemonset-scale manifests/chart -n daemonset-scale")
+        .success();
+    assert_back();
+    scene
+        .helm("uninstall daemonset-scale -n daemonset-scale")
+        .success();
+    eventually("what is left", (404, 0), || {
+        (scene.admin.fetch(&path).code, guard_pods().len())
+    });
+}
+
+#[test]
+fn when_both_replicas_nodes_fall_silent_one_stays_in_the_service() {
+    let scene = own(0);
+    for node in ["system-0", "system-1"] {
+        scene.power_off(node);
+    }
+    let taken_out = || {
+        let logs = scene
+            .replicas()
+            .into_iter()
+            .map(|replica| scene.log(replica.name()));
+        logs.filter(|log| log.contains("took a replica on a silent node"))
+            .count()
+    };
+    eventually("replicas that have taken the other out", 1, taken_out);
+    holds_for(15, "replicas that have taken the other out", 1, taken_out);
 }

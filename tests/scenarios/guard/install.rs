@@ -76,37 +76,172 @@ fn the_policy_admits_the_guard_pod_and_no_other() {
         create(&on_host).message().contains("PodSecurity")
     });
     let container = |change: Value| json!({"spec": {"containers": [merged(stored["spec"]["containers"][0].clone(), change)]}});
-    for change in [
-        json!({"metadata": {"name": "other"}}),
-        json!({"metadata": {"labels": {"app.kubernetes.io/name": "daemonset-scale"}}}),
-        json!({"metadata": {"ownerReferences": null}}),
-        json!({"metadata": {"finalizers": ["example.com/hold"]}}),
-        json!({"spec": {"hostNetwork": true}}),
-        json!({"spec": {"hostPID": true}}),
-        json!({"spec": {"automountServiceAccountToken": true}}),
-        json!({"spec": {"volumes": [{"name": "host", "hostPath": {"path": "/"}}]}}),
-        json!({"spec": {"priorityClassName": "system-node-critical", "priority": null, "preemptionPolicy": null}}),
-        json!({"spec": {"tolerations": [{"operator": "Exists"}]}}),
-        json!({"spec": {"priorityClassName": null, "priority": null, "preemptionPolicy": null}}),
-        json!({"spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "zone", "labelSelector": {}}]}}}}),
-        json!({"spec": {"initContainers": [{"name": "first", "image": "other.invalid/other"}]}}),
-        json!({"spec": {"securityContext": {"runAsNonRoot": false}}}),
-        json!({"spec": {"securityContext": {"sysctls": [{"name": "kernel.shm_rmid_forced", "value": "0"}]}}}),
-        container(json!({"image": "other.invalid/other"})),
-        container(json!({"args": ["serve"]})),
-        container(json!({"command": ["sh"]})),
-        container(json!({"envFrom": [{"secretRef": {"name": "daemonset-scale-tls"}}]})),
-        container(json!({"ports": [{"containerPort": 80, "hostPort": 80}]})),
-        container(json!({"resources": {"requests": {"cpu": "64"}}})),
-        container(json!({"securityContext": {"allowPrivilegeEscalation": true}})),
-        container(json!({"securityContext": {"capabilities": {"add": ["SYS_ADMIN"]}}})),
+    let secret = json!({"name": "daemonset-scale-tls", "key": "tls.key"});
+    let anti_affinity = json!({"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "zone", "labelSelector": {}}]});
+    let never = [
+        ("metadata.name", json!({"metadata": {"name": "other"}})),
+        (
+            "metadata.labels",
+            json!({"metadata": {"labels": {"app.kubernetes.io/name": "daemonset-scale"}}}),
+        ),
+        (
+            "metadata.ownerReferences",
+            json!({"metadata": {"ownerReferences": null}}),
+        ),
+        (
+            "metadata.finalizers",
+            json!({"metadata": {"finalizers": ["example.com/hold"]}}),
+        ),
+        ("spec.hostNetwork", json!({"spec": {"hostNetwork": true}})),
+        ("spec.hostPID", json!({"spec": {"hostPID": true}})),
+        (
+            "spec.automountServiceAccountToken",
+            json!({"spec": {"automountServiceAccountToken": true}}),
+        ),
+        (
+            "spec.volumes",
+            json!({"spec": {"volumes": [{"name": "host", "hostPath": {"path": "/"}}]}}),
+        ),
+        (
+            "spec.priority",
+            json!({"spec": {"priorityClassName": "system-node-critical", "priority": null, "preemptionPolicy": null}}),
+        ),
+        (
+            "securityContext.privileged",
+            container(
+                json!({"securityContext": {"privileged": true, "allowPrivilegeEscalation": true}}),
+            ),
+        ),
+    ];
+    let not_while_it_can_run = [
+        (
+            "spec.tolerations",
+            json!({"spec": {"tolerations": [{"operator": "Exists"}]}}),
+        ),
+        (
+            "spec.preemptionPolicy",
+            json!({"spec": {"priorityClassName": null, "priority": null, "preemptionPolicy": null}}),
+        ),
+        (
+            "spec.affinity.podAntiAffinity",
+            json!({"spec": {"affinity": {"podAntiAffinity": anti_affinity}}}),
+        ),
+        (
+            "spec.initContainers",
+            json!({"spec": {"initContainers": [{"name": "first", "image": "other.invalid/other"}]}}),
+        ),
+        (
+            "spec.volumes",
+            json!({"spec": {"volumes": [{"name": "key", "secret": {"secretName": "daemonset-scale-tls"}}]}}),
+        ),
+        (
+            "securityContext.runAsNonRoot",
+            json!({"spec": {"securityContext": {"runAsNonRoot": false}}}),
+        ),
+        (
+            "securityContext.runAsNonRoot",
+            container(json!({"securityContext": {"runAsNonRoot": false}})),
+        ),
+        (
+            "securityContext.seccompProfile",
+            container(json!({"securityContext": {"seccompProfile": {"type": "Unconfined"}}})),
+        ),
+        (
+            "securityContext.sysctls",
+            json!({"spec": {"securityContext": {"sysctls": [{"name": "kernel.shm_rmid_forced", "value": "0"}]}}}),
+        ),
+        (
+            "other.invalid/other",
+            container(json!({"image": "other.invalid/other"})),
+        ),
+        ("args", container(json!({"args": ["serve"]}))),
+        ("command", container(json!({"command": ["sh"]}))),
+        (
+            "envFrom",
+            container(json!({"envFrom": [{"secretRef": {"name": "daemonset-scale-tls"}}]})),
+        ),
+        (
+            "env",
+            container(json!({"env": [{"name": "KEY", "valueFrom": {"secretKeyRef": secret}}]})),
+        ),
+        (
+            "livenessProbe",
+            container(json!({"livenessProbe": {"exec": {"command": ["sh"]}}})),
+        ),
+        (
+            "livenessProbe",
+            container(json!({"livenessProbe": {"httpGet": {"host": "127.0.0.1", "port": 1}}})),
+        ),
+        (
+            "ports",
+            container(json!({"ports": [{"containerPort": 80, "hostPort": 80}]})),
+        ),
+        (
+            "resources.requests",
+            container(json!({"resources": {"requests": {"cpu": "64"}}})),
+        ),
+        (
+            "securityContext.allowPrivilegeEscalation",
+            container(json!({"securityContext": {"allowPrivilegeEscalation": true}})),
+        ),
+        (
+            "securityContext.capabilities",
+            container(json!({"securityContext": {"capabilities": {"add": ["SYS_ADMIN"]}}})),
+        ),
+    ];
+    let to_finish = merged(
+        pod.clone(),
+        json!({"spec": {"nodeName": null, "schedulingGates": [{"name": "daemonset-scale.io/finish"}]}}),
+    );
+    for (base, changes) in [
+        (&pod, &never[..]),
+        (&to_finish, &never),
+        (&pod, &not_while_it_can_run),
     ] {
-        let answer = create(&merged(pod.clone(), change.clone()));
-        assert!(
-            answer.message().contains("may only create a guard pod"),
-            "{change}: {answer:?}"
-        );
+        for (field, change) in changes {
+            let answer = create(&merged(base.clone(), change.clone()));
+            let named = answer.message().split_once("may only create a guard pod");
+            assert!(
+                named.is_some_and(|(_, rest)| rest.contains(field)),
+                "{change}: {answer:?}"
+            );
+        }
     }
+
+    // A pod with that gate may have any container, and so must finish before it gets to a node.
+    let other = merged(
+        to_finish,
+        container(json!({"image": "other.invalid/other"})),
+    );
+    let path = format!(
+        "{PODS}/{}",
+        us.create(
+            PODS,
+            &merged(
+                other,
+                json!({"metadata": {"name": "daemonset-scale-guard-other"}})
+            )
+        )
+        .name()
+    );
+    let ungate = || us.patch(&path, MERGE, &json!({"spec": {"schedulingGates": null}}));
+    let set_phase = |phase| {
+        us.patch(
+            &format!("{path}/status"),
+            MERGE,
+            &json!({"status": {"phase": phase}}),
+        )
+    };
+    let binding = json!({"metadata": {"name": "daemonset-scale-guard-other"}, "target": {"name": "worker-0"}});
+    assert_has(
+        us.call("POST", &format!("{path}/binding"), &binding)
+            .message(),
+        "schedulingGates",
+    );
+    assert_has(ungate().message(), "may only ungate");
+    set_phase("Succeeded").ok();
+    ungate().ok();
+    assert_has(set_phase("Pending").message(), "no other phase");
     enforce(json!("restricted"));
     assert!(!may(&scene, &format!("create pods -n {}", scene.namespace)));
     let replica = format!("{PODS}/{}?dryRun=All", scene.leader().name());
@@ -127,10 +262,6 @@ fn the_policy_admits_the_guard_pod_and_no_other() {
         (
             guard_pod.clone(),
             json!({"metadata": {"labels": {"app.kubernetes.io/name": "daemonset-scale"}}}),
-        ),
-        (
-            guard_pod.clone(),
-            json!({"metadata": {"annotations": {"other": "x"}}}),
         ),
         (
             format!("{guard_pod}/status"),
@@ -199,7 +330,11 @@ fn kubectl_removes_all_of_it_by_annotation_and_by_uninstall() {
     reserve();
     set_annotation(Value::Null);
     scene.set_cordoned("worker-0", false);
-    eventually("guard pods and stored state", (0, Value::Null), stored);
+    eventually(
+        "guard pods and stored state",
+        (0, json!({"reservations": r#"{"version":3,"nodes":{}}"#})),
+        stored,
+    );
 
     scene.merge("daemonsets/agent", testbed::guard::annotated());
     eventually("the mark", json!("agent"), || {

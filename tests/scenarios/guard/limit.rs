@@ -7,7 +7,7 @@ use testbed::{
     Json, Scene, eventually,
     guard::{annotated, annotation},
     holds_for,
-    objects::{budget, merged, template},
+    objects::{budget, merged},
 };
 
 use crate::{assert_has, check, codes, has_mark, own, shared};
@@ -165,8 +165,12 @@ fn the_guard_pod_goes_last_so_that_a_pinned_database_causes_no_deadlock() {
     scene.drain("n0", 60).success();
     assert_has(&scene.drain("n1", 3).failure(), "Being drained: n0.");
     scene.await_numbers("db", [3, 2, 2, 0]);
-    scene.set_cordoned("n0", false);
+    scene.reboot_and_uncordon("n0");
     scene.await_refusal("n2", "which has a disruption budget of its own");
+    // That is longer than it would wait for a pod that the drain leaves out.
+    holds_for(12, "the answer for n2", 429, || {
+        scene.ask_to_drain("n2").code
+    });
 
     thread::scope(|scope| {
         let second = scope.spawn(|| scene.drain("n2", 170));
@@ -175,29 +179,36 @@ fn the_guard_pod_goes_last_so_that_a_pinned_database_causes_no_deadlock() {
             (scene.reserved(), second.is_finished()),
             (vec!["n1".into()], false)
         );
-        scene.set_cordoned("n1", false);
+        scene.reboot_and_uncordon("n1");
         second.join().unwrap().success();
     });
 }
 
 #[test]
-fn a_pod_that_the_drainer_skips_is_waited_for_only_a_while() {
-    let scene = one_at_most(2);
-    let placed = json!({"metadata": {"name": "skipped"}, "spec": {"nodeName": "worker-0"}});
-    scene.create("pods", &merged(template("skipped"), placed));
-    scene.create(
-        "poddisruptionbudgets",
-        &budget("skipped", json!({"minAvailable": 0})),
-    );
-    scene.await_numbers("skipped", [1, 1, 0, 1]);
-    scene.await_refusal("worker-0", "/skipped, which has a disruption budget");
+fn a_pod_that_the_drain_leaves_out_is_waited_for_only_a_while_and_that_wait_shows() {
+    let scene = with_case(&["guarded", "skipped-pod"], 2);
+    scene.await_numbers("engine-n0", [1, 1, 1, 0]);
+    scene.await_numbers("storage", [4, 4, 3, 1]);
+    scene.await_refusal("n0", "/engine-n0, which has a disruption budget");
+    eventually("the view", json!(["n0"]), || {
+        scene.admin.get(&scene.view("daemonsets/storage"))["status"]["waitingNodes"].take()
+    });
+    eventually("the gauge", 1.0, || scene.leader().metric("waiting_drains"));
+    eventually("the node's Event", true, || {
+        scene
+            .kubectl("describe node n0")
+            .success()
+            .contains("/engine-n0, which has")
+    });
+    eventually("the PDB's Event", 1, || scene.events("DrainWaiting").len());
+
     assert_has(
         &scene
-            .drain("worker-0 --pod-selector=app!=skipped", 90)
+            .drain("n0 --pod-selector=role!=volume-engine", 30)
             .success(),
         "drained",
     );
-    assert_eq!(scene.pods("skipped").len(), 1);
+    scene.get("pods/engine-n0");
 }
 
 #[test]

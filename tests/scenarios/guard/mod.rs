@@ -1,6 +1,7 @@
 //! The drain guard.
 
-pub mod drainers;
+pub mod admission;
+mod drainers;
 pub mod drains;
 pub mod faults;
 pub mod install;

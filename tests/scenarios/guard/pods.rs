@@ -1,8 +1,14 @@
 //! Every node of a guarded PDB holds a drain, and its guard pod costs no other pod its place.
 
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
+
 use serde_json::{Value, json};
 use testbed::{
-    Json, Scene, eventually,
+    Finally, Json, Scene, eventually,
     guard::{PODS, annotated, assert_always_held},
     holds_for,
     objects::{merged, pod_path, template},
@@ -77,6 +83,11 @@ fn a_full_node_a_windows_node_and_one_that_loses_its_guard_pod_all_hold_a_drain(
         "Karpenter and cluster-autoscaler ignore it",
     );
     for node in [&full, &preempted, &windows, &refused, &tainted] {
+        assert!(
+            !scene.guard_pods_on(node)[0]["spec"]["tolerations"]
+                .to_string()
+                .contains("unschedulable")
+        );
         assert_has(
             &scene.drain(&format!("{node} --force"), 1).failure(),
             "Being drained: worker-0.",
@@ -130,7 +141,7 @@ fn guard_pods_follow_their_template_and_a_waiting_drain_stays_held() {
     let scene = own(3);
     scene.guarded_agent(3, json!({"maxUnavailable": 1}));
     scene.await_admission("worker-0");
-    std::thread::scope(|scope| {
+    thread::scope(|scope| {
         let drain = scope.spawn(|| scene.drain("worker-1", 170));
         eventually("refusals", true, || scene.guard_refusals() > 0.0);
         let (states, before) = (scene.admin.record(PODS), scene.guard_pods());
@@ -155,18 +166,82 @@ fn guard_pods_follow_their_template_and_a_waiting_drain_stays_held() {
 }
 
 #[test]
-fn check_names_a_rewritten_image_as_the_cause_of_a_missing_guard_pod() {
-    let scene = own(1);
-    // To our admission policy, this is the same as a webhook that rewrites the pod.
-    scene.kubectl("set image -n daemonset-scale daemonset/daemonset-scale-guard pause=mirror.invalid/daemonset-scale:1").success();
-    scene.daemonset("agent", 1, json!({}));
+fn a_guard_pod_on_another_node_holds_up_neither_node() {
+    let scene = shared(0);
+    let full = scene.add_node(slots("1"));
+    let other = scene.add_node(json!({}));
+    scene.daemonset("agent", 2, json!({}));
+    let guard_pods = scene.admin.record(PODS);
     scene.guard("agent", json!({"maxUnavailable": 1}), annotated());
-    eventually("the Events", ["GuardPodFailed"], || {
-        scene.node_events("worker-0")
+    let main = format!("daemonset-scale-guard-{full}");
+    eventually("a guard pod on the wrong node", true, || {
+        let is_stray = |pod: &Value| {
+            pod.name() == main
+                && pod["spec"]["nodeName"]
+                    .as_str()
+                    .is_some_and(|node| node != full)
+        };
+        guard_pods.states().iter().any(is_stray)
     });
+    await_phase(&scene, &full, "Succeeded");
+    await_phase(&scene, &other, "Running");
+    scene.await_caches();
+
+    // That node's drain has listed it, and evicts it by its name.
+    assert!([201, 404].contains(&scene.evict_guard_pod(&full, "").code));
+    assert_eq!(scene.reserved(), [""; 0]);
+    scene.drain(&other, 60).success();
     assert_has(
-        &check(&scene, "").stdout,
-        "this one has mirror.invalid/daemonset-scale:1. If a webhook rewrites images",
+        &scene.drain(&full, 1).failure(),
+        &format!("Being drained: {other}."),
     );
-    assert_eq!(scene.leader().metric("unguarded_nodes"), 1.0);
+}
+
+#[test]
+fn with_no_leader_a_node_is_held_again_and_a_drain_finds_its_guard_pod() {
+    let scene = own(3);
+    scene.guarded_agent(3, json!({"maxUnavailable": 1}));
+    scene.await_admission("worker-0");
+    let lease = "/apis/coordination.k8s.io/v1/namespaces/daemonset-scale/leases/daemonset-scale";
+    let is_over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let _stop = Finally(|| is_over.store(true, Relaxed));
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                scene.admin.merge(
+                    lease,
+                    &json!({"spec": {"holderIdentity": fastrand::u64(..).to_string()}}),
+                );
+                thread::sleep(Duration::from_millis(500));
+            }
+        });
+        eventually("leaders", 0.0, || scene.metric("leader "));
+        scene
+            .admin
+            .delete(&format!("{PODS}/daemonset-scale-guard-worker-1"));
+        await_phase(&scene, "worker-1", "Succeeded");
+
+        // Only the leader gives a new node its guard pod.
+        let new = scene.add_node(json!({}));
+        scene.only_pod_on(&new);
+        scene.await_caches();
+        assert_has(
+            &scene.drain(&new, 2).failure(),
+            "daemonset-scale-guard-worker-3.spare",
+        );
+
+        scene.set_taints(
+            "worker-1",
+            json!([{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]),
+        );
+        eventually("a pod that Karpenter waits for", true, || {
+            scene
+                .guard_pod("worker-1")
+                .is_some_and(|pod| pod["status"]["phase"] == "Running")
+        });
+        assert_eq!(
+            (scene.reserved(), scene.metric("leader ")),
+            (vec!["worker-0".into()], 0.0)
+        );
+    });
 }

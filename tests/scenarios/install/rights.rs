@@ -9,7 +9,12 @@ use crate::{HANDS_OFF, WEBHOOK_ONLY, bare, wake};
 
 /// kube-apiserver asks for these while it serves another verb: create for an apply that makes the object, and delete
 /// for a change of owners under OwnerReferencesPermissionEnforcement.
-const ASKED_FOR_INDIRECTLY: [&str; 3] = ["create leases", "create secrets", "delete leases"];
+const ASKED_FOR_INDIRECTLY: [&str; 4] = [
+    "create configmaps",
+    "create leases",
+    "create secrets",
+    "delete leases",
+];
 
 /// Each as a verb and a resource.
 fn granted(scene: &Scene) -> BTreeSet<String> {

@@ -75,6 +75,9 @@ async fn serve(
         let answer = match kind {
             Some(kind) if head.method == Method::GET => state.read(replica, kind, &target),
             Some(kind) => state.change(replica, kind, &target, &head, &body),
+            None if target.resource == "priorityclasses" => {
+                (200, Arc::new(json!({"metadata": {"uid": "class"}})))
+            }
             // Events, and the review that gives the Lease an owner.
             None => (201, Arc::new(json!({}))),
         };
@@ -236,6 +239,12 @@ impl State {
         body: &[u8],
     ) -> (u16, Arc<Value>) {
         let mut body: Value = serde_json::from_slice(body).expect("JSON");
+        if kind == Kind::Pod && target.name.is_none() && !self.admits(&body) {
+            return refusal(403, "admission refuses this pod");
+        }
+        if target.query.contains_key("dryRun") {
+            return (201, Arc::new(body));
+        }
         let process = &mut self.replicas[replica];
         if kind != Kind::Lease
             && let Some(writes) = process.writes_until_crash
@@ -268,7 +277,9 @@ impl State {
                 self.delete_pod(&stored);
                 return (200, stored);
             }
-            (&Method::POST, Some("binding")) if body.uid() == stored.uid() => {
+            (&Method::POST, Some("binding"))
+                if body.uid() == stored.uid() && stored["spec"]["schedulingGates"].is_null() =>
+            {
                 object["spec"]["nodeName"] = body["target"]["name"].take()
             }
             (&Method::PATCH, _) if content_type.contains("json-patch") => {

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::future::join_all;
 use judge::{
     Fact,
-    json::{Json, daemonset_of, is_guard_pod, is_linked, is_terminating},
+    json::{Json, annotation, daemonset_of, is_guard_pod, is_linked, is_terminating},
 };
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -14,7 +14,8 @@ use crate::{
     daemonset_controller::is_tolerant,
     dice::{millis, one_in, seconds},
     etcd::Kind,
-    scenario::{Afterwards, Drainer, Install},
+    guard_pods::{Expectation, is_finished},
+    scenario::{Admission, Afterwards, Drainer, Install},
     world::{State, World},
 };
 
@@ -119,20 +120,33 @@ impl Drain {
     }
 
     async fn take_out_of_service(&self) {
+        let expectation = Expectation::begin(&self.world.lock(), &self.uid);
         match self.drainer {
-            Drainer::Karpenter => self
-                .world
-                .lock()
-                .set_taint(&self.uid, KARPENTER_TAINT, true),
-            Drainer::ClusterAutoscaler => {
-                self.world
-                    .lock()
-                    .set_taint(&self.uid, AUTOSCALER_TAINT, true)
+            Drainer::Karpenter | Drainer::ClusterAutoscaler => {
+                let taint = if self.drainer == Drainer::Karpenter {
+                    KARPENTER_TAINT
+                } else {
+                    AUTOSCALER_TAINT
+                };
+                self.world.lock().set_taint(&self.uid, taint, true);
+                let is_live = |pod: &Value| !is_finished(pod);
+                let is_own =
+                    |pod: &Arc<Value>| annotation(pod, "node") == Some(&self.name) && is_live(pod);
+                if self.world.lock().pods_on(&self.name).iter().any(is_own) {
+                    return;
+                }
+                // Neither takes a node for drained sooner.
+                sleep(Duration::from_secs(5)).await;
+                self.world.with(|state| match state.scenario.admission {
+                    Admission::AddsSidecar => state.tell(Fact::Open(self.uid.clone())),
+                    _ => expectation.end(state, is_live, "to its autoscaler"),
+                });
             }
             Drainer::Kubectl | Drainer::Impatient => {
                 if self.world.lock().scenario.install == Install::Default {
                     let cordon = json!({"name": self.name, "oldObject": {"spec": {}}, "object": {"spec": {"unschedulable": true}}});
                     self.world.call_webhook("cordon", cordon).await;
+                    expectation.end(&mut self.world.lock(), |_| true, "at its cordon");
                 }
                 self.world
                     .call(|state| {
@@ -214,7 +228,7 @@ impl Drain {
         let mut pods = state.pods_on(&self.name);
         pods.retain(|pod| match self.drainer {
             Drainer::Kubectl | Drainer::Impatient => is_guard_pod(pod) || is_linked(pod),
-            _ if pod["status"]["phase"] == "Succeeded" || is_terminating(pod) => false,
+            _ if is_finished(pod) || is_terminating(pod) => false,
             Drainer::Karpenter => !is_tolerant(pod),
             Drainer::ClusterAutoscaler => is_guard_pod(pod),
         });

@@ -14,13 +14,22 @@ use crate::{
     dice::{any, one_in, roll, seconds},
     drainers::{self, drain},
     etcd::{KINDS, Kind},
+    guard_pods,
     nodes::ZONE,
     scenario::{Afterwards, Drainer, Event, Install},
     world::{APPS, State, UNLISTED, World},
 };
 
+/// A fault, and the back-off after it.
+const LONGEST_DISTURBANCE: Duration = Duration::from_secs(150);
+
 pub async fn happen(world: World, event: Event) {
+    if event.disturbs_replicas() {
+        world.with(|state| state.disturbed_until = state.now() + LONGEST_DISTURBANCE);
+    }
     match event {
+        Event::DeleteGuardPods => guard_pods::delete_guard_pods(&world).await,
+        Event::DeleteConfigMap => guard_pods::delete_config_map(&world).await,
         Event::Drain(drainer, afterwards) => {
             if let Some(node) = world.call(State::any_node).await {
                 drain(world, node, drainer, afterwards).await;

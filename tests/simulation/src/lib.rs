@@ -10,6 +10,7 @@ mod drainers;
 mod etcd;
 mod events;
 mod eviction_api;
+mod guard_pods;
 mod nodes;
 mod replicas;
 mod scenario;
@@ -30,7 +31,7 @@ use self::{
     dice::millis,
     etcd::Kind,
     scenario::{Install, Scenario},
-    world::{GUARD, OURS, State, World},
+    world::{APPS, GUARD, OURS, State, World},
 };
 
 /// For all work to end, once the faults have.
@@ -173,11 +174,11 @@ impl State {
     fn build_cluster(&mut self) {
         let scenario = self.scenario.clone();
         self.register();
-        self.create(
-            Kind::ConfigMap,
-            json!({"metadata": {"name": GUARD, "namespace": OURS}}),
-        );
-        let template = json!({"metadata": {"labels": {"app.kubernetes.io/name": GUARD}}, "spec": {"nodeSelector": {"no-node": "true"}}});
+        self.install_config_map();
+        let spec =
+            json!({"nodeSelector": {"no-node": "true"}, "containers": [{"livenessProbe": {}}]});
+        let template =
+            json!({"metadata": {"labels": {"app.kubernetes.io/name": GUARD}}, "spec": spec});
         self.create(
             Kind::DaemonSet,
             json!({"metadata": {"name": GUARD, "namespace": OURS}, "spec": {"template": template}}),
@@ -202,6 +203,20 @@ impl State {
         }
         for pdb in &scenario.pdbs {
             self.create(Kind::PodDisruptionBudget, pdb.clone());
+        }
+        if scenario.has_skipped_pod {
+            let metadata =
+                json!({"name": "engine", "namespace": APPS, "labels": {"app": "engine"}});
+            let spec = json!({"nodeName": "a0", "tolerations": [{"operator": "Exists"}]});
+            self.create(
+                Kind::Pod,
+                json!({"metadata": metadata, "spec": spec, "status": {"phase": "Pending"}}),
+            );
+            let spec = json!({"minAvailable": 1, "selector": {"matchLabels": {"app": "engine"}}});
+            self.create(
+                Kind::PodDisruptionBudget,
+                json!({"metadata": metadata, "spec": spec}),
+            );
         }
     }
 

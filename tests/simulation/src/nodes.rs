@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 
 use crate::{
     daemonset_controller::node_of,
-    dice::{any, seconds},
+    dice::{any, one_in, seconds},
     etcd::Kind,
+    guard_pods::is_finished,
     world::{Machine, State},
 };
 
@@ -35,6 +36,7 @@ impl State {
             zone,
             clock_skew: any(self.scenario.kubelet_skews.clone()).unwrap_or(0),
             has_lease: !self.scenario.has_virtual_nodes,
+            is_full: self.scenario.has_full_nodes && one_in(2),
             ..Machine::default()
         };
         self.machines.insert(node.uid().into(), machine);
@@ -123,7 +125,7 @@ impl State {
     }
 
     fn schedule(&mut self, pod: &Arc<Value>) {
-        if !pod["spec"]["schedulingGates"].is_null() || !pod["spec"]["schedulerName"].is_null() {
+        if !pod["spec"]["schedulingGates"].is_null() || is_finished(pod) {
             return;
         }
         let Some(node) = self.etcd.get(
@@ -139,7 +141,19 @@ impl State {
             tolerations
                 .any(|toleration| toleration["key"].is_null() || toleration["key"] == taint["key"])
         };
-        let patch = if node["spec"]["taints"].items().iter().all(is_tolerated) {
+        let fits = |node: &Arc<Value>| {
+            let has_no_place =
+                self.machines[node.uid()].is_full || node["spec"]["unschedulable"] == true;
+            node["spec"]["taints"].items().iter().all(is_tolerated)
+                && !(is_guard_pod(pod) && has_no_place)
+        };
+        // Nothing pins a guard pod to its node.
+        let others = self
+            .etcd
+            .all(Kind::Node)
+            .into_iter()
+            .filter(|_| is_guard_pod(pod));
+        let patch = if let Some(node) = [node].into_iter().chain(others).find(fits) {
             json!({"spec": {"nodeName": node.name()}})
         } else {
             json!({"status": {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]}})
@@ -157,9 +171,17 @@ impl State {
         let machine = self.machine(node);
         if machine.off_since.is_some()
             || now < machine.reports_from
-            || pod["status"]["phase"] == "Succeeded"
+            || is_finished(pod)
             || is_guard_pod(pod) && !starts_guard_pods
         {
+            return;
+        }
+
+        if is_guard_pod(pod) && machine.is_full {
+            if pod["metadata"]["labels"]["daemonset-scale.io/holds-removal"].is_null() {
+                let status = json!({"phase": "Failed", "startTime": self.stamp(0)});
+                self.merge(Kind::Pod, pod.name(), json!({"status": status}));
+            }
             return;
         }
 

@@ -76,6 +76,40 @@ pub enum Event {
     StallDisruptionController,
     Restart,
     Restore,
+    DeleteGuardPods,
+    DeleteConfigMap,
+}
+
+/// What the cluster's admission makes of guard pods.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Admission {
+    Plain,
+    DemandsProbes,
+    /// So our own policy admits only those that finish first.
+    AddsSidecar,
+}
+
+impl Event {
+    /// Whether a replica that runs may be unable to act, or to know that it should, for a while after it.
+    pub fn disturbs_replicas(self) -> bool {
+        use Event::*;
+        !matches!(
+            self,
+            Drain(..)
+                | DrainZone(..)
+                | DrainTwice
+                | DrainNewNode
+                | Evict
+                | Rollout
+                | BreakPod
+                | NodeDies
+                | NodeVanishes
+                | WayPast
+                | TightenPdb
+                | Crash
+                | DeleteGuardPods
+        )
+    }
 }
 
 /// Each is a fault and a change that it hides. By chance alone they would seldom meet.
@@ -120,6 +154,11 @@ pub struct Scenario {
     pub has_karpenter: bool,
     pub has_virtual_nodes: bool,
     pub guard_pods_stay_pending: bool,
+    pub admission: Admission,
+    /// If so, about half of them have no slot for a guard pod.
+    pub has_full_nodes: bool,
+    /// On the first node. Its PDB never lets it go, and every drain leaves it out.
+    pub has_skipped_pod: bool,
     /// In seconds.
     pub replica_skew: [i64; 2],
     pub kubelet_skews: Vec<i64>,
@@ -171,6 +210,9 @@ impl Scenario {
             has_karpenter: rng.u8(..4) == 0,
             has_virtual_nodes,
             guard_pods_stay_pending: has_virtual_nodes && rng.bool(),
+            admission: Admission::Plain,
+            has_full_nodes: false,
+            has_skipped_pod: false,
             replica_skew,
             kubelet_skews,
             watch_delay: [pick(rng, &[3, 30, 400]), pick(rng, &[3, 30, 400])],
@@ -186,7 +228,33 @@ impl Scenario {
             scenario.add_app(rng, app);
         }
         scenario.add_events(rng);
+        scenario.add_threats_to_guard_pods(rng);
+        scenario.events.sort_by_key(|(at, _)| *at);
         scenario
+    }
+
+    fn add_threats_to_guard_pods(&mut self, rng: &mut Rng) {
+        self.admission = match rng.u8(..12) {
+            0 => Admission::DemandsProbes,
+            1 => Admission::AddsSidecar,
+            _ => Admission::Plain,
+        };
+        self.has_full_nodes = rng.u8(..8) == 0;
+        self.has_skipped_pod = rng.u8(..8) == 0;
+        for event in [Event::DeleteGuardPods, Event::DeleteConfigMap] {
+            if rng.u8(..6) == 0 {
+                self.add_beside_others(rng, event);
+            }
+        }
+    }
+
+    fn add_beside_others(&mut self, rng: &mut Rng, event: Event) {
+        for _ in 0..rng.usize(1..4) {
+            let at = pick(rng, &self.events).0
+                + Duration::from_millis(pick(rng, &[0, 290, 2000, 15_000]));
+            self.events
+                .push((at.saturating_sub(Duration::from_millis(10)), event));
+        }
     }
 
     fn add_app(&mut self, rng: &mut Rng, app: &str) {
@@ -364,7 +432,6 @@ impl Scenario {
                 self.events.push((Duration::from_millis(at), event));
             }
         }
-        self.events.sort_by_key(|(at, _)| *at);
     }
 
     /// For a person who reads a failure.
@@ -375,13 +442,16 @@ impl Scenario {
             excluded_nodes,
             has_virtual_nodes,
             guard_pods_stay_pending,
+            admission,
+            has_full_nodes,
             replica_skew,
             kubelet_skews,
             ..
         } = self;
         let mut lines = vec![format!(
             "{install:?} install; nodes by zone {zones:?}, and {excluded_nodes} excluded; virtual: {has_virtual_nodes}; \
-             guard pods stay Pending: {guard_pods_stay_pending}; skew of replicas {replica_skew:?}, of kubelets {kubelet_skews:?}"
+             guard pods stay Pending: {guard_pods_stay_pending}; admission: {admission:?}; full nodes: {has_full_nodes}; \
+             skew of replicas {replica_skew:?}, of kubelets {kubelet_skews:?}"
         )];
         for object in self.pdbs.iter().chain(&self.daemonsets) {
             lines.push(format!(

@@ -47,6 +47,9 @@ pub struct State {
     /// Until then, some answers are lost, and some deletions are slow or fail.
     pub lossy_until: Duration,
     pub without_disruption_controller_until: Duration,
+    /// Until then, nothing is expected of the replicas within a second.
+    pub disturbed_until: Duration,
+    pub guard_pod_deletions: u32,
     /// The uids of the pods that do not turn Ready until then, and of those that never finish terminating.
     pub broken_pods: BTreeMap<String, Duration>,
     pub stuck_pods: BTreeSet<String>,
@@ -78,6 +81,8 @@ pub struct Machine {
     pub pods: BTreeMap<String, Duration>,
     pub clock_skew: i64,
     pub has_lease: bool,
+    /// It has no slot for a guard pod.
+    pub is_full: bool,
     /// A drainer or a fault is at work on it.
     pub is_busy: bool,
 }
@@ -112,6 +117,8 @@ impl World {
             restores: 0,
             lossy_until: Duration::ZERO,
             without_disruption_controller_until: Duration::ZERO,
+            disturbed_until: Duration::ZERO,
+            guard_pod_deletions: 0,
             broken_pods: BTreeMap::new(),
             stuck_pods: BTreeSet::new(),
             asked_about: BTreeSet::new(),

@@ -39,7 +39,7 @@ pub fn of_guard(report: &GuardReport, inventory: &Inventory) -> Vec<Finding> {
             Health::Broken => Some(Error.finding(
                 "GuardWebhookBroken",
                 format!(
-                    "The drain guard's webhook does not work, so no guarded node can be drained: {}.",
+                    "The drain guard's webhook does not work, so no node with a guard pod can be drained: {}.",
                     inventory.observed().guard_cause.as_deref().unwrap_or("it has no caBundle")
                 ),
                 format!("Read the server's logs with kubectl -n {namespace} logs deployment/{APP}. {way_out}"),
@@ -61,32 +61,25 @@ pub fn of_guard(report: &GuardReport, inventory: &Inventory) -> Vec<Finding> {
             "Apply the manifests or the chart of the running release again, or remove that key.";
         found.push(Error.finding(
             "ReservationsUnreadable",
-            format!("No drain is admitted, because {cause}."),
+            format!("No node with a guard pod can be drained, because {cause}."),
             remedy,
         ));
     }
 
-    for (reason, nodes) in report.unguarded_by_reason() {
-        let these = format!("{} ({})", counted(nodes.len(), "node"), some_of(&nodes));
-        let message = format!("The drain guard does not hold {these}, because {reason}.");
-        let remedy = format!(
-            "Remove the cause that it names, or see kubectl -n {namespace} get pods -l {NAME_LABEL}={GUARD}."
-        );
-        found.push(Finding {
-            nodes,
-            ..Warning.finding("UnguardedNodes", message, remedy)
-        });
-    }
+    found.extend(open_nodes(report, inventory));
 
     let nodes = report.hidden_from_autoscalers.clone();
     if !nodes.is_empty() {
         let message = format!(
             "Only a finished guard pod holds {} ({}). Drains wait for it, but Karpenter and \
-             cluster-autoscaler ignore it.",
+             cluster-autoscaler ignore it. The server tries again when they taint the node.",
             counted(nodes.len(), "node"),
             some_of(&nodes)
         );
-        let remedy = "Free a pod slot there, and a running one follows within ten minutes. A Windows node never gets one.";
+        let remedy = match &report.refusal {
+            Some(refusal) => format!("If an autoscaler removes these nodes, mend this refusal: {refusal}."),
+            None => "Free a pod slot there, and a running one follows within ten minutes. A Windows node never gets one.".into(),
+        };
         found.push(Finding {
             nodes,
             ..Warning.finding("FinishedGuardPods", message, remedy)
@@ -111,6 +104,26 @@ pub fn of_guard(report: &GuardReport, inventory: &Inventory) -> Vec<Finding> {
         });
     }
     found
+}
+
+pub fn open_nodes(report: &GuardReport, inventory: &Inventory) -> Vec<Finding> {
+    let namespace = inventory.observed().namespace.as_deref().unwrap_or(APP);
+    let finding = |(reason, nodes): (&str, Vec<String>)| {
+        let these = format!("{} ({})", counted(nodes.len(), "node"), some_of(&nodes));
+        let message = format!("The drain guard does not hold {these}, because {reason}.");
+        let remedy = format!(
+            "Remove the cause that it names, or see kubectl -n {namespace} get pods -l {NAME_LABEL}={GUARD}."
+        );
+        Finding {
+            nodes,
+            ..Error.finding("UnguardedNodes", message, remedy)
+        }
+    };
+    report
+        .unguarded_by_reason()
+        .into_iter()
+        .map(finding)
+        .collect()
 }
 
 /// Suggests the guard where a PDB needs it, and says why an annotation has no effect.
@@ -158,7 +171,7 @@ pub fn invalid_annotation(analysis: &PdbAnalysis) -> Option<Finding> {
     }
     let mistake = guard_settings::mistake(analysis.pdb)
         .or_else(|| analysis.ask_room(|room| room.mistake.clone())?)?;
-    let message = format!("It allows no drain and no eviction, because {mistake}.");
+    let message = format!("It has no room for a drain or an eviction, because {mistake}.");
     Some(Error.finding(
         "InvalidAnnotation",
         message,

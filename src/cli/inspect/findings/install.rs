@@ -118,6 +118,18 @@ fn cordon_webhook(inventory: &Inventory) -> Option<Finding> {
 }
 
 fn replicas_share_node(inventory: &Inventory) -> Option<Finding> {
+    if inventory.observed().keeps_a_replica
+        && inventory
+            .nodes
+            .as_ref()
+            .is_some_and(|nodes| nodes.len() == 1)
+    {
+        return Some(Warning.finding(
+            "ReplicasShareNode",
+            "The cluster has one node, so the server's own PDB holds its drain for good: an evicted replica has nowhere to start.",
+            "Set the chart value replicas=1, or scale the server's Deployment to 1. On a guarded node, also delete the guard pod after the cordon.",
+        ));
+    }
     let [first, others @ ..] = inventory.observed().replica_nodes.as_slice() else {
         return None;
     };
