@@ -13,6 +13,9 @@ pub const EVICTION_WEBHOOK: &str = "eviction.daemonset-scale.io";
 pub const FALLBACK_WEBHOOK: &str = "fallback.daemonset-scale.io";
 pub const CORDON_WEBHOOK: &str = "cordon.daemonset-scale.io";
 pub const GUARD_WEBHOOK: &str = "guard.daemonset-scale.io";
+pub const ROLLOUT_WEBHOOK: &str = "rollout.daemonset-scale.io";
+/// On a DaemonSet, while a guarded PDB holds its rollout.
+pub const ROLLOUT_CONDITION: &str = "daemonset-scale.io/RolloutWaiting";
 /// The drain guard's ConfigMap, DaemonSet, PriorityClass and webhook configuration, and how the name of each guard pod begins.
 pub const GUARD: &str = "daemonset-scale-guard";
 /// The namespace in which each kubelet renews a Lease.
@@ -23,8 +26,10 @@ pub const FLOOR_ANNOTATION: &str = "daemonset-scale.io/min-replicas";
 pub const ONE_AT_A_TIME_ANNOTATION: &str = "daemonset-scale.io/one-at-a-time";
 pub const LIMIT_PER_ANNOTATION: &str = "daemonset-scale.io/limit-per";
 pub const REPLACEMENT_TIMEOUT_ANNOTATION: &str = "daemonset-scale.io/replacement-timeout";
-/// On a guard pod: the node that it is for, and the generation of the template that it was made from.
+pub const IGNORE_UNTIL_ANNOTATION: &str = "daemonset-scale.io/ignore-until";
+/// On a guard pod: the node that it is for, the uid of that node, and the generation of the template that it was made from.
 pub const NODE_ANNOTATION: &str = "daemonset-scale.io/node";
+pub const NODE_UID_ANNOTATION: &str = "daemonset-scale.io/node-uid";
 pub const GENERATION_LABEL: &str = "daemonset-scale.io/template-generation";
 /// On a guard pod: the uid that the ConfigMap with the reservations had when the pod was made.
 pub const CONFIG_MAP_ANNOTATION: &str = "daemonset-scale.io/config-map";

@@ -17,6 +17,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status], operations: [UPDATE, DELETE], scope: "*"}
       - {apiGroups: [""], apiVersions: [v1], resources: [secrets], operations: [CREATE], scope: "*"}
       - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets, poddisruptionbudgets/status], operations: [UPDATE], scope: "*"}
+      - {apiGroups: [apps], apiVersions: [v1], resources: [daemonsets/status], operations: [UPDATE], scope: "*"}
       - {apiGroups: [apiregistration.k8s.io], apiVersions: [v1], resources: [apiservices], operations: [UPDATE], scope: "*"}
       - apiGroups: [admissionregistration.k8s.io]
         apiVersions: [v1]
@@ -73,6 +74,9 @@ spec:
         ] : variables.updated == 'PodDisruptionBudget' ? [
           [variables.old, variables.new, dyn(['metadata'])],
           [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'annotations', 'labels'])]
+        ] : variables.updated == 'DaemonSet/status' ? [
+          [variables.old.metadata, variables.new.metadata, dyn(['managedFields'])],
+          [variables.old.status, variables.new.status, dyn(['conditions'])]
         ] : variables.updated == 'APIService' ? [
           [variables.old.metadata, variables.new.metadata, dyn(['managedFields', 'generation'])],
           [variables.old.spec, variables.new.spec, dyn(['caBundle'])]
@@ -103,11 +107,17 @@ spec:
     - message: daemonset-scale may only create an Opaque Secret
       reason: Forbidden
       expression: request.operation != 'CREATE' || variables.new.type == 'Opaque'
-    - message: daemonset-scale may only link or unlink a pod, nudge a budget, place a guard pod, or set a caBundle
+    - message: daemonset-scale may only link or unlink a pod, nudge a budget or a rollout, place a guard pod, or set a caBundle
       reason: Forbidden
       expression: |-
         variables.comparisons.all(maps, [maps[0], maps[1]].all(side, side.all(key,
           key in maps[2] || key in maps[0] && key in maps[1] && maps[0][key] == maps[1][key])))
+    - message: daemonset-scale may only set its own condition on a DaemonSet
+      reason: Forbidden
+      expression: |-
+        variables.updated != 'DaemonSet/status' ||
+        variables.new.status.?conditions.orValue([]).filter(it, it.type != 'daemonset-scale.io/RolloutWaiting') ==
+          variables.old.status.?conditions.orValue([]).filter(it, it.type != 'daemonset-scale.io/RolloutWaiting')
     - message: daemonset-scale may not opt a budget in or out
       reason: Forbidden
       expression: |-
@@ -121,10 +131,26 @@ spec:
         [[dyn(oldObject).?webhooks.orValue([]), dyn(object).?webhooks.orValue([])]].all(lists,
           lists[0].map(webhook, webhook.name) == lists[1].map(webhook, webhook.name) &&
           ([[dyn(oldObject).metadata, dyn(object).metadata, dyn(['managedFields', 'generation'])]] +
-            lists[0].map(old, [old, lists[1].filter(new, new.name == old.name)[0], dyn(['clientConfig', 'namespaceSelector'])]) +
+            lists[0].map(old, [old, lists[1].filter(new, new.name == old.name)[0], dyn(['clientConfig', 'namespaceSelector'] +
+              (old.name == 'rollout.daemonset-scale.io' ? ['rules', 'matchConditions'] : []))]) +
             lists[0].map(old, [old.clientConfig, lists[1].filter(new, new.name == old.name)[0].clientConfig, dyn(['caBundle'])])
           ).all(maps, [maps[0], maps[1]].all(side, side.all(key,
             key in maps[2] || key in maps[0] && key in maps[1] && maps[0][key] == maps[1][key]))))
+    # A costly condition would fail every deletion of a pod, so all of it but the list is fixed.
+    - message: daemonset-scale may only list DaemonSets in the webhook for rollouts
+      reason: Forbidden
+      expression: |-
+        !request.kind.kind.endsWith('WebhookConfiguration') ||
+        variables.new.?webhooks.orValue([]).filter(it, it.name == 'rollout.daemonset-scale.io').all(new,
+          new.?rules.orValue([]).all(rule, rule.apiGroups == [''] && rule.resources == ['pods'] && rule.operations == ['DELETE']) &&
+          variables.old.webhooks.filter(it, it.name == new.name).all(old,
+            new.?matchConditions.orValue([]).filter(it, it.name != 'a-guarded-daemonset') ==
+              old.?matchConditions.orValue([]).filter(it, it.name != 'a-guarded-daemonset')) &&
+          new.?matchConditions.orValue([]).filter(it, it.name == 'a-guarded-daemonset').all(it, [
+            "oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet' && " +
+            "[request.namespace, request.namespace + '/' + owner.name].exists(key, key in "
+          ].all(start, it.expression.startsWith(start) &&
+            it.expression.substring(size(start)).matches('^[[][-a-z0-9./",]*[]][)][)]$'))))
     - message: daemonset-scale may only link or unlink the DaemonSet that already controls a pod
       reason: Forbidden
       expression: |-

@@ -33,7 +33,7 @@ rules:
     resources: [priorityclasses]
     resourceNames: [daemonset-scale-guard]
     verbs: [get]
-  # To set the caBundle. The admission policy narrows the patch.
+  # To list the guarded DaemonSets, and to set the caBundle. The admission policy narrows the patch.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
     resourceNames: [daemonset-scale-guard]
@@ -193,10 +193,11 @@ webhooks:
     matchConditions:
       - name: guard-pods-only
         expression: request.namespace == 'daemonset-scale' && request.name.startsWith('daemonset-scale-guard-')
-  # Makes a rollout wait while a drain has used up the room. It fails open.
+  # Makes a guarded DaemonSet's rollout wait for room. It fails closed, so it has no rules until the server adds them,
+  # with a condition that lists those DaemonSets.
   - name: rollout.daemonset-scale.io
     admissionReviewVersions: [v1]
-    failurePolicy: Ignore
+    failurePolicy: Fail
     timeoutSeconds: 5
     clientConfig:
       service:
@@ -205,8 +206,6 @@ webhooks:
         port: 10250
         path: /rollout
     sideEffects: NoneOnDryRun
-    rules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [DELETE], scope: Namespaced}
     matchConditions:
       - name: the-daemonset-controller
         expression: >-

@@ -245,7 +245,7 @@ mod tests {
                 .iter()
                 .filter(|request| request.contains("limit=500"))
                 .count(),
-            6
+            7
         );
     }
 }

@@ -13,7 +13,9 @@ use super::{
 };
 use crate::{
     clock::Clock,
-    k8s::objects::{ApiService, ConfigMap, DaemonSet, MutatingWebhooks, Node, Partial, Pdb},
+    k8s::objects::{
+        ApiService, ConfigMap, DaemonSet, MutatingWebhooks, Node, Partial, Pdb, ValidatingWebhooks,
+    },
     pdb::{install::Install, reservations::Reservations},
 };
 
@@ -32,6 +34,7 @@ pub struct Caches {
     /// The highest that the pod watch has shown.
     pub(super) pods_version: String,
     pub(super) guard_pods: GuardPods,
+    pub(super) guard_webhooks: Store<ValidatingWebhooks>,
     pub(super) replicas: Replicas,
     pub(super) reservations: Store<ConfigMap>,
     /// What that ConfigMap holds, or held before it lost them.
@@ -72,11 +75,6 @@ impl Caches {
 
     pub fn install(&self) -> &Install {
         &self.install
-    }
-
-    /// As they were last seen, however long ago that was.
-    pub fn last_seen_reservations(&self) -> &Reservations {
-        &self.reserved
     }
 
     pub fn replicas(&self) -> &Replicas {

@@ -1,8 +1,8 @@
-//! When each node last lost a pod or a taint, while that matters to the drain guard.
+//! When each node last lost a pod or a taint, or was itself lost, while that matters to the drain guard.
 
 use k8s_openapi::jiff::Timestamp;
 
-use crate::{collections::HashMap, timings::LONG_UNHEALTHY};
+use crate::{collections::HashMap, pdb::coverage::LostNode, timings::LONG_UNHEALTHY};
 
 #[derive(Default)]
 pub struct Departures {
@@ -16,12 +16,18 @@ pub struct Departures {
     pub guard_pods: HashMap<String, Timestamp>,
     /// Any change of them, on a node with a guard pod.
     pub taints: HashMap<String, Timestamp>,
+    /// By name, when a node was deleted.
+    pub names: HashMap<String, Timestamp>,
+    /// Until they have a reservation.
+    pub lost_nodes: Vec<LostNode>,
 }
 
 impl Departures {
     pub fn expire(&mut self, now: Timestamp) {
         let is_recent = |lost: &Timestamp| now.duration_since(*lost) < LONG_UNHEALTHY;
         self.pods.retain(|_, lost| is_recent(lost));
+        self.names.retain(|_, lost| is_recent(lost));
+        self.lost_nodes.retain(|node| is_recent(&node.noticed_at));
         self.taints.retain(|_, lost| is_recent(lost));
         self.guard_pods.retain(|_, lost| is_recent(lost));
     }

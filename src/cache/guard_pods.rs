@@ -82,6 +82,7 @@ pub struct GuardPod {
     /// Of the template that it was made from.
     pub generation: Option<i64>,
     pub has_daemonset_owner: bool,
+    pub node_uid: Option<Box<str>>,
     /// The uid of the ConfigMap that held the reservations when it was made.
     pub config_map: Option<Box<str>>,
     /// Whether it stays Pending if its kubelet has no room for it.
@@ -142,6 +143,7 @@ impl GuardPod {
                 .get(names::GENERATION_LABEL)
                 .and_then(|text| text.parse().ok()),
             has_daemonset_owner: owners.any(|owner| Resource::DAEMONSETS.is_kind_of(owner)),
+            node_uid: metadata.annotations.node_uid.clone(),
             config_map: metadata.annotations.config_map.clone(),
             holds_removal: metadata.labels.get(names::HOLDS_REMOVAL_LABEL).is_some(),
             has_hints: metadata.annotations.do_not_disrupt.is_some(),

@@ -8,6 +8,7 @@ mod departures;
 #[cfg(test)]
 pub mod fixture;
 pub mod guard_pods;
+mod lost_nodes;
 mod namespace;
 mod pods;
 mod recovery;

@@ -10,9 +10,9 @@ use crate::{
     names,
 };
 
-/// By the pod's name.
+/// By the pod's name, each with whether the watch brought it, and not a list.
 #[derive(Default)]
-pub struct Replicas(BTreeMap<String, Replica>);
+pub struct Replicas(BTreeMap<String, (Replica, bool)>);
 
 #[derive(Clone)]
 pub struct Replica {
@@ -39,19 +39,26 @@ impl Replica {
 
 impl Replicas {
     pub fn all(&self) -> impl Iterator<Item = &Replica> {
-        self.0.values()
+        self.0.values().map(|(replica, _)| replica)
     }
 
+    /// A list reads etcd, and so proves nothing of a kube-apiserver whose watches lag.
     pub(super) fn barrier_of(&self, pod: &str) -> Option<&str> {
-        self.0.get(pod)?.pod.annotations.barrier.as_deref()
+        let (replica, _) = self.0.get(pod).filter(|(_, is_watched)| *is_watched)?;
+        replica.pod.annotations.barrier.as_deref()
     }
 
     /// Returns whether it has changed one.
-    pub(super) fn apply(&mut self, event: &Event<Pod>, own_namespace: &str) -> bool {
+    pub(super) fn apply(
+        &mut self,
+        event: &Event<Pod>,
+        own_namespace: &str,
+        is_watched: bool,
+    ) -> bool {
         match event {
             Event::Init => self.0.clear(),
             Event::Apply(pod) if let Some(replica) = Replica::of(pod, own_namespace) => {
-                self.0.insert(pod.name().into(), replica);
+                self.0.insert(pod.name().into(), (replica, is_watched));
                 return true;
             }
             Event::Apply(pod) | Event::Delete(pod) if pod.metadata.namespace == own_namespace => {

@@ -10,9 +10,11 @@ use super::{
     store::Store,
 };
 use crate::{
-    k8s::objects::{ApiService, ConfigMap, DaemonSet, Meta, Node, Nodes, Pdb, Pod},
+    k8s::objects::{
+        ApiService, ConfigMap, DaemonSet, Meta, Node, Nodes, Pdb, Pod, ValidatingWebhooks,
+    },
     pdb::{
-        coverage::{Cluster, Coverage},
+        coverage::{Cluster, Coverage, LostNode},
         install::Install,
         pod_group::PodGroup,
         reservations::Reservations,
@@ -118,6 +120,14 @@ impl Cluster for Snapshot<'_> {
         self.0.departures.taints.get(&node.metadata.uid).copied()
     }
 
+    fn lost_nodes(&self) -> &[LostNode] {
+        &self.0.departures.lost_nodes
+    }
+
+    fn has_had_its_name_since(&self, node: &Node) -> Option<Timestamp> {
+        self.0.departures.names.get(&node.metadata.name).copied()
+    }
+
     fn had_links_at_cordon(&self, node: &str) -> bool {
         self.0.cordons.had_links(node)
     }
@@ -158,6 +168,15 @@ impl<'a> Snapshot<'a> {
 
     pub fn guard_config_map(self) -> Option<&'a ConfigMap> {
         self.0.reservations.all().next()
+    }
+
+    /// `None` also while that watch is broken.
+    pub fn guard_webhooks(self) -> Option<&'a ValidatingWebhooks> {
+        self.0
+            .guard_webhooks
+            .all()
+            .next()
+            .filter(|_| self.0.guard_webhooks.is_fresh())
     }
 
     /// Up to then, no PDB and no DaemonSet has been missed.

@@ -92,6 +92,11 @@ impl State {
                 "watch of reservations",
                 state.watch(client, query, Caches::apply_reservations),
             );
+            let query = Query::named(None, names::GUARD);
+            tasks.spawn(
+                "watch of the guard's webhooks",
+                state.watch(client, query, Caches::apply_guard_webhooks),
+            );
         }
 
         let watch = state.watch(client, Query::default(), Caches::apply_pod);

@@ -9,10 +9,11 @@ use crate::{
     k8s::{
         client::watcher::Event,
         objects::{
-            ApiService, ConfigMap, DaemonSet, DaemonSetStatus, Meta, MutatingWebhooks, Node,
-            Object, ObjectRef, Partial, Pdb, Pod, Selector, compare_versions,
+            ApiService, ConfigMap, DaemonSet, Meta, MutatingWebhooks, Node, Object, ObjectRef,
+            Partial, Pdb, Pod, Selector, ValidatingWebhooks, compare_versions,
         },
     },
+    names,
     pdb::{
         coverage::Cluster, missing, owner_references, pod_group::PodGroup,
         reservations::Reservations, scale, stored,
@@ -30,6 +31,9 @@ impl Caches {
         self.changes.has_news |= !was_fresh && matches!(event, Event::Confirmed(_));
         apply(self, event);
         if was_fresh != self.is_fresh() {
+            if !was_fresh {
+                self.find_lost_nodes();
+            }
             self.changes.everything();
         }
     }
@@ -50,6 +54,15 @@ impl Caches {
         }
     }
 
+    pub(super) fn apply_guard_webhooks(&mut self, event: Event<ValidatingWebhooks>) {
+        let was_fresh = self.guard_webhooks.is_fresh();
+        if self.guard_webhooks.apply(event).object().is_some()
+            || was_fresh != self.guard_webhooks.is_fresh()
+        {
+            self.changes.guard();
+        }
+    }
+
     pub(super) fn apply_daemonset(&mut self, event: Event<DaemonSet>) {
         self.await_again(&event);
         let change = self.daemonsets.apply(event);
@@ -60,6 +73,8 @@ impl Caches {
             (
                 &daemonset.metadata.annotations.guard_drains,
                 daemonset.metadata.generation,
+                daemonset.is_rolling(),
+                daemonset.condition(names::ROLLOUT_CONDITION),
             )
         }) {
             self.changes.guard();
@@ -71,13 +86,16 @@ impl Caches {
             )
         });
         let alters_scale = change.alters(|daemonset| {
+            let status = &daemonset.status;
             (
                 daemonset.metadata.generation,
                 scale::floor(daemonset),
-                DaemonSetStatus {
-                    number_ready: 0,
-                    ..daemonset.status
-                },
+                [
+                    status.desired_number_scheduled,
+                    status.current_number_scheduled,
+                    status.number_misscheduled,
+                ],
+                status.observed_generation,
                 &daemonset.metadata.annotations.guard_drains,
             )
         });
@@ -243,6 +261,9 @@ impl Caches {
         {
             self.departures.last_release = Some(self.clock.now());
         }
+        self.departures
+            .lost_nodes
+            .retain(|lost| !reserved.nodes.contains_key(&lost.uid));
         if reserved != self.reserved {
             self.reserved_times
                 .keep_only(reserved.times(), self.clock.now());
@@ -256,6 +277,9 @@ impl Caches {
             self.cordons.forget_nodes();
         }
         let change = self.nodes.apply(event);
+        if self.install.guard_drains {
+            self.note_node_change(&change);
+        }
         let Some(name) = change.object().map(|node| &node.metadata.name) else {
             return;
         };
@@ -266,6 +290,7 @@ impl Caches {
                 &node.spec,
                 node.is_being_removed(),
                 &node.metadata.annotations.guard_drains,
+                &node.metadata.annotations.ignore_until,
             )
         }) {
             self.changes.guard();
@@ -297,7 +322,9 @@ impl Caches {
 
     pub(super) fn apply_pod(&mut self, event: Event<Pod>) {
         self.pods.freshness.observe(&event);
-        self.changes.has_news |= self.replicas.apply(&event, &self.install.namespace);
+        self.changes.has_news |=
+            self.replicas
+                .apply(&event, &self.install.namespace, self.pods.freshness.holds());
         let now = self.clock.now();
         if let Event::Apply(pod) | Event::Delete(pod) = &event {
             let version = &pod.metadata.resource_version;

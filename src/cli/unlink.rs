@@ -1,4 +1,4 @@
-//! `daemonset-scale unlink`: takes everything of ours off pods and PDBs, with the caller's permissions.
+//! `daemonset-scale unlink`: takes everything of ours off pods, PDBs and DaemonSets, with the caller's permissions.
 
 use std::{process::ExitCode, time::Duration};
 
@@ -9,9 +9,10 @@ use tokio::time::sleep;
 use super::{global::Global, inspect};
 use crate::{
     fallback::writes::annotate,
+    guard::rollout_waker::set_condition,
     k8s::{
         client::{ApiError, Client, Query, with_retries},
-        objects::{ApiService, Meta, ObjectRef, Partial, Pdb, Pod, Resource},
+        objects::{ApiService, DaemonSet, Meta, ObjectRef, Partial, Pdb, Pod, Resource},
     },
     link::writes,
     names,
@@ -80,6 +81,15 @@ pub async fn run(options: Options, global: &Global) -> Result<ExitCode> {
         .await
         .context("cannot list PDBs")?;
 
+    let has_condition = |daemonset: &DaemonSet| {
+        daemonset.condition(names::ROLLOUT_CONDITION).is_some() && is_chosen(&daemonset.metadata)
+    };
+    let daemonsets = match client.list(&query, has_condition).await {
+        // The condition does no harm, and those who may unlink need no more rights for its sake.
+        Err(error) if error.is_refusal() => Vec::new(),
+        listed => listed.context("cannot list DaemonSets")?,
+    };
+
     let mut tally = Tally {
         dry_run: options.dry_run,
         failures: 0,
@@ -92,6 +102,17 @@ pub async fn run(options: Options, global: &Global) -> Result<ExitCode> {
     let unmarked = tally
         .each("poddisruptionbudget", "unmarked", budgets, |pdb| {
             remove_annotation(&client, pdb)
+        })
+        .await?;
+    let daemonsets = daemonsets
+        .iter()
+        .map(|daemonset| &daemonset.metadata)
+        .collect();
+    let remove_condition =
+        async |daemonset: &Meta| set_condition(&client, &daemonset.into(), None).await;
+    tally
+        .each("daemonset", "unmarked", daemonsets, |daemonset| {
+            remove_condition(daemonset)
         })
         .await?;
     let pods = counted(unlinked, "pod");

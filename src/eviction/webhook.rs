@@ -80,7 +80,7 @@ impl Webhook for EvictionWebhook {
                 METRICS.eviction_decisions.admitted.inc();
                 Response::Admit
             }
-            Err(Refused::NoRoom(reasons, _)) => {
+            Err(Refused::NoRoom(reasons)) => {
                 METRICS.eviction_decisions.no_room.inc();
                 Response::TryLater(eviction.refusal(&reasons))
             }

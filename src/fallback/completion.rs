@@ -54,7 +54,7 @@ pub fn complete(
         .evicted
         .values()
         .filter_map(|at| at.checked_add(DELETION_TIMEOUT).ok())
-        .chain(count.improves_at)
+        .chain(count.changes_at)
         .min();
     Completion { status, recheck }
 }

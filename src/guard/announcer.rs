@@ -1,4 +1,4 @@
-//! Makes the guard visible: Events on nodes and PDBs, and the gauges of reservations and waits.
+//! Makes the guard visible: Events on nodes and PDBs, and the gauges of reservations, waits and open nodes.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -56,6 +56,8 @@ enum Topic<'a> {
     RefusingPdb(Vec<&'a str>),
     Annotations(&'a Coverage<'a>),
     OpenNodes(Vec<&'a str>),
+    /// With what is wrong.
+    NodeAnnotation(String),
 }
 
 impl Planner for Announcer {
@@ -134,6 +136,7 @@ fn report(snapshot: Snapshot, open_nodes: usize) {
         stored.nodes.iter().filter_map(|(uid, reservation)| {
             snapshot
                 .node_with(&reservation.name, uid)
+                .filter(|node| !node.is_set_aside(snapshot.now()))
                 .and(Some(reservation))
         })
     };
@@ -180,6 +183,16 @@ fn topics<'a>(
     for node in waits().filter_map(|(uid, wait)| snapshot.node_with(&wait.name, uid)) {
         topics.push((&node.metadata, Topic::WaitingNode(node)));
     }
+    for node in snapshot
+        .nodes()
+        .into_iter()
+        .flat_map(|nodes| nodes.values())
+    {
+        topics.extend(
+            guard_settings::mistake_on(node)
+                .map(|mistake| (&node.metadata, Topic::NodeAnnotation(mistake))),
+        );
+    }
     topics
 }
 
@@ -187,7 +200,7 @@ impl Topic<'_> {
     fn reason(&self) -> &'static str {
         match self {
             Self::WaitingNode(_) | Self::RefusingPdb(_) => "DrainWaiting",
-            Self::Annotations(_) => "InvalidAnnotation",
+            Self::Annotations(_) | Self::NodeAnnotation(_) => "InvalidAnnotation",
             Self::OpenNodes(_) => "NodesUnguarded",
         }
     }
@@ -195,6 +208,9 @@ impl Topic<'_> {
     fn event(&self, about: ObjectRef, message: String) -> Event {
         match self {
             Self::WaitingNode(_) => Event::normal(Resource::NODES, about, self.reason(), message),
+            Self::NodeAnnotation(_) => {
+                Event::warning(Resource::NODES, about, self.reason(), message)
+            }
             Self::RefusingPdb(_) => Event::normal(Resource::PDBS, about, self.reason(), message),
             Self::Annotations(_) | Self::OpenNodes(_) => {
                 Event::warning(Resource::PDBS, about, self.reason(), message)
@@ -212,6 +228,9 @@ impl Topic<'_> {
                         + ".",
                 ),
             },
+            Self::NodeAnnotation(mistake) => {
+                Some(format!("It is not set aside, because {mistake}."))
+            }
             Self::OpenNodes(nodes) => Some(format!(
                 "{} ({}) can go without waiting for it. daemonset-scale check says why.",
                 counted(nodes.len(), "node"),
@@ -261,7 +280,7 @@ fn reasons(snapshot: Snapshot, node: &Node) -> Option<Vec<Reason>> {
         Disruption::Drain(node),
         snapshot.now(),
     ) {
-        Verdict::Wait(reasons, _) => Some(reasons),
+        Verdict::Wait(reasons) => Some(reasons),
         Verdict::Read(..) => Some(vec![Reason {
             pdb: stored.waits.get(&node.metadata.uid)?.pdb.clone(),
             cause:
@@ -293,7 +312,7 @@ impl Announcer {
                 &current,
                 &earlier,
                 "NodeReserved",
-                "Its drain was admitted, so its guarded pods count as down",
+                "Its drain was admitted or it was deleted, so its guarded pods count as down",
             ),
             (
                 &earlier,

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use http::StatusCode;
 use tokio::time::Instant;
 
 use super::{
@@ -22,6 +21,7 @@ use crate::{
         objects::{Node, ObjectRef, Resource},
     },
     names,
+    pdb::coverage::Cluster,
     runtime::{
         driver::{Planner, Round},
         events::Event,
@@ -106,8 +106,13 @@ impl Planner for GuardKeeper {
 
         let mut jobs = Vec::new();
         let mut kept = to_guard.clone();
+        let lost = nodes::lost(&guarded, snapshot.reservations());
         for (name, slot, pod) in snapshot.guard_pods().all() {
             match snapshot.node(name) {
+                // It is what tells a replica that starts now of that loss.
+                _ if lost.iter().any(|node| node.name == name) => {
+                    kept.remove(name);
+                }
                 Some(node)
                     if to_guard.contains(name)
                         || nodes::keeps_its_guard_pods(snapshot, &guarded, node) =>
@@ -172,11 +177,7 @@ impl Planner for GuardKeeper {
         now: Instant,
     ) -> Option<Event> {
         let key = (job.node.name.clone(), job.step);
-        // A pod that is deleted while it is placed was not refused.
-        let Some(error) = result
-            .err()
-            .filter(|error| !error.is(StatusCode::NOT_FOUND))
-        else {
+        let Err(error) = result else {
             if matches!(job.action, Action::Create(_)) {
                 self.last_creation = Some(now);
             }
@@ -274,6 +275,10 @@ impl GuardKeeper {
         let is_outdated = main.zip(template).is_some_and(|(pod, template)| {
             pod.generation != Some(template.metadata.generation)
                 || pod.has_daemonset_owner != node.is_karpenters()
+                || pod
+                    .node_uid
+                    .as_deref()
+                    .is_some_and(|uid| uid != node.metadata.uid)
         });
         // On a full node, it would take the slot that the guarded pod's successor needs.
         let spare = pods.get(name, Slot::Spare);

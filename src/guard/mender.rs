@@ -1,10 +1,10 @@
 //! Closes the gaps that cannot wait for a leader, so every replica runs it: a node that has just lost its guard pod or
-//! is on its way out without one, and a ConfigMap that has lost the reservations.
+//! is on its way out without one, a node that is deleted with no drain, and a ConfigMap that has lost the reservations.
 
 use std::time::Duration;
 
 use k8s_openapi::jiff::SignedDuration;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::{
@@ -15,14 +15,15 @@ use crate::{
     cache::{ReservationStore, Revisions, Snapshot, State, barrier::Barrier, guard_pods::Slot},
     k8s::{
         client::{ApiError, Client},
-        objects::Node,
+        objects::{Node, Partial},
     },
-    pdb::coverage::Cluster,
+    pdb::{coverage::Cluster, lost, reservations::Reservations, stored::Claim},
     runtime::{
         driver::{Planner, Round},
         events::Event,
         scheduler::{Outcome, Policy, Scheduler, Turn},
     },
+    timings::GUARD_DEADLINE,
 };
 
 const POLICY: Policy = Policy {
@@ -32,6 +33,8 @@ const POLICY: Policy = Policy {
     in_flight: 10,
     in_flight_per_namespace: 10,
 };
+/// Every replica sees a loss at the same moment, and mostly only one of them should make the pod.
+const SPREAD: Duration = Duration::from_millis(200);
 /// By then there is a leader again.
 const JUST_NOW: SignedDuration = SignedDuration::from_secs(30);
 
@@ -45,6 +48,8 @@ pub struct Mender {
 pub enum Job {
     Hold(Box<Hold>),
     Recover(Barrier, ReservationStore),
+    /// With each lost node's name and uid.
+    Record(ReservationStore, Vec<(String, String)>),
 }
 
 /// The pods that one node gets.
@@ -83,6 +88,11 @@ impl Planner for Mender {
         let is_lost = snapshot.guard_config_map().is_none() || snapshot.has_lost_reservations();
         if is_lost && snapshot.has_reservations() && snapshot.is_registered() {
             jobs.push(Job::Recover(self.barrier.clone(), self.store.clone()));
+        } else if !snapshot.lost_nodes().is_empty() {
+            let guarded = snapshot.guarded();
+            let lost = nodes::lost(&guarded, snapshot.reservations()).into_iter();
+            let lost = Vec::from_iter(lost.map(|node| (node.name.clone(), node.uid.clone())));
+            jobs.extend((!lost.is_empty()).then(|| Job::Record(self.store.clone(), lost)));
         }
         let is_urgent = |node: &&Node| !node.is_in_service() || has_just_lost_one(snapshot, node);
         let all = snapshot
@@ -114,7 +124,11 @@ impl Planner for Mender {
 
     async fn send(client: &Client, job: &Job) -> Result<(), ApiError> {
         match job {
-            Job::Hold(hold) => hold.send(client).await,
+            Job::Hold(hold) => {
+                sleep(SPREAD.mul_f32(fastrand::f32())).await;
+                hold.send(client).await
+            }
+            Job::Record(store, lost) => record(client, store, lost).await,
             Job::Recover(barrier, store) => {
                 let recover = async {
                     barrier.pass().await.map_err(|unproven| unproven.cause)?;
@@ -163,6 +177,33 @@ pub async fn hold_before_cordon(client: &Client, state: &State, barrier: &Barrie
     }
 }
 
+async fn record(
+    client: &Client,
+    store: &ReservationStore,
+    lost: &[(String, String)],
+) -> Result<(), ApiError> {
+    // A node that only the cache lacks would go without waiting if it had a reservation.
+    let mut uids = Vec::new();
+    for (name, uid) in lost {
+        let node = client.get::<Partial<Node>>(None, name).await?;
+        uids.extend(
+            node.is_none_or(|node| node.metadata.uid != *uid)
+                .then(|| uid.clone()),
+        );
+    }
+    let add = |snapshot: Snapshot, stored: &Reservations| {
+        (
+            Some((
+                lost::record(&snapshot.guarded(), &uids, stored, snapshot.now()),
+                Claim::WayPast,
+            )),
+            (),
+        )
+    };
+    let stored = store.transact(Instant::now() + GUARD_DEADLINE, add).await;
+    stored.map_err(|cause| ApiError::without_answer(&cause))
+}
+
 fn has_just_lost_one(snapshot: Snapshot, node: &Node) -> bool {
     snapshot
         .last_loss_of_a_guard_pod(node)
@@ -205,7 +246,7 @@ impl Job {
     fn key(&self) -> Option<String> {
         match self {
             Self::Hold(hold) => Some(hold.node.clone()),
-            Self::Recover(..) => None,
+            Self::Recover(..) | Self::Record(..) => None,
         }
     }
 }

@@ -13,6 +13,8 @@ pub mod nodes;
 pub mod other_pods;
 pub mod releaser;
 pub mod rollout;
+pub mod rollout_scope;
+pub mod rollout_waker;
 mod step;
 mod waits;
 pub mod webhook;

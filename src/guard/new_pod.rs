@@ -92,6 +92,7 @@ impl NewPod {
                 "labels": {names::GENERATION_LABEL: template.metadata.generation.to_string()},
                 "annotations": {
                     names::NODE_ANNOTATION: self.node,
+                    names::NODE_UID_ANNOTATION: node.metadata.uid,
                     names::SETTLED_ANNOTATION: self.settled_at,
                     names::CONFIG_MAP_ANNOTATION: self.config_map,
                 },

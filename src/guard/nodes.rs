@@ -7,9 +7,10 @@ use crate::{
     collections::HashSet,
     k8s::objects::Node,
     pdb::{
-        coverage::{Cluster, Coverage},
-        missing,
+        coverage::{Cluster, Coverage, LostNode},
+        lost, missing,
         node_state::NodeState,
+        reservations::Reservations,
     },
 };
 
@@ -23,6 +24,14 @@ pub fn to_guard<'a>(guarded: &[Coverage<'a>]) -> HashSet<&'a str> {
         .flat_map(|group| group.pods().values())
         .filter(|pod| pod.is_bound)
         .filter_map(|pod| pod.node.as_deref())
+        .collect()
+}
+
+/// The nodes of these PDBs that were deleted with no drain, and have no reservation yet.
+pub fn lost<'a>(guarded: &[Coverage<'a>], reservations: &Reservations) -> Vec<&'a LostNode> {
+    guarded
+        .iter()
+        .flat_map(|coverage| lost::unrecorded(coverage, reservations))
         .collect()
 }
 

@@ -19,7 +19,7 @@ use crate::{
     names,
     pdb::{
         coverage::{Cluster, Coverage},
-        missing,
+        lost, missing,
         node_state::{InService, NodeState, Observed},
         reservations::{Reservation, Reservations},
         stored::Claim,
@@ -35,6 +35,8 @@ use crate::{
 const BATCH: usize = 20;
 /// While time alone can change an entry.
 const RECHECK: Duration = Duration::from_secs(1);
+/// Between two looks at the pools' sizes, each of which takes a count.
+const CENSUS: Duration = Duration::from_secs(5);
 
 pub struct Releaser {
     barrier: Barrier,
@@ -43,6 +45,7 @@ pub struct Releaser {
     with_lease: HashSet<String>,
     /// `None` while an update is in flight.
     next_update: Option<Instant>,
+    next_census: Instant,
 }
 
 pub struct Update {
@@ -71,6 +74,7 @@ impl Releaser {
             store: store.clone(),
             with_lease: HashSet::default(),
             next_update: Some(Instant::now()),
+            next_census: Instant::now(),
         }
     }
 }
@@ -104,8 +108,16 @@ impl Planner for Releaser {
                 .take(BATCH)
                 .map(|(uid, reservation)| (uid.clone(), reservation.clone())),
         );
-        let has_work = !nodes.is_empty() || step.tidied() != *stored;
+        let mut tidied = step.tidied();
+        if now >= self.next_census {
+            self.next_census = now + CENSUS;
+            step.measure_pools(&mut tidied);
+        }
+        let has_work = !nodes.is_empty() || tidied != *stored;
 
+        if !step.guarded.is_empty() || !stored.sizes.is_empty() {
+            round.run_again_at(self.next_census);
+        }
         if has_work || stored.times().next().is_some() {
             round.run_again_at(now + RECHECK);
         }
@@ -140,6 +152,7 @@ impl Planner for Releaser {
         let change = |snapshot: Snapshot, stored: &Reservations| {
             let step = Step::new(&snapshot, stored);
             let mut changed = step.tidied();
+            step.measure_pools(&mut changed);
             for (
                 (uid, planned_for),
                 Live {
@@ -231,7 +244,9 @@ impl<'a> Step<'a> {
                     .any(|daemonset| node.node.sizes.contains_key(&daemonset.metadata.key()))
             };
             match coverage.estimate(stored, snapshot.now()) {
-                Some(count) => replacing.extend(count.reserved_nodes()),
+                Some(count) => {
+                    replacing.extend(count.reserved_nodes().into_iter().chain(count.predecessors))
+                }
                 None => replacing.extend(deleted.iter().copied().filter(has_counted)),
             }
         }
@@ -302,6 +317,21 @@ impl<'a> Step<'a> {
             proof: guard_pods()
                 .filter(|pod| pod.holds_its_node() && pod.is_reported)
                 .find_map(|pod| pod.settled_at),
+        }
+    }
+
+    /// A lost node would make its pools look smaller until it is recorded.
+    fn measure_pools(&self, changed: &mut Reservations) {
+        if self
+            .guarded
+            .iter()
+            .all(|coverage| lost::unrecorded(coverage, self.stored).next().is_none())
+        {
+            let counts = self
+                .guarded
+                .iter()
+                .filter_map(|coverage| coverage.estimate(self.stored, self.snapshot.now()));
+            changed.set_sizes(counts.flat_map(|count| count.sizes()).collect());
         }
     }
 

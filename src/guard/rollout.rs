@@ -1,4 +1,5 @@
 //! Asks the one rule when the DaemonSet controller deletes a Ready pod under a guarded PDB.
+//! [`super::rollout_scope`] keeps every other DaemonSet from calling.
 
 use std::time::Duration;
 
@@ -6,9 +7,9 @@ use serde::Deserialize;
 use tokio::time::Instant;
 
 use crate::{
-    cache::{Caches, State},
+    cache::State,
     k8s::objects::Pod,
-    pdb::{admit::Disruption, missing, owner_references},
+    pdb::admit::Disruption,
     runtime::{
         admission::{Response, Webhook},
         gate::{Gate, Refused},
@@ -45,32 +46,16 @@ impl Webhook for RolloutWebhook {
 
     async fn review(&self, deletion: Deletion, deadline: Instant) -> Response {
         let rollout = Disruption::Rollout(&deletion.old_object);
-        if !self
-            .state
-            .read(|caches| is_guarded(caches, &deletion.old_object))
-        {
+        // A webhook that is left from an install with the guard must stop no rollout.
+        if !self.state.read(|caches| caches.install().guard_drains) {
             return Response::Admit;
         }
         match self.gate.pass(rollout, deletion.dry_run, deadline).await {
             Ok(()) => Response::Admit,
-            Err(Refused::NoRoom(reasons, _)) => Response::TryLater(rollout.refusal(&reasons)),
+            Err(Refused::NoRoom(reasons)) => Response::TryLater(rollout.refusal(&reasons)),
             Err(Refused::InDoubt(cause)) => Response::TryLater(format!(
                 "The rollout must wait: daemonset-scale cannot count its disruption budget, because {cause}."
             )),
         }
     }
-}
-
-/// No other DaemonSet waits for a stale cache.
-fn is_guarded(caches: &Caches, pod: &Pod) -> bool {
-    if let Some(snapshot) = caches.snapshot() {
-        return !Disruption::Rollout(pod).coverages(&snapshot).is_empty();
-    }
-    let owner = owner_references::daemonset(&pod.metadata.owner_references);
-    owner.is_some_and(|owner| {
-        missing::guards(
-            caches.last_seen_reservations(),
-            &format!("{}/{}", pod.metadata.namespace, owner.name),
-        )
-    })
 }

@@ -107,6 +107,7 @@ fn from_any_state_it_comes_to_rest_with_one_pod_and_never_opens_a_node() {
         settled_at: None,
         generation: None,
         has_daemonset_owner: false,
+        node_uid: None,
         config_map: None,
         holds_removal: false,
         has_hints: false,

@@ -17,7 +17,7 @@ use crate::{
     pdb::{
         admit::Reason,
         coverage::Cluster,
-        reservations::{NodeAtReservation, Reservations, Wait},
+        reservations::{Reservations, Wait},
         stored::Claim,
     },
     timings::{GUARD_DEADLINE, WAIT_RENEW},
@@ -49,10 +49,9 @@ impl WaitRecorder {
         }
     }
 
-    pub fn note(&self, node: &Node, reason: &Reason, at: NodeAtReservation) {
+    pub fn note(&self, node: &Node, reason: &Reason) {
         let wait = Wait {
             is_for_turn: reason.is_for_turn,
-            node: at,
             ..self.wait_of(node, &reason.pdb)
         };
         self.gather(node, wait);
@@ -78,7 +77,6 @@ impl WaitRecorder {
             pdb: pdb.into(),
             is_for_turn: false,
             for_pod: None,
-            node: NodeAtReservation::default(),
         }
     }
 
@@ -113,22 +111,9 @@ impl WaitRecorder {
         let mut waits = std::mem::take(&mut *self.lock()).waits;
         let now = self.state.now();
         waits.retain(|_, wait| now.duration_since(wait.asked_at).unsigned_abs() < WAIT_RENEW);
-        let add = |snapshot: Snapshot, stored: &Reservations| {
-            // A refusal comes from the cache, which may lack a reserved node that is deleted.
-            let guarded = snapshot.guarded();
-            let counts = guarded
-                .iter()
-                .filter_map(|coverage| coverage.estimate(stored, now));
-            let sizes = HashMap::from_iter(
-                counts
-                    .flat_map(|count| count.sizes)
-                    .map(|(daemonset, size)| (daemonset.metadata.key(), size)),
-            );
+        let add = |_: Snapshot, stored: &Reservations| {
             let mut stored = stored.clone();
-            for (uid, mut wait) in waits.clone() {
-                for (daemonset, size) in &mut wait.node.sizes {
-                    *size = sizes.get(daemonset).map_or(*size, |now| *now.max(size));
-                }
+            for (uid, wait) in waits.clone() {
                 stored.note_wait(&uid, wait);
             }
             (Some((stored, Claim::Wait)), ())

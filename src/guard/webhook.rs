@@ -27,7 +27,6 @@ use crate::{
     pdb::{
         admit::{Disruption, Reason, Verdict, admit, goes_without_waiting},
         coverage::{Cluster, Workloads},
-        reservations::NodeAtReservation,
         sync_failure::PROBE_STALE,
     },
     runtime::{
@@ -179,7 +178,7 @@ impl GuardWebhook {
                 Disruption::Drain(node),
                 snapshot.now(),
             ) {
-                Verdict::Wait(reasons, at) => Err(self.refuse(&drain, node, &reasons, at)),
+                Verdict::Wait(reasons) => Err(self.refuse(&drain, node, &reasons)),
                 _ => Ok(()),
             }
         })?;
@@ -249,23 +248,17 @@ impl GuardWebhook {
         {
             Ok(()) if drain.is_dry_run => {}
             Ok(()) => info!(node = drain.node, "admitted a drain"),
-            Err(gate::Refused::NoRoom(reasons, at)) => {
-                return Err(self.refuse(drain, &node, &reasons, at));
+            Err(gate::Refused::NoRoom(reasons)) => {
+                return Err(self.refuse(drain, &node, &reasons));
             }
             Err(gate::Refused::InDoubt(cause)) => return Err(Refused::InDoubt(cause)),
         }
         Ok(())
     }
 
-    fn refuse(
-        &self,
-        drain: &Drain,
-        node: &Node,
-        reasons: &[Reason],
-        at: NodeAtReservation,
-    ) -> Refused {
+    fn refuse(&self, drain: &Drain, node: &Node, reasons: &[Reason]) -> Refused {
         if let Some(first) = reasons.first().filter(|_| !drain.is_dry_run) {
-            self.waits.note(node, first, at);
+            self.waits.note(node, first);
         }
         Refused::NoRoom(Disruption::Drain(node).refusal(reasons))
     }

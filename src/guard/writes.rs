@@ -23,12 +23,15 @@ impl Kind for PriorityClass {
 /// Makes the least pod that admission takes, and places it. `Outdated` if it exists, or is no longer needed.
 pub async fn create_pod(client: &Client, new: &NewPod) -> Result<Rewrite, ApiError> {
     let namespace = Some(new.namespace.as_str());
-    let (node, template, priority_class) = tokio::try_join!(
+    let name = new.name();
+    let (node, template, priority_class, existing) = tokio::try_join!(
         client.get::<Node>(None, &new.node),
         client.get::<Template>(namespace, names::GUARD),
         client.get::<Partial<PriorityClass>>(None, names::GUARD),
+        client.get::<Partial<Pod>>(namespace, &name),
     )?;
-    let Some(node) = node else {
+    // A quota is charged also for a pod whose name is taken, for up to five minutes.
+    let Some(node) = node.filter(|_| existing.is_none()) else {
         return Ok(Rewrite::Outdated);
     };
     // An eviction can arrive before our watches show the cordon and the reservation that came first.
@@ -134,13 +137,10 @@ async fn place(client: &Client, found: &Pod, node: &str) -> Result<(), ApiError>
         json!({"metadata": {"uid": pod.uid}, "spec": {"schedulingGates": null}}),
     )
     .await?;
-    if !is_to_finish(found) {
-        return Ok(());
-    }
-    match bind(client, &pod, node).await {
-        // The other replica was first.
-        Err(error) if error.is(StatusCode::CONFLICT) => Ok(()),
-        outcome => outcome,
+    if is_to_finish(found) {
+        bind(client, &pod, node).await
+    } else {
+        Ok(())
     }
 }
 
@@ -166,16 +166,18 @@ async fn create(client: &Client, new: &NewPod, pod: &Value) -> Result<Pod, ApiEr
 
 async fn patch(client: &Client, pod: &ObjectRef, changes: Value) -> Result<(), ApiError> {
     let patch = Patch::Merge(changes);
-    with_retries(|| client.patch::<Partial<Pod>>(Some(&pod.namespace), &pod.name, &patch))
-        .await
-        .map(drop)
+    with_retries(|| {
+        unless_outdated(client.patch::<Partial<Pod>>(Some(&pod.namespace), &pod.name, &patch))
+    })
+    .await
 }
 
 async fn patch_status(client: &Client, pod: &ObjectRef, status: Value) -> Result<(), ApiError> {
     let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid}, "status": status}));
-    with_retries(|| client.patch_status::<Partial<Pod>>(&pod.namespace, &pod.name, &patch))
-        .await
-        .map(drop)
+    with_retries(|| {
+        unless_outdated(client.patch_status::<Partial<Pod>>(&pod.namespace, &pod.name, &patch))
+    })
+    .await
 }
 
 async fn bind(client: &Client, pod: &ObjectRef, node: &str) -> Result<(), ApiError> {
@@ -184,14 +186,25 @@ async fn bind(client: &Client, pod: &ObjectRef, node: &str) -> Result<(), ApiErr
         "metadata": {"name": pod.name, "uid": pod.uid}, "target": {"kind": "Node", "name": node},
     });
     with_retries(|| {
-        client.create_subresource::<IgnoredAny>(
+        unless_outdated(client.create_subresource::<IgnoredAny>(
             Resource::PODS,
             &pod.namespace,
             &pod.name,
             "binding",
             &binding,
-        )
+        ))
     })
     .await
-    .map(drop)
+}
+
+/// The other replica may have placed the pod meanwhile, and it may have served and gone.
+async fn unless_outdated<T>(
+    write: impl Future<Output = Result<T, ApiError>>,
+) -> Result<(), ApiError> {
+    match write.await {
+        Err(error) if !error.is(StatusCode::CONFLICT) && !error.is(StatusCode::NOT_FOUND) => {
+            Err(error)
+        }
+        _ => Ok(()),
+    }
 }

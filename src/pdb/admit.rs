@@ -3,11 +3,11 @@
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
-    count::{Count, Gap, Purpose},
+    count::{Count, Purpose},
     coverage::{Cluster, Coverage, Uncounted, Workloads},
     guard_settings,
     loss::Loss,
-    missing, owner_references, placement,
+    lost, missing, owner_references, placement,
     reservations::{LeavingPod, NodeAtReservation, Reservations},
     room::{Room, Shortage},
     stored::Claim,
@@ -29,8 +29,8 @@ pub enum Disruption<'a> {
 pub enum Verdict {
     /// With the reservations to store, if a guarded PDB may be concerned.
     Go(Option<(Reservations, Claim)>),
-    /// With every reason, and where a node stands now.
-    Wait(Vec<Reason>, NodeAtReservation),
+    /// With every reason.
+    Wait(Vec<Reason>),
     /// The scales of these controllers, in this namespace, must be read first.
     Read(String, Vec<OwnerReference>),
     /// The pods of a PDB in this namespace must be listed first.
@@ -77,6 +77,9 @@ pub fn admit(
             continue;
         }
         let pdb = &coverage.pdb.metadata;
+        if let Some(lost) = lost::unrecorded(coverage, reservations).next() {
+            return Verdict::InDoubt(format!("node {} has just been deleted", lost.name));
+        }
         match count.and_then(|count| ask(coverage, count, workloads, disruption, now)) {
             Ok(reason) => reasons.extend(reason),
             // It waits anyway, and a refusal should cost no request.
@@ -91,13 +94,13 @@ pub fn admit(
             )),
         }
     }
-    if let Some(node) = node.filter(|_| !goes_anyway) {
+    if !goes_anyway {
         const CAUSE: &str = "That disruption budget or its DaemonSet was just deleted or changed, and has half a minute to come back.";
-        let awaited = missing::awaited_on(view, reservations, node);
+        let awaited = disruption.awaited_pdbs(view, reservations).into_iter();
         reasons.extend(awaited.map(|pdb| Reason::new(pdb.into(), CAUSE.into())));
     }
     if !reasons.is_empty() {
-        return Verdict::Wait(reasons, at);
+        return Verdict::Wait(reasons);
     }
 
     if node.is_none() && !coverages.iter().any(Coverage::is_guarded) {
@@ -149,6 +152,9 @@ fn ask(
 /// Whether one PDB has room for a loss. It is for those who ask about many at once.
 pub fn refusal<'a>(room: &Room<'a>, loss: &Loss<'a>, now: Timestamp) -> Option<Reason> {
     let count = room.count;
+    if loss.rolled.is_some() && room.lets_one_pod_roll(loss.node) {
+        return None;
+    }
     let (cause, is_for_turn) = if let Some(shortage) = room.shortage(loss.node, loss.cost) {
         (
             room.in_words(&shortage, loss),
@@ -159,6 +165,12 @@ pub fn refusal<'a>(room: &Room<'a>, loss: &Loss<'a>, now: Timestamp) -> Option<R
         (
             "Its node is being removed, and the guard pod there must go first.".into(),
             false,
+        )
+    } else if let Some(group) = loss.rolled {
+        let zone = turns::half_rolled(room, loss.node?, group, now)?;
+        (
+            format!("The disruption budget gives each zone a turn, and {zone} has old pods left."),
+            true,
         )
     } else {
         let node = loss.node.filter(|_| loss.is_of_a_node && loss.cost > 0)?;
@@ -178,7 +190,7 @@ pub fn refusal<'a>(room: &Room<'a>, loss: &Loss<'a>, now: Timestamp) -> Option<R
 }
 
 /// Adds where the node stands in this count.
-pub fn note_node(count: &Count, node: &Node, at: &mut NodeAtReservation) {
+pub fn note_node<'a>(count: &Count<'a>, node: &'a Node, at: &mut NodeAtReservation) {
     let name = Some(node.metadata.name.as_str());
     let up = count
         .up
@@ -191,16 +203,19 @@ pub fn note_node(count: &Count, node: &Node, at: &mut NodeAtReservation) {
         .filter(|gap| gap.node() == name)
         .filter_map(|gap| Some(&gap.daemonset?.metadata.uid));
     let owners = Vec::from_iter(up.chain(down));
-    for (daemonset, size) in &count.sizes {
-        if owners.contains(&&daemonset.metadata.uid) {
-            at.sizes.insert(daemonset.metadata.key(), *size);
-        }
+    for pools in count
+        .pools
+        .iter()
+        .filter(|pools| owners.contains(&&pools.daemonset.metadata.uid))
+    {
+        at.sizes
+            .extend(pools.sizes_with(Some(node), &count.reservations.sizes));
     }
-    for (_, label) in guard_settings::zone_labels(count.pdb) {
-        if let Some(zone) = node.metadata.labels.get(label) {
-            at.zones.insert(label.into(), zone.into());
-        }
-    }
+    at.zones.extend(guard_settings::zones_of(count.pdb, node));
+}
+
+pub fn rollout_refusal(Reason { pdb, cause, .. }: &Reason) -> String {
+    format!("The rollout must wait for PodDisruptionBudget {pdb}. {cause}")
 }
 
 impl Reason {
@@ -217,7 +232,7 @@ impl<'a> Disruption<'a> {
     /// Drainers' retry loops look for the words "disruption budget", which each cause has.
     pub fn refusal(self, reasons: &[Reason]) -> String {
         const MOST_REASONS: usize = 3;
-        let sentence = |Reason { pdb, cause, .. }: &Reason| match self {
+        let sentence = |reason @ Reason { pdb, cause, .. }: &Reason| match self {
             Self::Drain(node) => format!(
                 "Node {} must wait for PodDisruptionBudget {pdb}. {cause}",
                 node.metadata.name
@@ -225,9 +240,7 @@ impl<'a> Disruption<'a> {
             Self::Eviction(..) => format!(
                 "Cannot evict pod as it would violate the pod's disruption budget {pdb}. {cause}"
             ),
-            Self::Rollout(_) => {
-                format!("The rollout must wait for PodDisruptionBudget {pdb}. {cause}")
-            }
+            Self::Rollout(_) => rollout_refusal(reason),
         };
         Vec::from_iter(reasons.iter().take(MOST_REASONS).map(sentence)).join(" ")
     }
@@ -273,11 +286,9 @@ impl<'a> Disruption<'a> {
             Self::Eviction(_, pod) => {
                 Some(Loss::of_pod(coverage, count, pod, now)?.by_eviction(coverage, pod))
             }
-            // With no reservation, only its update strategy paces a rollout. It still takes its place.
-            Self::Rollout(_) if count.gaps.iter().all(|gap| Gap::reservation(gap).is_none()) => {
-                None
-            }
-            Self::Rollout(pod) => Loss::of_pod(coverage, count, pod.name(), now),
+            Self::Rollout(pod) => Some(
+                Loss::of_pod(coverage, count, pod.name(), now)?.by_rollout(coverage, pod.name()),
+            ),
         }
     }
 
@@ -286,6 +297,23 @@ impl<'a> Disruption<'a> {
             Some(node)
         } else {
             None
+        }
+    }
+
+    /// The stored PDBs that have a say, and that the view lacks.
+    fn awaited_pdbs(self, view: &'a dyn Cluster, reservations: &'a Reservations) -> Vec<&'a str> {
+        match self {
+            Self::Drain(node) => missing::awaited_on(view, reservations, node).collect(),
+            Self::Eviction(..) => Vec::new(),
+            Self::Rollout(pod) if is_unwanted(view, pod) => Vec::new(),
+            Self::Rollout(pod) => {
+                let owner = owner_references::daemonset(&pod.metadata.owner_references);
+                let daemonset =
+                    owner.and_then(|owner| view.daemonset(&pod.metadata.namespace, owner));
+                daemonset.map_or_else(Vec::new, |daemonset| {
+                    missing::awaited_by(view, reservations, daemonset)
+                })
+            }
         }
     }
 

@@ -3,6 +3,7 @@
 //! A node counts for a DaemonSet if that should run on it, has a bound pod on it, or counted it when it was reserved.
 //! It is up if it has a Ready pod that is neither terminating nor evicted, and it is not reserved. A second pod on a
 //! node adds nothing. The pods of other workloads count one by one, as they do for the disruption controller.
+//! A node that is set aside does not count while it is down.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -12,6 +13,7 @@ use super::{
     coverage::{Cluster, count},
     numbers::Numbers,
     pod_group::{Member, PodGroup},
+    pools::Pools,
     reservations::{Reservation, Reservations, Wait},
 };
 use crate::{
@@ -37,8 +39,11 @@ pub struct Count<'a> {
     pub expected: i64,
     /// Those of them that are not a DaemonSet's.
     pub other_replicas: i64,
-    /// How many nodes each DaemonSet counts.
-    pub sizes: Vec<(&'a DaemonSet, i64)>,
+    /// Of each DaemonSet, under the guard.
+    pub(super) pools: Vec<Pools<'a>>,
+    /// The deleted nodes whose successor of the same name has yet to report on their pods. A replica that starts now
+    /// knows of them only by these reservations.
+    pub predecessors: Vec<&'a Reservation>,
     pub up: Vec<Replica<'a>>,
     /// The Ready pods of deleted nodes. They show in the status until they are collected, and make no room.
     pub left_behind: i64,
@@ -50,8 +55,8 @@ pub struct Count<'a> {
     pub second_pods: Vec<Replica<'a>>,
     /// The pods that were evicted, and have not begun to terminate, each with the time of its eviction.
     pub evicted: BTreeMap<&'a str, Timestamp>,
-    /// When time alone will next bring a replica up, or free a place.
-    pub improves_at: Option<Timestamp>,
+    /// When time alone will next change it.
+    pub changes_at: Option<Timestamp>,
 }
 
 /// Replicas that are not up.
@@ -98,6 +103,14 @@ impl<'a> Count<'a> {
 
     pub fn healthy(&self) -> i64 {
         count(self.up.len())
+    }
+
+    /// Of its DaemonSets' pools.
+    pub fn sizes(&self) -> Vec<(String, i64)> {
+        self.pools
+            .iter()
+            .flat_map(|pools| pools.sizes(&self.reservations.sizes))
+            .collect()
     }
 
     /// As a PDB's status shows them.

@@ -6,12 +6,13 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::{
     count::{Cause, Count, Gap, Purpose, Replica},
-    coverage::{Coverage, Uncounted, Workloads, count},
+    coverage::{Cluster, Coverage, Uncounted, Workloads, count},
     guard_settings,
     node_state::NodeState,
     placement,
     pod_group::PodGroup,
-    reservations::Reservations,
+    pools::Pools,
+    reservations::{Reservation, Reservations},
     scale,
 };
 use crate::{
@@ -19,6 +20,9 @@ use crate::{
     k8s::objects::{DaemonSet, Node, Nodes},
     timings::{LONG_UNHEALTHY, STALENESS_BOUND},
 };
+
+/// By then a node that has registered again has reported on its pods, or Kubernetes has marked them.
+const TIME_TO_REPORT: Duration = Duration::from_mins(3);
 
 /// How much a pod does for its node. The best one stands for the node.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
@@ -36,6 +40,8 @@ struct Counter<'a> {
     nodes: Option<&'a Nodes>,
     /// The pods that have taken a place beside the reservations.
     let_go: HashSet<&'a str>,
+    /// The reserved nodes that are deleted, the newest first.
+    deleted: Vec<&'a Reservation>,
     purpose: Purpose,
     now: Timestamp,
 }
@@ -87,16 +93,18 @@ impl<'a> Count<'a> {
                 reservations,
                 expected: 0,
                 other_replicas: 0,
-                sizes: Vec::new(),
+                pools: Vec::new(),
+                predecessors: Vec::new(),
                 up: Vec::new(),
                 left_behind: 0,
                 owed_evictions: 0,
                 gaps: Vec::new(),
                 second_pods: Vec::new(),
                 evicted: coverage.evicted(now),
-                improves_at: None,
+                changes_at: None,
             },
             nodes: coverage.cluster.nodes(),
+            deleted: deleted_nodes(coverage.cluster, reservations),
             let_go: match purpose {
                 Purpose::Decision => let_go(coverage, reservations),
                 Purpose::Status => HashSet::default(),
@@ -120,6 +128,21 @@ impl<'a> Count<'a> {
         }
         Ok(counter.count)
     }
+}
+
+fn deleted_nodes<'a>(
+    cluster: &dyn Cluster,
+    reservations: &'a Reservations,
+) -> Vec<&'a Reservation> {
+    let reserved = reservations
+        .nodes
+        .iter()
+        .filter(|_| cluster.nodes().is_some());
+    let deleted =
+        reserved.filter(|(uid, reservation)| cluster.node_with(&reservation.name, uid).is_none());
+    let mut deleted = Vec::from_iter(deleted.map(|(_, reservation)| reservation));
+    deleted.sort_by_key(|reservation| std::cmp::Reverse(reservation.since));
+    deleted
 }
 
 fn let_go<'a>(coverage: &Coverage, reservations: &'a Reservations) -> HashSet<&'a str> {
@@ -156,7 +179,8 @@ fn replicas<'a>(groups: &[&'a PodGroup]) -> impl Iterator<Item = Replica<'a>> {
 
 impl<'a> Counter<'a> {
     fn add_daemonset(&mut self, daemonset: &'a DaemonSet, groups: &[&'a PodGroup]) {
-        let expected_before = self.count.expected;
+        let (expected_before, gaps_before) = (self.count.expected, self.count.gaps.len());
+        let mut pools = Pools::new(daemonset, self.count.pdb);
         let mut best_pods = self.best_pod_by_node(daemonset, groups);
         // The DaemonSet's status drops a node only at its next pod event.
         let mut lingering_in_status = 0;
@@ -169,20 +193,28 @@ impl<'a> Counter<'a> {
                     if replica.pod.is_bound || self.should_have_a_pod(daemonset, node) =>
                 {
                     self.count.expected += 1;
-                    self.add_replica(Some(daemonset), replica);
+                    if self.count.is_guarded {
+                        pools.add(node, true, self.now);
+                    }
+                    if self.count.is_guarded && self.is_left_from_a_predecessor(node, replica) {
+                        self.add_gap(Some(daemonset), Cause::Unhealthy(replica));
+                    } else {
+                        self.add_replica(Some(daemonset), replica);
+                    }
                 }
                 Some(_) => lingering_in_status += 1,
                 None if self.should_have_a_pod(daemonset, node) => without_pods.push(&**node),
                 None => {}
             }
         }
-        // A node replaces another only once the DaemonSet controller has given it a pod.
-        let mut replacements = self.count.expected - expected_before;
         for node in self.truly_wanted(daemonset, without_pods, nodes_with_pods) {
             self.count.expected += 1;
             let reservation = self.count.reservations.of(node);
-            replacements += i64::from(
+            // A node replaces another only once the DaemonSet controller has given it a pod.
+            pools.add(
+                node,
                 reservation.is_some() || self.count.cluster.has_guard_pod(&node.metadata.name),
+                self.now,
             );
             self.add_gap(
                 Some(daemonset),
@@ -191,8 +223,6 @@ impl<'a> Counter<'a> {
         }
 
         let mut down_with_deleted_nodes = Vec::new();
-        // Another replica may have taken one of these for a replacement already, so the next one must not be.
-        let mut unseen_nodes = 0;
         for replica in best_pods.into_values() {
             if self.nodes.is_none() {
                 self.count.expected += 1;
@@ -201,7 +231,7 @@ impl<'a> Counter<'a> {
             }
             lingering_in_status += 1;
             let mut reserved = self.count.reservations.nodes.values();
-            unseen_nodes += i64::from(
+            pools.unseen += i64::from(
                 is_new(replica, self.now)
                     && reserved.all(|node| replica.node() != Some(&node.name)),
             );
@@ -214,9 +244,12 @@ impl<'a> Counter<'a> {
             }
         }
 
-        let present = self.count.expected - expected_before;
-        let nodes = present + self.add_unreplaced_nodes(daemonset, replacements);
-        self.count.sizes.push((daemonset, nodes + unseen_nodes));
+        self.add_unreplaced_nodes(&mut pools);
+        self.count
+            .pools
+            .extend(self.count.is_guarded.then_some(pools));
+        let nodes = self.count.expected - expected_before;
+        self.leave_out_nodes_set_aside(gaps_before);
         if self.count.pdb.needs_scale() {
             self.add_rest_of_scale(daemonset, nodes, lingering_in_status);
         }
@@ -276,39 +309,68 @@ impl<'a> Counter<'a> {
         wanted
     }
 
-    /// Returns how many reserved nodes are deleted and keep their place. A new node replaces the oldest.
-    fn add_unreplaced_nodes(&mut self, daemonset: &'a DaemonSet, present: i64) -> i64 {
-        let cluster = self.count.cluster;
-        let is_deleted =
-            |uid: &str, name: &str| self.nodes.is_some() && cluster.node_with(name, uid).is_none();
-        let reserved = self.count.reservations.nodes.iter();
-        let mut deleted = Vec::from_iter(
-            reserved
-                .filter(|(uid, reservation)| is_deleted(uid, &reservation.name))
-                .map(|(_, reservation)| reservation),
-        );
-        deleted.sort_by_key(|reservation| std::cmp::Reverse(reservation.since));
-
-        let (key, timeout) = (
-            daemonset.metadata.key(),
-            guard_settings::replacement_timeout(self.count.pdb),
-        );
-        let mut kept = 0;
-        for reservation in deleted {
-            let size_then = reservation.node.sizes.get(&key).copied().unwrap_or(0);
-            let deleted_at = match reservation.state {
-                NodeState::AwaitingReplacement { since } => cluster.first_seen(since),
-                _ => None,
-            };
-            let given_up_at = after(deleted_at.unwrap_or(self.now), timeout);
-            if present + kept < size_then && self.now < given_up_at {
-                kept += 1;
+    /// A new node replaces the one that has been out for longest.
+    fn add_unreplaced_nodes(&mut self, pools: &mut Pools<'a>) {
+        let timeout = guard_settings::replacement_timeout(self.count.pdb);
+        for reservation in self.deleted.clone() {
+            let given_up_at = after(self.deleted_at(reservation), timeout);
+            if self.now < given_up_at && pools.add_unless_replaced(reservation) {
                 self.count.expected += 1;
-                self.add_gap(Some(daemonset), Cause::Replacing(reservation));
-                self.improves_at(given_up_at);
+                self.add_gap(Some(pools.daemonset), Cause::Replacing(reservation));
+                self.changes_at(given_up_at);
             }
         }
-        kept
+    }
+
+    fn deleted_at(&self, reservation: &Reservation) -> Timestamp {
+        match reservation.state {
+            NodeState::AwaitingReplacement { since } => {
+                self.count.cluster.first_seen(since).unwrap_or(self.now)
+            }
+            _ => self.now,
+        }
+    }
+
+    /// Whether the pod is only Ready because it was so on a deleted node of this name.
+    fn is_left_from_a_predecessor(&mut self, node: &Node, Replica { pod, .. }: Replica) -> bool {
+        let reserved = self
+            .deleted
+            .iter()
+            .copied()
+            .find(|deleted| deleted.name == node.metadata.name);
+        let named_since = self.count.cluster.has_had_its_name_since(node);
+        let Some(since) = named_since.or(reserved.map(|reservation| self.deleted_at(reservation)))
+        else {
+            return false;
+        };
+        let is_reported = !pod.is_older_than_seen && Some(pod.since) >= named_since;
+        let is_stale = pod.is_healthy()
+            && !is_reported
+            && self.count.reservations.of(node).is_none()
+            && self.is_within(TIME_TO_REPORT, since);
+        self.count
+            .predecessors
+            .extend(reserved.filter(|_| is_stale));
+        is_stale
+    }
+
+    /// Of the gaps from this one on. A Ready pod that warms up or was let go may be serving, so it still counts.
+    fn leave_out_nodes_set_aside(&mut self, first: usize) {
+        for gap in self.count.gaps.split_off(first) {
+            let until = gap
+                .node()
+                .and_then(|node| self.count.cluster.node(node)?.set_aside_until());
+            let may_be_serving = gap
+                .replica()
+                .is_some_and(|replica| replica.pod.is_healthy());
+            match until.filter(|until| self.now < *until && !may_be_serving) {
+                Some(until) => {
+                    self.count.expected -= 1;
+                    self.changes_at(until);
+                }
+                None => self.count.gaps.push(gap),
+            }
+        }
     }
 
     fn add_rest_of_scale(
@@ -392,7 +454,7 @@ impl<'a> Counter<'a> {
             Standing::Healthy => self.count.up.push(replica),
             Standing::Warming(until) => {
                 self.add_gap(daemonset, Cause::Warming(replica));
-                self.improves_at(until);
+                self.changes_at(until);
             }
             _ => self.add_gap(daemonset, Cause::Unhealthy(replica)),
         }
@@ -402,10 +464,10 @@ impl<'a> Counter<'a> {
         self.count.gaps.push(Gap { daemonset, cause });
     }
 
-    fn improves_at(&mut self, moment: Timestamp) {
-        self.count.improves_at = Some(
+    fn changes_at(&mut self, moment: Timestamp) {
+        self.count.changes_at = Some(
             self.count
-                .improves_at
+                .changes_at
                 .map_or(moment, |earlier| earlier.min(moment)),
         );
     }
@@ -472,11 +534,11 @@ impl<'a> Counter<'a> {
             )
     }
 
-    /// Whether less than this time has passed since that moment. If so, the count may improve when it has.
+    /// Whether less than this time has passed since that moment. If so, the count may change when it has.
     fn is_within(&mut self, time: Duration, since: Timestamp) -> bool {
         let end = since.checked_add(time).unwrap_or(Timestamp::MAX);
         if self.now < end {
-            self.improves_at(end);
+            self.changes_at(end);
         }
         self.now < end
     }

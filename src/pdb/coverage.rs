@@ -1,6 +1,6 @@
 //! What a PDB covers, and whether it is served or guarded. The server and the command line both ask here.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
@@ -76,6 +76,16 @@ pub trait Cluster {
         None
     }
 
+    /// The nodes that were deleted just now with no reservation. Only the server follows them.
+    fn lost_nodes(&self) -> &[LostNode] {
+        &[]
+    }
+
+    /// A pod's status from before then says nothing of this node, if an earlier one had its name.
+    fn has_had_its_name_since(&self, node: &Node) -> Option<Timestamp> {
+        Some(node.metadata.creation_timestamp.as_ref()?.0)
+    }
+
     /// Whether a pod was still linked when this node was cordoned, so that kubectl may have listed it for eviction.
     fn had_links_at_cordon(&self, _node: &str) -> bool {
         false
@@ -116,6 +126,14 @@ pub trait Cluster {
         let choice = Choice::of(&self.daemonset(namespace, owner)?.metadata);
         Some(self.install().wants_link(choice, pdbs()))
     }
+}
+
+pub struct LostNode {
+    pub name: String,
+    pub uid: String,
+    /// `None` if only its guard pod shows that it was there.
+    pub last_seen: Option<Arc<Node>>,
+    pub noticed_at: Timestamp,
 }
 
 /// The scale behind a controller that is no DaemonSet.

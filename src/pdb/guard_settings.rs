@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use k8s_openapi::jiff::SignedDuration;
 
-use crate::{k8s::objects::Pdb, names};
+use crate::{
+    k8s::objects::{Node, Pdb},
+    names,
+};
 
 pub const DEFAULT_REPLACEMENT_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
 /// Of a wrong value, as much as a message shows.
@@ -29,12 +32,34 @@ pub fn zone_labels(pdb: &Pdb) -> impl Iterator<Item = (&'static str, &str)> {
     .filter_map(|(annotation, label)| Some((annotation, label.as_deref()?)))
 }
 
+/// Those of these labels that the node has, with their values.
+pub fn zones_of(pdb: &Pdb, node: &Node) -> impl Iterator<Item = (String, String)> {
+    zone_labels(pdb)
+        .filter_map(|(_, label)| Some((label.into(), node.metadata.labels.get(label)?.into())))
+}
+
+/// In words, what is wrong with the annotation that sets a node aside. It then has no effect.
+pub fn mistake_on(node: &Node) -> Option<String> {
+    let value = node
+        .metadata
+        .annotations
+        .ignore_until
+        .as_deref()
+        .filter(|_| node.set_aside_until().is_none())?;
+    Some(wrong(
+        names::IGNORE_UNTIL_ANNOTATION,
+        value,
+        "time such as 2030-01-31T00:00:00Z",
+    ))
+}
+
+fn wrong(annotation: &str, value: &str, expected: &str) -> String {
+    let value: String = value.chars().take(LONGEST_QUOTE).collect();
+    format!("{annotation} is {value:?}, which is no {expected}")
+}
+
 /// In words, which annotation cannot be understood.
 pub fn mistake(pdb: &Pdb) -> Option<String> {
-    let wrong = |annotation: &str, value: &str, expected: &str| {
-        let value: String = value.chars().take(LONGEST_QUOTE).collect();
-        format!("{annotation} is {value:?}, which is no {expected}")
-    };
     if let Some((annotation, label)) = zone_labels(pdb).find(|(_, label)| !is_label_key(label)) {
         return Some(wrong(
             annotation,

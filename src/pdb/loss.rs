@@ -5,6 +5,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::{
     count::{Cause, Count, Gap, Replica},
     coverage::Coverage,
+    pod_group::PodGroup,
 };
 use crate::timings::LONG_UNHEALTHY;
 
@@ -15,6 +16,8 @@ pub struct Loss<'a> {
     pub is_of_a_node: bool,
     /// An autoscaler evicts a DaemonSet's pod from a node that it has not reserved yet.
     pub comes_before_the_guard_pod: bool,
+    /// The group of a pod that a rollout replaces.
+    pub rolled: Option<&'a PodGroup>,
 }
 
 impl<'a> Loss<'a> {
@@ -28,6 +31,7 @@ impl<'a> Loss<'a> {
             cost,
             is_of_a_node: true,
             comes_before_the_guard_pod: false,
+            rolled: None,
         })
     }
 
@@ -63,6 +67,7 @@ impl<'a> Loss<'a> {
             cost: is_up.into(),
             is_of_a_node: false,
             comes_before_the_guard_pod: false,
+            rolled: None,
         })
     }
 
@@ -77,6 +82,24 @@ impl<'a> Loss<'a> {
         Self {
             comes_before_the_guard_pod: coverage.is_guarded() && is_daemon && is_held,
             ..self
+        }
+    }
+
+    pub fn by_rollout(self, coverage: &Coverage<'a>, pod: &str) -> Self {
+        Self {
+            rolled: coverage.group_of(pod).map(|(group, _)| group),
+            ..self
+        }
+    }
+
+    /// Of a pod that is up, and the only one of its DaemonSet on its node.
+    pub fn of_rolling(replica: &Replica<'a>) -> Self {
+        Self {
+            node: replica.node(),
+            cost: 1,
+            is_of_a_node: false,
+            comes_before_the_guard_pod: false,
+            rolled: Some(replica.group),
         }
     }
 

@@ -55,12 +55,29 @@ pub fn awaits(view: &dyn Cluster, reservations: &Reservations, daemonset: &str) 
         .any(|(key, entry)| has(key, entry, daemonset) && !(exists && is_guarded(view, key)))
 }
 
-/// Whether any stored PDB has it.
-pub fn guards(reservations: &Reservations, daemonset: &str) -> bool {
-    reservations
+/// The stored PDBs of this DaemonSet that the view does not show as guarded.
+pub fn awaited_by<'a>(
+    view: &dyn Cluster,
+    reservations: &'a Reservations,
+    daemonset: &DaemonSet,
+) -> Vec<&'a str> {
+    let daemonset = daemonset.metadata.key();
+    let awaited = reservations
         .pdbs
         .iter()
-        .any(|(key, entry)| has(key, entry, daemonset))
+        .filter(|(key, entry)| has(key, entry, &daemonset) && !is_guarded(view, key));
+    awaited.map(|(key, _)| key.as_str()).collect()
+}
+
+/// The DaemonSets of the stored PDBs, each as its namespace and name.
+pub fn daemonsets(reservations: &Reservations) -> impl Iterator<Item = (&str, &str)> {
+    let pdbs = reservations.pdbs.iter();
+    pdbs.flat_map(|(key, entry)| {
+        entry
+            .daemon_sets
+            .iter()
+            .map(|name| (namespace_of(key), name.as_str()))
+    })
 }
 
 /// Brings the stored PDBs up to date. The view has every PDB and DaemonSet that was made up to `known_until`.

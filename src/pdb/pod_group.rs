@@ -142,6 +142,12 @@ impl PodGroup {
         owner_references::is_linked(&self.shape.owners)
     }
 
+    /// Of the DaemonSet's template, when these pods were made.
+    pub fn generation(&self) -> i64 {
+        let label = self.shape.labels.get("pod-template-generation");
+        label.and_then(|text| text.parse().ok()).unwrap_or(0)
+    }
+
     /// By name.
     pub fn pods(&self) -> &HashMap<Name, Member> {
         &self.pods

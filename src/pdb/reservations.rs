@@ -12,6 +12,10 @@ use crate::k8s::objects::Node;
 
 /// So that one tenant's PDBs cannot fill the ConfigMap.
 const MOST_BYTES_OF_PDBS: usize = 64 * 1024;
+const MOST_BYTES_OF_SIZES: usize = 16 * 1024;
+
+/// How many nodes each pool is meant to have, by its key. A DaemonSet's namespace and name is the key of all its nodes.
+pub type Sizes = BTreeMap<String, i64>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reservations {
@@ -23,6 +27,7 @@ pub struct Reservations {
     pub pods: BTreeMap<String, LeavingPod>,
     /// The guarded PDBs, by namespace and name, so that every replica notices when one is missing.
     pub pdbs: BTreeMap<String, GuardedPdb>,
+    pub sizes: Sizes,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -47,8 +52,8 @@ pub struct Reservation {
 /// Where a node stood when it was reserved. It stays there, whatever happens to its taints, labels or pods.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeAtReservation {
-    /// For each DaemonSet that counted it, by namespace and name, how many nodes that counted.
-    pub sizes: BTreeMap<String, i64>,
+    /// Of the pools that it was in.
+    pub sizes: Sizes,
     /// Those of its labels that a PDB takes its zones from.
     pub zones: BTreeMap<String, String>,
 }
@@ -67,9 +72,6 @@ pub struct Wait {
     /// The namespace and name of a pod that must leave the node first. `pdb` is then any that guards the node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub for_pod: Option<String>,
-    /// When it began to wait.
-    #[serde(skip)]
-    pub node: NodeAtReservation,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -95,6 +97,7 @@ impl Reservations {
         waits: BTreeMap::new(),
         pods: BTreeMap::new(),
         pdbs: BTreeMap::new(),
+        sizes: BTreeMap::new(),
     };
 
     pub fn of(&self, node: &Node) -> Option<&Reservation> {
@@ -109,13 +112,7 @@ impl Reservations {
         turn_began: Option<Timestamp>,
         now: Timestamp,
     ) {
-        // A replacement that has come while it waited is its replacement.
-        let wait = self.waits.remove(&node.metadata.uid);
-        for (daemonset, size_then) in wait.into_iter().flat_map(|wait| wait.node.sizes) {
-            at.sizes
-                .entry(daemonset)
-                .and_modify(|size| *size = size_then.min(*size));
-        }
+        self.waits.remove(&node.metadata.uid);
         let mut since = now;
         if let Some(earlier) = self.of(node) {
             since = earlier.since;
@@ -134,11 +131,10 @@ impl Reservations {
         self.nodes.insert(node.metadata.uid.clone(), reservation);
     }
 
-    /// A wait keeps its beginning, and each DaemonSet's first size.
+    /// A wait keeps its beginning.
     pub fn note_wait(&mut self, uid: &str, mut wait: Wait) {
         if let Some(earlier) = self.waits.remove(uid) {
             wait.since = earlier.since;
-            wait.node.sizes.extend(earlier.node.sizes);
         }
         if !self.nodes.contains_key(uid) {
             self.waits.insert(uid.into(), wait);
@@ -160,6 +156,17 @@ impl Reservations {
         }
     }
 
+    /// A pool for which there is no room takes no earlier node for a replacement. Whole DaemonSets have the shortest keys.
+    pub fn set_sizes(&mut self, mut sizes: Vec<(String, i64)>) {
+        sizes.sort_by_key(|(pool, _)| pool.len());
+        let mut bytes = 0;
+        let fits = |(pool, _): &(String, i64)| {
+            bytes += pool.len() + 10;
+            bytes <= MOST_BYTES_OF_SIZES
+        };
+        self.sizes = sizes.into_iter().take_while(fits).collect();
+    }
+
     /// Every time that a wait is measured from.
     pub fn times(&self) -> impl Iterator<Item = Timestamp> {
         let of_nodes = self
@@ -177,45 +184,4 @@ impl Reservations {
             .chain(of_waits)
             .chain(self.pods.values().map(|pod| pod.since))
     }
-}
-
-#[test]
-fn a_wait_keeps_its_beginning_and_each_daemonsets_first_size_into_the_reservation() {
-    let at = |second| Timestamp::from_second(second).unwrap();
-    let sizes = |sizes: &[(&str, i64)]| NodeAtReservation {
-        sizes: sizes
-            .iter()
-            .map(|(daemonset, size)| (daemonset.to_string(), *size))
-            .collect(),
-        ..NodeAtReservation::default()
-    };
-    let wait = |second, node| Wait {
-        name: "node".into(),
-        since: at(second),
-        asked_at: at(second),
-        pdb: "n/a".into(),
-        is_for_turn: false,
-        for_pod: None,
-        node,
-    };
-    let mut stored = Reservations::default();
-    stored.note_wait("old", wait(1, sizes(&[("n/a", 4)])));
-    stored.note_wait("old", wait(9, sizes(&[("n/a", 6), ("n/b", 6)])));
-    assert_eq!(
-        stored.waits["old"],
-        Wait {
-            since: at(1),
-            ..wait(9, sizes(&[("n/a", 4), ("n/b", 6)]))
-        }
-    );
-
-    // A new node takes nothing from an earlier one of its name.
-    for (uid, size) in [("new", 7), ("old", 4)] {
-        let node =
-            serde_json::from_value(serde_json::json!({"metadata": {"name": "node", "uid": uid}}))
-                .unwrap();
-        stored.reserve(&node, sizes(&[("n/a", 7)]), None, at(10));
-        assert_eq!(stored.nodes[uid].node, sizes(&[("n/a", size)]));
-    }
-    assert!(stored.waits.is_empty());
 }

@@ -147,6 +147,12 @@ impl<'a> Room<'a> {
         spare.min().unwrap_or(0)
     }
 
+    /// A PDB that allows nothing even with every node up would stop a rollout for good.
+    pub fn lets_one_pod_roll(&self, node: Option<&'a str>) -> bool {
+        let is_closed = self.count.pdb.limit().is_none() || self.mistake.is_some();
+        self.whole().down <= 0 && (is_closed || self.when_whole(node) == 0)
+    }
+
     fn whole(&self) -> Tally {
         let up = self.count.healthy();
         Tally {

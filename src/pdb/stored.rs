@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     node_state::NodeState,
-    reservations::{GuardedPdb, LeavingPod, NodeAtReservation, Reservation, Reservations, Wait},
+    reservations::{
+        GuardedPdb, LeavingPod, NodeAtReservation, Reservation, Reservations, Sizes, Wait,
+    },
 };
 use crate::{k8s::objects::ConfigMap, names};
 
@@ -36,23 +38,25 @@ struct Version {
 #[serde(default, rename_all = "camelCase")]
 struct Format3 {
     version: u32,
-    nodes: BTreeMap<String, InGroup<Reservation>>,
+    nodes: BTreeMap<String, InGroup>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    waits: BTreeMap<String, InGroup<Wait>>,
+    waits: BTreeMap<String, Wait>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pods: BTreeMap<String, LeavingPod>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pdbs: BTreeMap<String, GuardedPdb>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    sizes: Sizes,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     groups: Vec<Group>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    daemon_sets: Vec<String>,
+    pools: Vec<String>,
 }
 
 #[derive(Deserialize, Serialize)]
-struct InGroup<Entry> {
+struct InGroup {
     #[serde(flatten)]
-    entry: Entry,
+    entry: Reservation,
     /// An index into `groups`.
     group: usize,
 }
@@ -60,7 +64,7 @@ struct InGroup<Entry> {
 /// What nodes had in common when they were reserved.
 #[derive(Clone, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 struct Group {
-    /// Each has an index into `daemonSets`.
+    /// Each has an index into `pools`.
     sizes: Vec<(usize, i64)>,
     zones: BTreeMap<String, String>,
 }
@@ -156,12 +160,12 @@ impl<T: Ord> Table<T> {
 
 impl Format3 {
     fn of(reservations: &Reservations) -> Self {
-        let (mut groups, mut daemon_sets) = (Table(BTreeMap::new()), Table(BTreeMap::new()));
+        let (mut groups, mut pools) = (Table(BTreeMap::new()), Table(BTreeMap::new()));
         let mut group_of = |node: &NodeAtReservation| {
             let sizes = node
                 .sizes
                 .iter()
-                .map(|(daemonset, size)| (daemon_sets.index_of(daemonset.clone()), *size));
+                .map(|(pool, size)| (pools.index_of(pool.clone()), *size));
             groups.index_of(Group {
                 sizes: sizes.collect(),
                 zones: node.zones.clone(),
@@ -177,23 +181,15 @@ impl Format3 {
             )
         });
         let nodes = nodes.collect();
-        let waits = reservations.waits.iter().map(|(uid, entry)| {
-            (
-                uid.clone(),
-                InGroup {
-                    group: group_of(&entry.node),
-                    entry: entry.clone(),
-                },
-            )
-        });
         Self {
             version: 3,
             nodes,
-            waits: waits.collect(),
+            waits: reservations.waits.clone(),
+            sizes: reservations.sizes.clone(),
             pods: reservations.pods.clone(),
             pdbs: reservations.pdbs.clone(),
             groups: groups.into_values().collect(),
-            daemon_sets: daemon_sets.into_values().collect(),
+            pools: pools.into_values().collect(),
         }
     }
 
@@ -203,7 +199,7 @@ impl Format3 {
             let Group { sizes, zones } = self.groups.get(group)?;
             let sizes = sizes
                 .iter()
-                .map(|(daemonset, size)| Some((self.daemon_sets.get(*daemonset)?.clone(), *size)));
+                .map(|(pool, size)| Some((self.pools.get(*pool)?.clone(), *size)));
             Some(NodeAtReservation {
                 sizes: sizes.collect::<Option<_>>()?,
                 zones: zones.clone(),
@@ -212,21 +208,14 @@ impl Format3 {
         let mut opened = Reservations {
             pods: self.pods,
             pdbs: self.pdbs,
+            waits: self.waits,
+            sizes: self.sizes,
             ..Reservations::default()
         };
         for (uid, InGroup { entry, group }) in self.nodes {
             opened.nodes.insert(
                 uid,
                 Reservation {
-                    node: node_in(group)?,
-                    ..entry
-                },
-            );
-        }
-        for (uid, InGroup { entry, group }) in self.waits {
-            opened.waits.insert(
-                uid,
-                Wait {
                     node: node_in(group)?,
                     ..entry
                 },
@@ -266,22 +255,15 @@ impl Format2 {
         for (
             name,
             ByName {
-                entry,
-                uid,
-                counts: sizes,
-                zones,
-                ..
+                entry, uid, counts, ..
             },
         ) in self.waits
         {
-            opened.waits.insert(
-                uid,
-                Wait {
-                    name,
-                    node: NodeAtReservation { sizes, zones },
-                    ..entry
-                },
-            );
+            opened.waits.insert(uid, Wait { name, ..entry });
+            for (pool, size_then) in counts {
+                let size = opened.sizes.entry(pool).or_insert(size_then);
+                *size = size_then.min(*size);
+            }
         }
         opened
             .pods
@@ -327,10 +309,11 @@ mod tests {
                 "name": "a", "since": at(0), "admittedAt": at(5), "bootId": "b", "turnBegan": at(2), "group": 0,
                 "state": {"awaitingReplacement": {"since": at(9)}},
             }},
-            "waits": {"v": {"name": "b", "since": at(1), "askedAt": at(6), "pdb": "n/d", "isForTurn": true, "group": 1}},
+            "waits": {"v": {"name": "b", "since": at(1), "askedAt": at(6), "pdb": "n/d", "isForTurn": true}},
             "pods": {"n/p": {"uid": "", "since": at(7)}},
-            "groups": [{"sizes": [[0, 3]], "zones": {"zone": "z"}}, {"sizes": [[0, 4]], "zones": {}}],
-            "daemonSets": ["n/d"],
+            "groups": [{"sizes": [[0, 3]], "zones": {"zone": "z"}}],
+            "pools": ["n/d"],
+            "sizes": {"n/d": 4},
         })
     }
 
@@ -372,7 +355,7 @@ mod tests {
         for (field, value) in [
             ("version", json!(4)),
             ("groups", json!([])),
-            ("daemonSets", json!([])),
+            ("pools", json!([])),
             ("nodes", json!(7)),
         ] {
             let mut broken = stored.clone();

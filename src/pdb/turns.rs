@@ -1,15 +1,22 @@
 //! The order in which zones get their turn.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::{
     count::{Count, Gap},
     loss::{broken_since, may_go_past_the_limit},
+    pod_group::PodGroup,
     room::Room,
+    zones::Zone,
 };
 
 /// Drains that begin within this time of each other have arrived together.
 const TOGETHER: SignedDuration = SignedDuration::from_secs(20);
+
+/// For the DaemonSet controller, which picks pods at random, to come to the rest of a zone.
+const TIME_TO_PICK: SignedDuration = SignedDuration::from_mins(1);
 
 /// As it is stored.
 pub fn began(count: &Count) -> Option<Timestamp> {
@@ -54,4 +61,45 @@ pub fn next_in_line<'a>(room: &Room<'a>, node: &'a str, now: Timestamp) -> Optio
             && arrived.duration_since(since.max(turn_began)) > TOGETHER
     });
     Some(&first?.name)
+}
+
+/// Another zone in which a rollout has just replaced some pods like these, and not all. It is finished first.
+pub fn half_rolled<'a>(
+    room: &Room<'a>,
+    node: &'a str,
+    old: &PodGroup,
+    now: Timestamp,
+) -> Option<Zone<'a>> {
+    let (turns, count, owner) = (room.turns.as_ref()?, room.count, old.daemonset()?);
+    let (own, generation) = (turns.zone_of(node), old.generation());
+    let (mut with_old, mut last_new) = (BTreeSet::new(), BTreeMap::new());
+    for replica in &count.up {
+        if let Some(node) = replica.node().filter(|_| {
+            replica
+                .group
+                .daemonset()
+                .is_some_and(|its| its.uid == owner.uid)
+        }) {
+            let (zone, its) = (turns.zone_of(node), replica.group.generation());
+            if its == generation {
+                with_old.insert(zone);
+            } else if its > generation {
+                let last = last_new.entry(zone).or_insert(replica.pod.since);
+                *last = replica.pod.since.max(*last);
+            }
+        }
+    }
+    if last_new.contains_key(&own) || turns.disrupted.contains(&own) {
+        return None;
+    }
+    let daemonset = count
+        .cluster
+        .daemonset(&count.pdb.metadata.namespace, owner)?;
+    let patience =
+        TIME_TO_PICK + SignedDuration::from_secs(daemonset.spec.min_ready_seconds.into());
+    with_old.into_iter().find(|zone| {
+        last_new
+            .get(zone)
+            .is_some_and(|last| now.duration_since(*last) < patience)
+    })
 }

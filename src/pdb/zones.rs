@@ -2,13 +2,15 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use super::count::{Count, Gap};
+use super::count::{Cause, Count, Gap};
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub enum Zone<'a> {
     Value(&'a str),
     /// A node without the label is a zone of its own.
     Node(&'a str),
+    /// So are the nodes that a DaemonSet lacks below its floor.
+    Missing,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -53,6 +55,9 @@ impl<'a> Zones<'a> {
 
     /// A reserved node stays in its zone. If its label has changed, nobody knows which is true, so it is down in both.
     pub fn zones_down_with(&self, gap: &Gap<'a>) -> Vec<Zone<'a>> {
+        if matches!(gap.cause, Cause::BelowFloor(_)) {
+            return vec![Zone::Missing];
+        }
         let reservation = gap.reservation();
         let recorded = reservation.and_then(|reservation| reservation.node.zones.get(self.label));
         let current = gap.node().and_then(|node| self.current_value(node));
@@ -85,11 +90,8 @@ impl<'a> Zones<'a> {
 
     /// Whether there are nodes, and none of them has the label.
     pub fn is_label_unknown(&self) -> bool {
-        !self.tallies.is_empty()
-            && self
-                .tallies
-                .keys()
-                .all(|zone| matches!(zone, Zone::Node(_)))
+        let has = |kind: fn(&Zone) -> bool| self.tallies.keys().any(kind);
+        has(|zone| matches!(zone, Zone::Node(_))) && !has(|zone| matches!(zone, Zone::Value(_)))
     }
 
     fn current_value(&self, node: &str) -> Option<&'a str> {
@@ -107,6 +109,7 @@ impl fmt::Display for Zone<'_> {
         match self {
             Self::Value(value) => out.write_str(value),
             Self::Node(node) => write!(out, "{node} (no label)"),
+            Self::Missing => out.write_str("that of the missing nodes"),
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     pdb::{
         admit::{Disruption, Reason, Verdict, admit},
         coverage::{Cluster, Workloads},
-        reservations::{NodeAtReservation, Reservations},
+        reservations::Reservations,
         sync_failure::PROBE_STALE,
     },
 };
@@ -32,7 +32,7 @@ pub struct Gate {
 #[derive(Clone)]
 pub enum Refused {
     /// As in [`Verdict::Wait`].
-    NoRoom(Vec<Reason>, NodeAtReservation),
+    NoRoom(Vec<Reason>),
     /// With its cause.
     InDoubt(String),
 }
@@ -111,7 +111,7 @@ impl Gate {
                         is_proven = true;
                     }
                 }
-                Verdict::Wait(reasons, at) => return Ok(Err(Refused::NoRoom(reasons, at))),
+                Verdict::Wait(reasons) => return Ok(Err(Refused::NoRoom(reasons))),
                 Verdict::InDoubt(cause) => return Err(cause),
                 Verdict::List(namespace) => {
                     self.state.hurry_list(&namespace);

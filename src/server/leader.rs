@@ -5,7 +5,10 @@ use std::{convert::Infallible, time::Duration};
 use crate::{
     cache::{Caches, ReservationStore, State, barrier::Barrier},
     fallback::nudger::Nudger,
-    guard::{announcer::Announcer, hints::Hints, keeper::GuardKeeper, releaser::Releaser},
+    guard::{
+        announcer::Announcer, hints::Hints, keeper::GuardKeeper, releaser::Releaser,
+        rollout_scope::RolloutScope, rollout_waker::RolloutWaker,
+    },
     k8s::client::Client,
     link::linker::Linker,
     metrics::METRICS,
@@ -37,6 +40,8 @@ pub async fn run(
                 _ = drive(Releaser::new(barrier, store), client, state), if install.guard_drains => {}
                 _ = drive(Hints::new(&install.namespace), client, state), if install.guard_drains => {}
                 _ = drive(Announcer::default(), client, state), if install.guard_drains => {}
+                _ = drive(RolloutScope::default(), client, state), if install.guard_drains => {}
+                _ = drive(RolloutWaker::default(), client, state), if install.guard_drains => {}
                 _ = drive(FloorReporter::default(), client, state) => {}
                 _ = clear_gauges_while_stale(state) => {}
             }

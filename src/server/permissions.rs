@@ -80,6 +80,9 @@ fn needed(install: &Install, keeps_certificate: bool) -> Vec<Permission<'_>> {
     if install.scope.include.is_none() {
         needed.push(Permission::to(&["patch"], Resource::PDBS));
         needed.push(Permission::to(&["patch"], Resource::PDBS).subresource("status"));
+        if install.guard_drains {
+            needed.push(Permission::to(&["patch"], Resource::DAEMONSETS).subresource("status"));
+        }
         if install.links() {
             needed.push(Permission::to(&["get", "patch"], Resource::PODS));
         }
@@ -87,6 +90,8 @@ fn needed(install: &Install, keeps_certificate: bool) -> Vec<Permission<'_>> {
     if install.guard_drains {
         needed.extend([
             Permission::to(&["get", "create", "patch", "delete"], Resource::PODS).within(namespace),
+            Permission::to(&["list", "watch", "patch"], Resource::VALIDATING_WEBHOOKS)
+                .named(names::GUARD),
             Permission::to(&["get"], Resource::PRIORITY_CLASSES).named(names::GUARD),
             Permission::to(&["create"], Resource::CONFIG_MAPS)
                 .within(namespace)

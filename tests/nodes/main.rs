@@ -5,6 +5,7 @@ mod bench;
 mod image;
 mod node_loss;
 mod waves;
+mod zones;
 
 use serde_json::json;
 use testbed::{

@@ -107,7 +107,7 @@ fn a_rollout_during_a_wave() {
         cluster.set_cordoned(node, false);
     });
     eventually("the rollout", 3, || {
-        cluster.resync("storage")["updatedNumberScheduled"].int()
+        cluster.get("daemonsets/storage")["status"]["updatedNumberScheduled"].int()
     });
 }
 

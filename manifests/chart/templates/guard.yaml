@@ -107,11 +107,10 @@ webhooks:
     matchConditions:
       - name: guard-pods-only
         expression: request.namespace == '{{ .Release.Namespace }}' && request.name.startsWith('daemonset-scale-guard-')
-  # Makes a rollout wait while a drain has used up the room. It fails open.
+  # Makes a guarded DaemonSet's rollout wait for room. It fails closed, so it has no rules until the server adds them,
+  # with a condition that lists those DaemonSets.
   - {{ include "daemonset-scale.webhook" (list . "rollout" 5) | indent 4 | trim }}
     sideEffects: NoneOnDryRun
-    rules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [DELETE], scope: Namespaced}
     matchConditions:
       - name: the-daemonset-controller
         expression: >-
@@ -135,13 +134,11 @@ rules:
     resources: [priorityclasses]
     resourceNames: [daemonset-scale-guard]
     verbs: [get]
-  {{- if include "daemonset-scale.keepsCertificate" . }}
-  # To set the caBundle. The admission policy narrows the patch.
+  # To list the guarded DaemonSets{{ if include "daemonset-scale.keepsCertificate" . }}, and to set the caBundle{{ end }}. The admission policy narrows the patch.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
     resourceNames: [daemonset-scale-guard]
-    verbs: [get, list, watch, patch]
-  {{- end }}
+    verbs: [{{ if include "daemonset-scale.keepsCertificate" . }}get, {{ end }}list, watch, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

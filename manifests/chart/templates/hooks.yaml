@@ -77,6 +77,13 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets/status]
     verbs: [patch]
+  # To remove the condition of a rollout that was waiting.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [list]
+  - apiGroups: [apps]
+    resources: [daemonsets/status]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

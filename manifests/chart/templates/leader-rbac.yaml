@@ -10,6 +10,12 @@
 - apiGroups: [policy]
   resources: [poddisruptionbudgets, poddisruptionbudgets/status]
   verbs: [patch]
+{{- if .Values.guardDrains }}
+# To say why a rollout waits, and to wake the DaemonSet controller.
+- apiGroups: [apps]
+  resources: [daemonsets/status]
+  verbs: [patch]
+{{- end }}
 {{- end }}
 
 # Hands-off keeps this name, so that applying it takes away what the default install was granted.

@@ -110,19 +110,14 @@ spec:
             terminationGracePeriodSeconds: 1
           {{- if or .Values.guardDrains (not $selfManaged) }}
           volumeMounts:
-            {{- if .Values.guardDrains }}
-            - {name: reservations, mountPath: /reservations, readOnly: true}
-            {{- end }}
             {{- if not $selfManaged }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
+            {{- if .Values.guardDrains }}
+            - {name: reservations, mountPath: /reservations, readOnly: true}
+            {{- end }}
       volumes:
           {{- end }}
-        {{- if .Values.guardDrains }}
-        # It is never read from here. Cleaners delete a ConfigMap that no pod mounts.
-        - name: reservations
-          configMap: {name: daemonset-scale-guard, optional: true}
-        {{- end }}
         {{- if not $selfManaged }}
         - name: tls
           secret:
@@ -131,6 +126,11 @@ spec:
             {{- else }}
             secretName: daemonset-scale-serving
             {{- end }}
+        {{- end }}
+        {{- if .Values.guardDrains }}
+        # It is never read from here. Cleaners delete a ConfigMap that no pod mounts.
+        - name: reservations
+          configMap: {name: daemonset-scale-guard, optional: true}
         {{- end }}
 {{- if and (hasPrefix "system-" (.Values.priorityClassName | default "")) (ne .Release.Namespace "kube-system") }}
 ---

@@ -3,7 +3,7 @@
 {{- $root := index . 0 -}}
 name: {{ index . 1 }}.daemonset-scale.io
 admissionReviewVersions: [v1]
-failurePolicy: {{ ternary "Fail" "Ignore" (has (index . 1) (list "eviction" "guard")) }}
+failurePolicy: {{ ternary "Fail" "Ignore" (has (index . 1) (list "eviction" "guard" "rollout")) }}
 timeoutSeconds: {{ index . 2 }}
 clientConfig:
   service:

@@ -10,6 +10,10 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets, poddisruptionbudgets/status]
     verbs: [patch]
+  # To say why a rollout waits, and to wake the DaemonSet controller.
+  - apiGroups: [apps]
+    resources: [daemonsets/status]
+    verbs: [patch]
   # To report what was done, and what was refused.
   - apiGroups: [""]
     resources: [events]

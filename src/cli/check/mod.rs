@@ -147,6 +147,7 @@ async fn check_cluster(options: &Options, global: &Global) -> Result<ExitCode> {
             .iter()
             .flat_map(|report| findings::of_guard(report, &inventory)),
     );
+    findings.extend(findings::set_aside(&inventory));
     let findings = options.findings(findings, &inventory, &analyses, is_chosen);
     let report = Report::new(
         &inventory,

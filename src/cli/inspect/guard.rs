@@ -244,7 +244,7 @@ fn as_the_server_decides(node: &Node, pods: &[Pod], preview: &Preview) -> (Optio
         drain,
         inventory.now,
     ) {
-        Verdict::Wait(reasons, _) => (Some(true), drain.refusal(&reasons)),
+        Verdict::Wait(reasons) => (Some(true), drain.refusal(&reasons)),
         Verdict::InDoubt(cause) => (
             None,
             format!("The server cannot decide it now, because {cause}."),

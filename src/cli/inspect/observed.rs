@@ -41,6 +41,7 @@ pub struct Observed {
     pub fallback_webhook: Health,
     pub cordon_webhook: Health,
     pub guard_webhook: Health,
+    pub guard_webhooks: Option<ValidatingWebhooks>,
     /// Why a dry run found the fallback, the eviction check or the guard broken.
     pub webhook_cause: Option<String>,
     pub eviction_cause: Option<String>,
@@ -164,6 +165,7 @@ impl Observed {
             )
         {
             observed.guard_webhook = health_of(found.as_ref(), names::GUARD_WEBHOOK);
+            observed.guard_webhooks = found;
         }
         observed
     }

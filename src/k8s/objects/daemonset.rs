@@ -3,7 +3,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     labels::Labels,
-    meta::{Meta, object},
+    meta::{Condition, Meta, object},
     pod::PodSpec,
     selector::Selector,
 };
@@ -61,6 +61,12 @@ pub struct DaemonSetStatus {
     pub number_ready: i32,
     pub number_misscheduled: i32,
     pub observed_generation: i64,
+    #[serde(skip_serializing)]
+    pub updated_number_scheduled: i32,
+    #[serde(skip_serializing)]
+    pub number_unavailable: i32,
+    #[serde(skip_serializing)]
+    conditions: Vec<Condition>,
 }
 
 impl DaemonSet {
@@ -70,6 +76,23 @@ impl DaemonSet {
 
     pub fn pod_spec(&self) -> &PodSpec {
         &self.spec.template.spec
+    }
+
+    pub fn template_generation(&self) -> i64 {
+        let stated = self.metadata.annotations.template_generation.as_ref();
+        stated.and_then(|text| text.parse().ok()).unwrap_or(0)
+    }
+
+    /// Whether its controller has pods left to replace.
+    pub fn is_rolling(&self) -> bool {
+        let status = &self.status;
+        self.rolling_update().is_some()
+            && status.observed_generation >= self.metadata.generation
+            && status.updated_number_scheduled < status.current_number_scheduled
+    }
+
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        Condition::find(&self.status.conditions, kind)
     }
 
     /// These two are `None` if it has no rolling update.

@@ -93,6 +93,12 @@ pub struct Annotations {
     pub replacement_timeout: Option<Box<str>>,
     #[serde(rename = "daemonset-scale.io/node")]
     pub node: Option<Box<str>>,
+    #[serde(rename = "daemonset-scale.io/node-uid")]
+    pub node_uid: Option<Box<str>>,
+    #[serde(rename = "daemonset-scale.io/ignore-until")]
+    pub ignore_until: Option<Box<str>>,
+    #[serde(rename = "deprecated.daemonset.template.generation")]
+    pub template_generation: Option<Box<str>>,
     #[serde(rename = "daemonset-scale.io/settled-at")]
     pub settled_at: Option<Box<str>>,
     #[serde(rename = "daemonset-scale.io/config-map")]
@@ -121,8 +127,8 @@ impl From<&Meta> for ObjectRef {
     }
 }
 
-/// A condition of a pod or an APIService. Its time stays text, so that an odd one cannot break a watch.
-#[derive(Clone, Debug, Default, Deserialize)]
+/// A condition of a pod, a DaemonSet or an APIService. Its time stays text, so that an odd one cannot break a watch.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Condition {
     pub r#type: String,

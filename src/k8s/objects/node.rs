@@ -98,6 +98,20 @@ impl Node {
         self.hard_taints().any(Taint::is_karpenters)
     }
 
+    /// Until then it is left out of every count while it is down.
+    pub fn set_aside_until(&self) -> Option<Timestamp> {
+        self.metadata
+            .annotations
+            .ignore_until
+            .as_ref()?
+            .parse()
+            .ok()
+    }
+
+    pub fn is_set_aside(&self, now: Timestamp) -> bool {
+        self.set_aside_until().is_some_and(|until| now < until)
+    }
+
     pub fn is_windows(&self) -> bool {
         self.metadata.labels.get("kubernetes.io/os") == Some("windows")
     }

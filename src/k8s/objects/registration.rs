@@ -1,10 +1,10 @@
 //! The objects that tell kube-apiserver to call us.
 
-use k8s_openapi::ByteString;
-use serde::Deserialize;
+use k8s_openapi::{ByteString, api::admissionregistration::v1::MatchCondition};
+use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
-    meta::{Condition, Kind, Meta, object},
+    meta::{Condition, Kind, Meta, Object, object},
     resource::Resource,
 };
 
@@ -37,6 +37,8 @@ impl ApiService {
 #[derive(Debug, Default, Deserialize)]
 pub struct WebhookConfiguration<const IS_MUTATING: bool> {
     #[serde(default)]
+    pub metadata: Meta,
+    #[serde(default)]
     pub webhooks: Vec<Webhook>,
 }
 
@@ -56,6 +58,15 @@ impl<const IS_MUTATING: bool> Kind for WebhookConfiguration<IS_MUTATING> {
 pub struct Webhook {
     pub name: String,
     pub client_config: Endpoint,
+    /// Without any, it is never called.
+    pub rules: Option<Vec<IgnoredAny>>,
+    pub match_conditions: Vec<MatchCondition>,
+}
+
+impl Object for ValidatingWebhooks {
+    fn meta(&self) -> &Meta {
+        &self.metadata
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]

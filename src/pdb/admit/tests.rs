@@ -24,7 +24,7 @@ fn verdict_after(seconds: i64, cluster: &Fixture, disruption: Disruption) -> Ver
 fn in_words(verdict: Verdict) -> String {
     match verdict {
         Verdict::Go(_) => "go".into(),
-        Verdict::Wait(reasons, _) => {
+        Verdict::Wait(reasons) => {
             Vec::from_iter(reasons.into_iter().map(|reason| reason.cause)).join(" ")
         }
         other => format!("{other:?}"),
@@ -164,15 +164,147 @@ fn a_deleted_node_keeps_its_place_until_it_is_replaced_or_given_up() {
     assert_eq!(answer(&cluster, 0), "go");
 }
 
+fn lose(cluster: &mut Fixture, node: usize) {
+    cluster.delete_node(&format!("node-{node}"));
+    assert_has(&answer(cluster, 8), "has just been deleted");
+    let (snapshot, uids) = (cluster.snapshot(), [format!("uid-of-node-{node}")]);
+    let recorded = lost::record(
+        &snapshot.guarded(),
+        &uids,
+        snapshot.reservations(),
+        snapshot.now(),
+    );
+    cluster.store(&recorded);
+}
+
+/// With a Ready pod.
+fn join(cluster: &mut Fixture, node: usize, zone: &str, age: SignedDuration) {
+    let metadata =
+        json!({"labels": {"zone": zone}, "creationTimestamp": Time(Timestamp::now() - age)});
+    cluster.put_custom_node(&format!("node-{node}"), json!({"metadata": metadata}));
+    cluster.put_pod("a", node, false, true);
+}
+
 #[test]
-fn a_node_that_was_never_reserved_frees_its_place_unless_there_is_a_floor() {
-    let [without, with] = [None, Some(4)].map(|floor| {
-        let mut cluster = Fixture::guarded(4, floor);
-        cluster.delete_node("node-1");
-        answer(&cluster, 0)
-    });
-    assert_eq!(without, "go");
-    assert_has(&with, "1 node below daemonset-scale.io/min-replicas=4");
+fn a_lost_node_keeps_its_place_until_its_own_zone_replaces_it() {
+    let mut cluster = one_zone_at_a_time();
+    lose(&mut cluster, 0);
+    join(&mut cluster, 9, "b", SignedDuration::ZERO);
+    assert_eq!(open_nodes(&cluster), [1, 2]);
+    assert_eq!(answer_after(301, &cluster, 8), "go");
+    join(&mut cluster, 10, "a", SignedDuration::ZERO);
+    assert_eq!(answer(&cluster, 8), "go");
+}
+
+#[test]
+fn nodes_missing_below_the_floor_are_a_zone_of_their_own() {
+    let mut cluster = one_zone_at_a_time();
+    cluster.put_daemonset("a", json!({names::FLOOR_ANNOTATION: "10"}), 9);
+    assert_eq!(open_nodes(&cluster), [0; 0]);
+    assert_has(
+        &answer(&cluster, 0),
+        "1 node below daemonset-scale.io/min-replicas=10",
+    );
+}
+
+#[test]
+fn a_replacement_that_came_first_counts_once_while_it_is_new_or_the_other_node_is_out_of_service() {
+    for (minutes, is_cordoned, is_replaced) in
+        [(1, false, true), (20, true, true), (20, false, false)]
+    {
+        let mut cluster = Fixture::guarded(4, None);
+        cluster.store(&Reservations {
+            sizes: [("n/a".into(), 4)].into(),
+            ..Reservations::default()
+        });
+        cluster.cordon("node-0", is_cordoned);
+        join(&mut cluster, 4, "", SignedDuration::from_mins(minutes));
+        admit(&mut cluster, 0);
+        cluster.delete_node("node-0");
+        assert_eq!(
+            answer(&cluster, 1) == "go",
+            is_replaced,
+            "{minutes} {is_cordoned}"
+        );
+        if is_replaced {
+            admit(&mut cluster, 1);
+            cluster.delete_node("node-1");
+            assert_has(
+                &answer(&cluster, 2),
+                "Deleted and not yet replaced: node-1.",
+            );
+        }
+    }
+}
+
+#[test]
+fn the_old_pods_ready_status_proves_nothing_of_a_node_that_registers_again() {
+    let mut cluster = Fixture::guarded(9, None);
+    lose(&mut cluster, 0);
+    cluster.put_custom_node("node-0", json!({"metadata": {"uid": "new"}}));
+    assert_has(&answer(&cluster, 1), "Not healthy: a-0 on node-0.");
+    assert_eq!(answer_after(181, &cluster, 1), "go");
+    set_ready_now(&mut cluster, 0, "False");
+    set_ready_now(&mut cluster, 0, "True");
+    assert_eq!(answer(&cluster, 1), "go");
+}
+
+#[test]
+fn a_node_that_is_set_aside_does_not_count_while_it_is_down_and_the_time_has_not_come() {
+    let mut cluster = zoned(
+        json!({"maxUnavailable": 1}),
+        json!({names::ONE_AT_A_TIME_ANNOTATION: "zone"}),
+    );
+    cluster.put_daemonset("a", json!({names::FLOOR_ANNOTATION: "9"}), 9);
+    set_ready_now(&mut cluster, 0, "False");
+    let mut is_open = |value: &str, seconds| {
+        let metadata = json!({"labels": {"zone": "a"}, "annotations": {names::IGNORE_UNTIL_ANNOTATION: value}});
+        cluster.put_custom_node("node-0", json!({"metadata": metadata}));
+        answer_after(seconds, &cluster, 8) == "go"
+    };
+    let soon = (Timestamp::now() + SignedDuration::from_secs(60)).to_string();
+    assert_eq!(
+        [
+            is_open("next week", 0),
+            is_open(&soon, 61),
+            is_open(&soon, 0)
+        ],
+        [false, false, true]
+    );
+}
+
+fn rollout_after(seconds: i64, cluster: &Fixture, at: usize) -> String {
+    let pod = Fixture::pod(
+        "a",
+        &format!("a-{at}"),
+        json!({"spec": {"nodeName": format!("node-{at}")}}),
+    );
+    in_words(verdict_after(seconds, cluster, Disruption::Rollout(&pod)))
+}
+
+#[test]
+fn a_pdb_that_allows_nothing_lets_one_pod_roll_at_a_time() {
+    let mut cluster = Fixture::guarded(3, None);
+    cluster.put_pdb("a", json!({"maxUnavailable": 0}), json!({}));
+    assert_eq!(rollout_after(0, &cluster, 0), "go");
+    cluster.delete_pod("a-0");
+    assert_has(&rollout_after(0, &cluster, 1), "No pod on: node-0.");
+}
+
+#[test]
+fn a_rollout_finishes_a_zone_first_unless_its_controller_does_not_come_to_it() {
+    let mut cluster = one_zone_at_a_time();
+    let ready = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+    let new = json!({"metadata": {"labels": {"pod-template-generation": "2"}}, "spec": {"nodeName": "node-3"}, "status": ready});
+    cluster.put_custom_pod("a", "a-3", new);
+    assert_has(&rollout_after(0, &cluster, 0), "b has old pods left");
+    assert_eq!(
+        [
+            rollout_after(0, &cluster, 4),
+            rollout_after(61, &cluster, 0)
+        ],
+        ["go"; 2]
+    );
 }
 
 #[test]
@@ -191,12 +323,11 @@ fn one_zone_goes_at_a_time_and_a_reserved_node_stays_in_its_zone() {
 
     cluster.delete_node("node-3");
     assert_eq!(open_nodes(&cluster), [4, 5]);
-    cluster.label_node("node-9", json!({"zone": "c"}));
+    cluster.label_node("node-9", json!({"zone": "b"}));
     cluster.put_pod("a", 9, false, false);
-    assert_eq!(
-        open_nodes(&cluster),
-        [6, 7, 8],
-        "its replacement is not Ready yet"
+    assert_has(
+        &answer(&cluster, 0),
+        "and b is. Not healthy: a-9 on node-9. The",
     );
 }
 
@@ -294,7 +425,6 @@ fn a_late_arrival_queues_behind_another_zone_that_waits_for_its_turn() {
             pdb: "n/a".into(),
             is_for_turn,
             for_pod: None,
-            node: Default::default(),
         };
         reservations.waits = nodes
             .iter()
@@ -349,18 +479,11 @@ fn an_evicted_pod_uses_the_room_and_a_reserved_nodes_own_pod_may_go() {
 }
 
 #[test]
-fn only_a_reservation_holds_a_rollout_and_never_of_a_pod_that_is_spare_or_unwanted() {
+fn a_guarded_pdb_holds_a_rollout_but_never_of_a_pod_that_is_spare_or_unwanted() {
     let mut cluster = Fixture::guarded(4, None);
-    let waits = |cluster: &Fixture, at: usize| {
-        let pod = Fixture::pod(
-            "a",
-            &format!("a-{at}"),
-            json!({"spec": {"nodeName": format!("node-{at}")}}),
-        );
-        in_words(verdict_after(0, cluster, Disruption::Rollout(&pod))) != "go"
-    };
+    let waits = |cluster: &Fixture, at: usize| rollout_after(0, cluster, at) != "go";
     cluster.put_pod("a", 0, false, false);
-    assert!(!waits(&cluster, 1));
+    assert!(waits(&cluster, 1));
     cluster.put_pod("a", 0, false, true);
     cluster.reserve(&["node-0"]);
     assert_eq!(

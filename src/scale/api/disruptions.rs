@@ -9,6 +9,7 @@ use crate::{
     k8s::objects::DaemonSet,
     pdb::{
         coverage::{Cluster, Coverage},
+        rollouts::{self, Rollout},
         room::Room,
     },
 };
@@ -25,6 +26,8 @@ pub struct Disruptions {
     pub reserved_nodes: BTreeSet<String>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     waiting_nodes: BTreeSet<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rollout_waiting: Option<String>,
 }
 
 impl Disruptions {
@@ -41,6 +44,12 @@ impl Disruptions {
             if let Some(coverage) = snapshot.coverage(pdb).ok().filter(Coverage::is_checked)
                 && let Some(count) = coverage.estimate(snapshot.reservations(), snapshot.now())
             {
+                if coverage.is_guarded()
+                    && let Some(Rollout::Waits(why)) =
+                        rollouts::of(daemonset, std::slice::from_ref(&coverage), snapshot.now())
+                {
+                    found.rollout_waiting = Some(why);
+                }
                 let room = Room::of(&count);
                 allowed = room.size();
                 found.zone = found

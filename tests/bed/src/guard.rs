@@ -180,6 +180,17 @@ impl Scene {
         }
     }
 
+    /// Waits until kube-apiserver asks the server about this DaemonSet's rollout.
+    #[track_caller]
+    pub fn await_guarded_rollout(&self, daemonset: &str) {
+        let key = format!("{}/{daemonset}\\\"", self.namespace);
+        eventually("the DaemonSet in the webhook", true, || {
+            self.admin.get(crate::GUARD_WEBHOOK)["webhooks"]
+                .to_string()
+                .contains(&key)
+        });
+    }
+
     /// Changes the pod template.
     pub fn start_rollout(&self, daemonset: &str) {
         let annotations = json!({"revision": fastrand::u64(..).to_string()});

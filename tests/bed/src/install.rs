@@ -190,6 +190,10 @@ impl Cluster {
     /// Makes a cluster that a scene has left like one that was just installed: new processes, no reservation, no guard
     /// pod, and empty logs. The replicas go in turn, so that the APIService stays available.
     pub(crate) fn forget_the_past(&self) {
+        // First, or the new processes would take them for signs of lost nodes.
+        self.admin.delete(&format!(
+            "{PODS}?labelSelector=app.kubernetes.io/name=daemonset-scale-guard"
+        ));
         for replica in self.replicas() {
             replica.renew(self);
         }
@@ -197,9 +201,7 @@ impl Cluster {
             &format!("{CONFIG_MAPS}/daemonset-scale-guard"),
             &json!({"data": {"reservations": r#"{"version":3,"nodes":{}}"#}}),
         );
-        self.admin.delete(&format!(
-            "{PODS}?labelSelector=app.kubernetes.io/name=daemonset-scale-guard"
-        ));
+        eventually("guard pods", 0, || self.guard_pods().len());
         self.await_install();
         self.leader();
         self.forget_audit();

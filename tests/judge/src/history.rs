@@ -68,6 +68,8 @@ pub struct Asked {
 pub struct Away {
     pub since: Duration,
     pub is_drained: bool,
+    /// It was deleted with no drain, so it is up in a view that still has it.
+    pub is_lost: bool,
 }
 
 impl Versions {
@@ -93,9 +95,15 @@ impl Versions {
                 && old["metadata"]["labels"] == object["metadata"]["labels"]
                 && annotation(old, "nudged-at").is_some()
                     == annotation(object, "nudged-at").is_some()
-                && ["guard-drains", "one-at-a-time", "limit-per", "min-replicas"]
-                    .iter()
-                    .all(|name| annotation(old, name) == annotation(object, name))
+                && [
+                    "guard-drains",
+                    "one-at-a-time",
+                    "limit-per",
+                    "min-replicas",
+                    "ignore-until",
+                ]
+                .iter()
+                .all(|name| annotation(old, name) == annotation(object, name))
         };
         if is_deleted || !self.get(object.name()).is_some_and(is_the_same) {
             let mut objects = self
@@ -124,6 +132,10 @@ impl Pod {
             _ => {}
         }
     }
+}
+
+pub fn is_set_aside(node: &Value) -> bool {
+    annotation(node, "ignore-until") == Some(crate::FAR_FUTURE)
 }
 
 fn is_in_service(node: &Value) -> bool {
@@ -215,7 +227,22 @@ impl History {
         self.away.entry(node.into()).or_insert(Away {
             since: self.now,
             is_drained: false,
+            is_lost: false,
         })
+    }
+
+    pub fn lose(&mut self, node: &str) {
+        let Some(life) = self.lives.get_mut(node) else {
+            return;
+        };
+        if is_in_service(&life.object) {
+            life.left_service_at = self.now;
+        }
+        if self.guarded_since.contains_key(node) {
+            let is_lost = !self.away.contains_key(node);
+            let away = self.leave(node);
+            (away.is_drained, away.is_lost) = (true, is_lost);
+        }
     }
 
     /// Nothing but a reservation shows that a node is away once it is in service again, or deleted.

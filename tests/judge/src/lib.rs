@@ -17,6 +17,9 @@ use self::{
     limits::Disruption,
 };
 
+/// The judge has no time of day, so only this value of `ignore-until` sets a node aside.
+pub const FAR_FUTURE: &str = "2099-01-01T00:00:00Z";
+
 /// Nodes and pods are named by their uid. Each object has its `kind`.
 #[derive(Clone, Debug)]
 pub enum Fact {
@@ -26,6 +29,8 @@ pub enum Fact {
     Asked(String, Duration),
     /// Nothing holds this node's drain any more.
     Drained(String),
+    /// The node is about to be deleted with no drain, and the server cannot miss that.
+    Lost(String),
     /// The node has no guard pod that its drain would wait for.
     Open(String),
     /// No replica may be left that remembers the reservations whose ConfigMap is deleted next.
@@ -63,6 +68,7 @@ impl Judge {
                 return self.note_reserved(object);
             }
             Fact::Deleted(object) if object["kind"] == "ConfigMap" => self.is_recovering = true,
+            Fact::Lost(node) => history.lose(node),
             Fact::MayForget => self.may_forget = true,
             Fact::Open(node) => {
                 history.guarded_since.remove(node);
@@ -156,6 +162,14 @@ impl Judge {
             .retain(|node, away| away.is_drained || listed.contains(node));
         let earlier = std::mem::replace(&mut self.history.reserved, listed.clone());
         for node in listed.difference(&earlier) {
+            if self
+                .history
+                .lives
+                .get(node)
+                .is_some_and(|life| life.deleted_at.is_some())
+            {
+                continue;
+            }
             self.check(Disruption::Drain, node)?;
             self.history.leave(node);
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::{
-    history::{Asked, History, Objects, Pod, REMOVAL_TAINTS},
+    history::{Asked, History, Life, Objects, Pod, REMOVAL_TAINTS, is_set_aside},
     json::{
         Json, annotation, asks_for_guard, daemonset_of, desired_healthy, has_labels, has_taint,
         needs_scale, selects,
@@ -15,8 +15,10 @@ use crate::{
 const LONG_UNHEALTHY: Duration = Duration::from_secs(300);
 const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(300);
 const TIME_TO_REPLACE_A_PDB: Duration = Duration::from_secs(30);
-/// A node that joined this long before a cordon may not have been counted by then.
-const TIME_TO_JOIN: Duration = Duration::from_secs(30);
+/// A node that joined this long before a cordon can be the replacement.
+const TIME_TO_JOIN: Duration = Duration::from_mins(15);
+/// For a node that registers again to report on the pods of its predecessor.
+const TIME_TO_REPORT: Duration = Duration::from_mins(3);
 const TIME_TO_COUNT: Duration = Duration::from_secs(1);
 const DEAD: [&str; 2] = [
     "node.kubernetes.io/unreachable",
@@ -44,7 +46,7 @@ struct Case<'a> {
 
 /// One DaemonSet on one node.
 struct Slot<'a> {
-    /// `None` if it is only known that a node is missing.
+    /// `None` below the floor.
     node: Option<&'a Value>,
     /// Once the disruption has happened.
     is_up: bool,
@@ -128,6 +130,12 @@ impl Slot<'_> {
     }
 }
 
+fn floor(daemonset: &Value) -> usize {
+    annotation(daemonset, "min-replicas")
+        .and_then(|floor| floor.parse().ok())
+        .unwrap_or(0)
+}
+
 fn is_of(pod: &Pod, daemonset: &Value) -> bool {
     daemonset_of(&pod.object).is_some_and(|owner| owner["uid"] == daemonset.uid())
 }
@@ -149,7 +157,7 @@ impl<'a> Case<'a> {
             asks_for_guard(pdb) || daemonsets.iter().any(|daemonset| asks_for_guard(daemonset));
         let is_marked = annotation(pdb, "nudged-at").is_some();
         let applies = match (self.disruption, deleted_at) {
-            (Disruption::Drain, Some(at)) => {
+            (Disruption::Drain | Disruption::Rollout, Some(at)) => {
                 is_guarded && self.history.now < at + TIME_TO_REPLACE_A_PDB
             }
             (_, Some(_)) => false,
@@ -170,9 +178,6 @@ impl<'a> Case<'a> {
         let Some(own) = slots.iter().find(|slot| slot.is_paced) else {
             return Ok(false);
         };
-        if self.disruption == Disruption::Rollout && !slots.iter().any(|slot| slot.is_away) {
-            return Ok(false);
-        }
         let breach = |rule: String| {
             let down = Vec::from_iter(slots.iter().filter(|slot| !slot.is_up).map(Slot::in_words));
             Err(format!(
@@ -199,6 +204,18 @@ impl<'a> Case<'a> {
             zone(slot) == zone(own)
         };
 
+        let allows_nothing = |is_chosen: &dyn Fn(&Slot) -> bool| {
+            let size = slots.iter().filter(|slot| is_chosen(slot)).count() as i64;
+            desired_healthy(&pdb["spec"], size) >= size
+        };
+        if self.disruption == Disruption::Rollout
+            && slots.iter().filter(|slot| !slot.is_up).count() == 1
+            && (allows_nothing(&|_| true)
+                || annotation(pdb, "limit-per")
+                    .is_some_and(|label| allows_nothing(&|slot| shares_zone(slot, label))))
+        {
+            return Ok(true);
+        }
         if !is_within_limit(&|_| true) {
             return breach("the limit".into());
         }
@@ -207,10 +224,27 @@ impl<'a> Case<'a> {
         {
             return breach(format!("the limit per {label}"));
         }
+        // The server may still keep a deleted node's place in its zone, where this count has a node below the floor.
+        let mut reserved = self
+            .history
+            .reserved
+            .iter()
+            .filter_map(|uid| self.history.lives.get(uid));
+        let is_below_floor = |daemonset: &&Value| {
+            let selector = &daemonset["spec"]["template"]["spec"]["nodeSelector"];
+            existing(self.nodes)
+                .filter(|node| has_labels(node, selector))
+                .count()
+                < floor(daemonset)
+        };
+        let is_floor_certain =
+            reserved.all(|life| life.deleted_at.is_none()) && daemonsets.iter().any(is_below_floor);
         if let Some(label) = annotation(pdb, "one-at-a-time")
-            && slots
-                .iter()
-                .any(|slot| !slot.is_up && slot.node.is_some() && !shares_zone(slot, label))
+            && slots.iter().any(|slot| {
+                !slot.is_up
+                    && (slot.node.is_some() || is_floor_certain)
+                    && !shares_zone(slot, label)
+            })
         {
             return breach(format!("one {label} at a time"));
         }
@@ -232,8 +266,7 @@ impl<'a> Case<'a> {
         if is_guarded {
             slots.extend(self.unreplaced(pdb, daemonset));
         }
-        let floor = annotation(daemonset, "min-replicas").and_then(|floor| floor.parse().ok());
-        while needs_scale(pdb) && slots.len() < floor.unwrap_or(0) {
+        while needs_scale(pdb) && slots.len() < floor(daemonset) {
             slots.push(Slot {
                 node: None,
                 is_up: false,
@@ -241,6 +274,10 @@ impl<'a> Case<'a> {
                 is_paced: false,
             });
         }
+        let is_left_out = |node: &Value| {
+            is_set_aside(node) && existing(self.nodes).any(|other| other.uid() == node.uid())
+        };
+        slots.retain(|slot| slot.is_up || slot.is_paced || !slot.node.is_some_and(is_left_out));
         slots
     }
 
@@ -276,15 +313,28 @@ impl<'a> Case<'a> {
         } else {
             0
         });
+        let is_from_predecessor = |pod: &Pod, healthy_from: Duration| {
+            let deleted_at = history
+                .lives
+                .get(&pod.node)
+                .and_then(|life| life.deleted_at);
+            is_guarded
+                && pod.node != node.uid()
+                && history.away.contains_key(&pod.node)
+                && deleted_at
+                    .is_some_and(|at| healthy_from < at && history.now < at + TIME_TO_REPORT)
+        };
         let is_up = |pod: &Pod| {
             pod.healthy.iter().any(|(from, until)| {
-                *from + warm_up <= history.now && is_unpaced_news(pod.object.uid(), *until)
+                *from + warm_up <= history.now
+                    && is_unpaced_news(pod.object.uid(), *until)
+                    && !is_from_predecessor(pod, *from)
             })
         };
         let away = history
             .away
             .get(node.uid())
-            .filter(|away| is_guarded && !is_unpaced_news(node.uid(), away.since));
+            .filter(|away| is_guarded && !away.is_lost && !is_unpaced_news(node.uid(), away.since));
         let is_hit = |pod: &Pod| {
             self.pod
                 .map_or(node.uid() == self.node, |own| std::ptr::eq(own, pod))
@@ -316,12 +366,17 @@ impl<'a> Case<'a> {
         let may_go_past_the_limit = self
             .unhealthy_for(&pods)
             .is_some_and(|time| is_past_hope || time >= LONG_UNHEALTHY);
+        // One that is set aside and down is in no count.
+        let is_left_out = is_set_aside(node)
+            && (away.is_some()
+                || self.unhealthy_for(&pods).is_some()
+                || !pods.iter().any(|pod| is_up(pod)));
         let goes_anyway = self.pod.is_none() && annotation(node, "guard-drains") == Some("false");
         Some(Slot {
             node: Some(node),
             is_up: stays_up,
             is_away: away.is_some_and(|away| away.since < self.asked.at),
-            is_paced: is_own && !stays_up && !may_go_past_the_limit && !goes_anyway,
+            is_paced: is_own && !stays_up && !may_go_past_the_limit && !goes_anyway && !is_left_out,
         })
     }
 
@@ -342,7 +397,7 @@ impl<'a> Case<'a> {
         moments.filter_map(unhealthy_before).max()
     }
 
-    /// The drained nodes that are deleted, less the nodes that have joined since.
+    /// The drained or lost nodes that are deleted, less the new nodes. Under zones, those must be in the same one.
     fn unreplaced(&self, pdb: &Value, daemonset: &Value) -> Vec<Slot<'a>> {
         let history = self.history;
         let stated = annotation(pdb, "replacement-timeout")
@@ -355,6 +410,7 @@ impl<'a> Case<'a> {
                 .filter_map(|uid| history.lives.get(uid))
                 .filter(|life| {
                     life.deleted_at.is_some_and(|at| history.now < at + timeout)
+                        && !is_set_aside(&life.object)
                         && !existing(self.nodes).any(|node| node.uid() == life.object.uid())
                         && self.pods_on(daemonset, &life.object).iter().any(|pod| {
                             pod.node == life.object.uid()
@@ -380,14 +436,27 @@ impl<'a> Case<'a> {
                     &daemonset["spec"]["template"]["spec"]["nodeSelector"],
                 )
         });
-        let joined = joined.count();
-        let slots = deleted.into_iter().skip(joined).map(|life| Slot {
-            // Which of them a new node has replaced is open.
-            node: (joined == 0).then_some(&*life.object),
+        let zone_of = |node: &'a Value| {
+            ["one-at-a-time", "limit-per"]
+                .map(|name| annotation(pdb, name).map(|label| &node["metadata"]["labels"][label]))
+        };
+        let mut joined = Vec::from_iter(joined.map(|life| zone_of(&life.object)));
+        let is_unreplaced = |life: &&'a Life| {
+            let replacement = joined
+                .iter()
+                .position(|zone| *zone == zone_of(&life.object));
+            replacement.map(|at| joined.swap_remove(at)).is_none()
+        };
+        let slot = |life: &'a Life| Slot {
+            node: Some(&life.object),
             is_up: false,
             is_away: true,
             is_paced: false,
-        });
-        slots.collect()
+        };
+        deleted
+            .into_iter()
+            .filter(is_unreplaced)
+            .map(slot)
+            .collect()
     }
 }

@@ -114,6 +114,12 @@ fn limits_probe_rules_and_injectors_leave_no_node_open() {
         pods[0]["spec"]["containers"][0]["env"][0]["name"],
         "HTTPS_PROXY"
     );
+    let metadata = &pods[0]["metadata"];
+    assert_eq!(metadata["labels"]["sidecar.istio.io/inject"], "false");
+    assert_eq!(
+        metadata["annotations"]["descheduler.alpha.kubernetes.io/prefer-no-eviction"],
+        "true"
+    );
     check(&scene, "").success();
 
     // None of these may run with our rights.

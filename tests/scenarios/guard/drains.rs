@@ -42,8 +42,8 @@ pub fn drain_all(scene: &Scene, most: usize) -> Vec<Vec<String>> {
     assert_eq!((waves.concat().len(), before.len(), uids()), (4, 4, before));
     assert!(waves.iter().all(|wave| wave.len() <= most), "{waves:?}");
 
-    scene.await_guard_pods(4);
     eventually("reservations", 0, || scene.reserved().len());
+    scene.await_guard_pods(4);
     waves
 }
 
@@ -79,6 +79,7 @@ fn four_drains_go_as_each_kind_of_limit_allows_and_nothing_is_written_at_rest() 
             .count()
     };
     eventually("linked pods", 0, || scene.linked("storage"));
+    scene.await_caches();
     holds_for(8, "our writes", writes(), writes);
 }
 

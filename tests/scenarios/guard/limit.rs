@@ -40,13 +40,14 @@ fn await_new_pods(scene: &Scene, old: &BTreeSet<String>) {
 }
 
 #[test]
-fn a_reserved_node_holds_evictions_and_a_rollout_and_nothing_else_holds_a_rollout() {
+fn a_reserved_node_holds_evictions_and_a_rollout() {
     let scene = one_at_most(3);
     scene.await_admission("worker-0");
     let others = ["worker-1", "worker-2"].map(|node| scene.only_pod_on(node));
     assert_eq!(scene.evict(&others[0]), 429);
 
     let old = scene.uids("agent");
+    scene.await_guarded_rollout("agent");
     scene.start_rollout("agent");
     await_held_rollout(&scene);
     holds_for(3, "the other nodes' pods", true, || {
@@ -56,18 +57,7 @@ fn a_reserved_node_holds_evictions_and_a_rollout_and_nothing_else_holds_a_rollou
     });
 
     // With a surge, no node is ever without a pod.
-    let rolling = |surge: i64| json!({"spec": {"updateStrategy": {"rollingUpdate": {"maxSurge": surge, "maxUnavailable": 1 - surge}}}});
-    scene.merge("daemonsets/agent", rolling(1));
-    await_new_pods(&scene, &old);
-
-    scene.set_cordoned("worker-0", false);
-    scene.merge(
-        "poddisruptionbudgets/agent",
-        json!({"spec": {"maxUnavailable": 0}}),
-    );
-    scene.merge("daemonsets/agent", rolling(0));
-    let old = scene.uids("agent");
-    scene.start_rollout("agent");
+    scene.merge("daemonsets/agent", json!({"spec": {"updateStrategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}}}));
     await_new_pods(&scene, &old);
 }
 

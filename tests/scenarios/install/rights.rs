@@ -129,6 +129,17 @@ fn exercise(scene: &Scene) {
             .any(|call| call.resource == "pods/binding")
     });
 
+    // A rollout that waits gets a condition.
+    scene.merge(
+        "poddisruptionbudgets/all",
+        json!({"spec": {"maxUnavailable": 1}}),
+    );
+    scene.await_guarded_rollout("agent");
+    scene.start_rollout("agent");
+    eventually("a condition", true, || {
+        scene.our_writes("daemonsets/status") > 0
+    });
+
     // The pods of a DaemonSet that its watch has not shown make the fallback look that DaemonSet up.
     scene.inject(Fault::LagWatches("/daemonsets"));
     scene.create("daemonsets", &workload("late"));

@@ -317,8 +317,7 @@ impl Soak {
             }
             (Step::Rollout { surge }, drained) => {
                 self.free_a_place(drained);
-                // The rollout's webhook fails open, so it needs replicas that work.
-                self.scene.await_answer();
+                self.scene.await_guarded_rollout("agent");
                 self.begin_drains();
                 self.scene.start_rollout("agent");
                 self.set_strategy(json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": surge, "maxUnavailable": 1 - surge}}));
@@ -336,8 +335,7 @@ impl Soak {
             (Step::ReplaceNode, Some(node)) if !DATABASE_NODES.contains(&node.as_str()) => {
                 self.scene.remove_node(&node);
                 self.pass_for(1);
-                let zone = self.rng.choice(ZONES).unwrap();
-                let new = self.add_node(zone);
+                let new = self.add_node(self.zones[&node]);
                 self.zones.remove(&node);
                 self.drained.remove(&node);
                 self.await_one_pod_on(&new);

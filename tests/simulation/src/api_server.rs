@@ -292,6 +292,10 @@ impl State {
             (&Method::PATCH, _) => json_patch::merge(&mut object, &body),
             _ => return refusal(409, "it exists, or is another one"),
         }
+        // That is all that a strategic patch does here beyond a merge.
+        if object["status"]["conditions"][0]["$patch"] == "delete" {
+            object["status"]["conditions"] = json!([]);
+        }
         if ["uid", "resourceVersion"]
             .iter()
             .any(|field| object["metadata"][field] != stored["metadata"][field])

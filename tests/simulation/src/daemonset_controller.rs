@@ -1,35 +1,30 @@
 //! The DaemonSet controller, and the collectors of pods whose DaemonSet or node is gone.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use futures::future::join_all;
 use judge::{
     Fact,
     json::{Json, daemonset_of, has_labels, is_healthy, is_terminating},
 };
 use serde_json::{Value, json};
-use tokio::time::sleep;
 
 use crate::{
-    dice::seconds,
+    dice::roll,
     etcd::Kind,
-    replicas::Verdict,
-    world::{APPS, OURS, State, World},
+    eviction_api::fail_closed,
+    world::{APPS, GUARD, OURS, State, World},
 };
 
 /// OpenShift's controller also applies the namespace's node selector, which no DaemonSet shows.
 pub const EXCLUDED: &str = "excluded-by-namespace";
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(1000);
 const POD_COLLECTOR_DELAY: Duration = Duration::from_secs(40);
 
 #[derive(Default)]
 pub struct DaemonSetController {
     /// By uid, as is all below. Since when each pod has been Ready.
     ready_since: BTreeMap<String, Duration>,
-    /// The pods whose deletion has been asked for. It is asked again until it passes.
-    deleting: BTreeSet<String>,
     without_node_since: BTreeMap<String, Duration>,
     /// The versions that each DaemonSet was last synced from.
     synced: BTreeMap<String, Vec<Value>>,
@@ -121,7 +116,7 @@ impl DaemonSetController {
         let rolling = &daemonset["spec"]["updateStrategy"]["rollingUpdate"];
         let (mut desired, mut current, mut misscheduled, mut unavailable, mut surging) =
             (0, 0, 0, 0, 0);
-        let mut outdated = Vec::new();
+        let (mut outdated, mut to_delete, mut updated) = (Vec::new(), Vec::new(), 0);
         for node in nodes {
             let on_node = || pods.iter().filter(|pod| node_of(pod) == node.name());
             if !should_run(daemonset, node) {
@@ -138,6 +133,7 @@ impl DaemonSetController {
             };
             let (old, new) = (find(false), find(true));
             let is_new_available = new.is_some_and(|pod| self.is_available(state, daemonset, pod));
+            updated += i64::from(old.is_none());
             match old {
                 None if on_node().next().is_none() => {
                     create_pod(state, daemonset, node);
@@ -148,13 +144,14 @@ impl DaemonSetController {
                     state.delete_pod(old);
                     unavailable += 1;
                 }
-                Some(old) if is_new_available => self.delete(world, state, old),
-                Some(old) if new.is_some() || self.deleting.contains(old.uid()) => surging += 1,
+                Some(old) if is_new_available => to_delete.push(Arc::clone(old)),
+                Some(_) if new.is_some() => surging += 1,
                 Some(old) => outdated.push((node, old)),
             }
         }
 
-        let is_rolled = outdated.is_empty() && surging + unavailable == 0;
+        let is_rolled = updated == desired && unavailable == 0;
+        roll(|dice| dice.shuffle(&mut outdated));
         if rolling["maxSurge"].int() > 0 {
             for (node, _) in outdated
                 .iter()
@@ -167,7 +164,7 @@ impl DaemonSetController {
                 .iter()
                 .take((rolling["maxUnavailable"].int() - unavailable - surging).max(0) as usize)
             {
-                self.delete(world, state, old);
+                to_delete.push(Arc::clone(old));
             }
         }
 
@@ -177,16 +174,19 @@ impl DaemonSetController {
                 .chain([&daemonset])
                 .map(|object| object["metadata"]["resourceVersion"].clone()),
         );
-        if self.synced.insert(daemonset.uid().into(), versions.clone()) != Some(versions)
+        let has_news =
+            self.synced.insert(daemonset.uid().into(), versions.clone()) != Some(versions);
+        delete(world, state, daemonset, to_delete, has_news);
+        if has_news
             || desired > daemonset["status"]["desiredNumberScheduled"].int()
+            || unavailable < daemonset["status"]["numberUnavailable"].int()
         {
             let status = json!({
                 "observedGeneration": daemonset["metadata"]["generation"], "desiredNumberScheduled": desired,
                 "currentNumberScheduled": current, "numberMisscheduled": misscheduled,
+                "updatedNumberScheduled": updated, "numberUnavailable": unavailable,
             });
-            if daemonset["status"] != status {
-                state.merge(Kind::DaemonSet, daemonset.name(), json!({"status": status}));
-            }
+            state.merge(Kind::DaemonSet, daemonset.name(), json!({"status": status}));
         }
         if is_rolled {
             state.tell(Fact::Ended(format!("the rollout of {}", daemonset.name())));
@@ -209,45 +209,82 @@ impl DaemonSetController {
         }
         state.now() >= available_at
     }
-
-    fn delete(&mut self, world: &World, state: &State, pod: &Value) {
-        if self.deleting.insert(pod.uid().into()) {
-            tokio::spawn(keep_deleting(
-                world.clone(),
-                pod.name().to_owned(),
-                state.restores,
-            ));
-        }
-    }
 }
 
-/// The real controller's back-off grows to 1,000 s, which would only make a run longer.
-async fn keep_deleting(world: World, name: String, restores: u32) {
-    let is_due = |state: &mut State| {
-        state
-            .etcd
-            .get(Kind::Pod, &name)
-            .filter(|pod| is_healthy(pod) && state.restores == restores)
-    };
-    while let Some(pod) = world.call(is_due).await {
-        let delete = async {
-            match world
-                .call_webhook("rollout", json!({"oldObject": *pod}))
-                .await
-            {
-                Verdict::Admitted(_) => {
-                    world
-                        .delete_admitted(&name, restores, Some(Fact::Rolled))
-                        .await
-                }
-                Verdict::Refused(message) => Err(message),
-                // The webhook fails open.
-                Verdict::Unanswered => world.delete_admitted(&name, restores, None).await,
-            }
-        };
-        let _ = world.ask_about(&pod, delete).await;
-        sleep(seconds(1..12)).await;
+/// After a refusal it asks again only when something changes, or its back-off is over.
+fn delete(
+    world: &World,
+    state: &mut State,
+    daemonset: &Value,
+    pods: Vec<Arc<Value>>,
+    has_news: bool,
+) {
+    let (now, restores, uid) = (state.now(), state.restores, daemonset.uid().to_owned());
+    let deletions = state.deletions.entry(uid.clone()).or_default();
+    deletions.has_news |= has_news;
+    if pods.is_empty() || deletions.are_in_flight || !deletions.has_news && now < deletions.retry_at
+    {
+        return;
     }
+    (deletions.are_in_flight, deletions.has_news) = (true, false);
+    let world = world.clone();
+    tokio::spawn(async move {
+        let answers = join_all(
+            pods.iter()
+                .map(|pod| world.ask_about(pod, ask_to_delete(&world, pod, restores))),
+        )
+        .await;
+        let mut state = world.lock();
+        let now = state.now();
+        let deletions = state.deletions.entry(uid).or_default();
+        deletions.are_in_flight = false;
+        deletions.failed_syncs = if answers.iter().all(Result::is_ok) {
+            0
+        } else {
+            deletions.failed_syncs + 1
+        };
+        // The real one begins at 5 ms, which would only make a run longer.
+        let retry_at = now
+            + LONGEST_BACK_OFF
+                .min(Duration::from_millis(200) * 4u32.pow(deletions.failed_syncs.min(8)));
+        deletions.retry_at = retry_at;
+        state.wake_controllers_at(now);
+        state.wake_controllers_at(retry_at);
+    });
+}
+
+async fn ask_to_delete(world: &World, pod: &Value, restores: u32) -> Result<(), String> {
+    let (is_listed, is_settled) = world.with(|state| {
+        let webhook = state
+            .etcd
+            .get(Kind::GuardWebhooks, GUARD)
+            .expect("it is never deleted")["webhooks"][0]
+            .clone();
+        let key = format!(
+            "\"{APPS}/{}\"",
+            daemonset_of(pod).expect("an owner")["name"].text()
+        );
+        let is_listed = webhook["rules"].is_array()
+            && webhook["matchConditions"][0]["expression"]
+                .text()
+                .contains(&key);
+        (is_listed, state.disturbed_until.is_zero())
+    });
+    if is_listed {
+        fail_closed(
+            world
+                .call_webhook("rollout", json!({"oldObject": pod}))
+                .await,
+        )?;
+    }
+    // Until something disturbs the server, a DaemonSet that it has not listed must be one that it need not hold.
+    world
+        .delete_admitted(
+            pod.name(),
+            restores,
+            (is_listed || is_settled).then_some(Fact::Rolled),
+        )
+        .await
 }
 
 fn create_pod(state: &mut State, daemonset: &Value, node: &Value) {
@@ -260,5 +297,7 @@ fn create_pod(state: &mut State, daemonset: &Value, node: &Value) {
         "status": {"phase": "Pending"},
     });
     json_patch::merge(&mut pod, &rest);
+    pod["metadata"]["labels"]["pod-template-generation"] =
+        pod["metadata"]["labels"]["revision"].clone();
     state.create(Kind::Pod, pod);
 }

@@ -98,11 +98,11 @@ impl Drain {
                     self.reboot().await;
                 }
             }
-            Afterwards::Delete | Afterwards::RegisterAgain => {
+            Afterwards::Delete | Afterwards::DeleteForGood | Afterwards::RegisterAgain => {
                 self.world
                     .call(|state| state.remove_machine(&self.uid))
                     .await;
-                if self.drainer != Drainer::Karpenter {
+                if self.drainer != Drainer::Karpenter && afterwards != Afterwards::DeleteForGood {
                     let name = (afterwards == Afterwards::RegisterAgain).then(|| self.name.clone());
                     self.launch_replacement(name, seconds(1..60));
                 }

@@ -18,9 +18,10 @@ pub enum Kind {
     ConfigMap,
     Lease,
     Registration,
+    GuardWebhooks,
 }
 
-pub const KINDS: usize = 7;
+pub const KINDS: usize = 8;
 
 impl Kind {
     pub fn of_resource(plural: &str) -> Option<Self> {
@@ -32,6 +33,7 @@ impl Kind {
             "configmaps" => Self::ConfigMap,
             "leases" => Self::Lease,
             "apiservices" | "mutatingwebhookconfigurations" => Self::Registration,
+            "validatingwebhookconfigurations" => Self::GuardWebhooks,
             _ => return None,
         })
     }

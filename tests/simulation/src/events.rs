@@ -3,14 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use judge::{
-    Fact,
+    FAR_FUTURE, Fact,
     json::{Json, daemonset_of, is_healthy, selects},
 };
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::{
-    daemonset_controller::EXCLUDED,
+    daemonset_controller::{EXCLUDED, node_of},
     dice::{any, one_in, roll, seconds},
     drainers::{self, drain},
     etcd::{KINDS, Kind},
@@ -66,6 +66,18 @@ pub async fn happen(world: World, event: Event) {
             sleep(seconds(2..10)).await;
             drain(world, node, Drainer::Kubectl, Afterwards::Uncordon).await;
         }
+        Event::Surge => {
+            let join = |state: &mut State| {
+                let node = state.any_node()?;
+                state.add_node(None, state.machines[&node].zone);
+                Some(node)
+            };
+            if let Some(node) = world.call(join).await {
+                sleep(seconds(2..20)).await;
+                drain(world, node, Drainer::Kubectl, Afterwards::DeleteForGood).await;
+            }
+        }
+        Event::SetAside => world.call(State::set_a_node_aside).await,
         Event::Evict => evict_some(&world).await,
         Event::Rollout => world.call(State::start_rollout).await,
         Event::BreakPod => world.with(State::break_pod),
@@ -135,6 +147,9 @@ async fn lose_node(world: World, is_deleted: bool) {
     };
     if is_deleted {
         let (name, zone) = world.with(|state| {
+            if state.scenario.spares_the_replicas() {
+                state.tell(Fact::Lost(uid.clone()));
+            }
             state.remove_machine(&uid);
             (state.machines[&uid].name.clone(), state.machines[&uid].zone)
         });
@@ -275,12 +290,13 @@ impl State {
         };
         self.note(format_args!("{} begins to roll", daemonset.name()));
         self.tell(Fact::Began(format!("the rollout of {}", daemonset.name())));
-        let template = json!({"metadata": {"labels": {"revision": self.new_id().to_string()}}});
+        let revision = self.new_id().to_string();
+        let template = json!({"metadata": {"labels": {"revision": revision}}});
         let generation = daemonset["metadata"]["generation"].int() + 1;
         self.merge(
             Kind::DaemonSet,
             daemonset.name(),
-            json!({"metadata": {"generation": generation}, "spec": {"template": template}}),
+            json!({"metadata": {"generation": generation, "annotations": {"deprecated.daemonset.template.generation": revision}}, "spec": {"template": template}}),
         );
     }
 
@@ -300,6 +316,37 @@ impl State {
             self.broken_pods.insert(pod.uid().into(), until);
         }
         self.wake_controllers_at(self.now());
+    }
+
+    /// Mostly one with a pod that is down. Sometimes the time has passed, or is no time.
+    fn set_a_node_aside(&mut self) {
+        let pods = self.etcd.all(Kind::Pod);
+        let down = pods
+            .iter()
+            .filter(|pod| daemonset_of(pod).is_some() && !is_healthy(pod));
+        let down = any(down.map(|pod| node_of(pod).to_owned()).collect());
+        let Some(node) = down.or_else(|| {
+            Some(
+                self.any_node()
+                    .and_then(|uid| self.node(&uid))?
+                    .name()
+                    .into(),
+            )
+        }) else {
+            return;
+        };
+        let until = any(vec![
+            FAR_FUTURE,
+            FAR_FUTURE,
+            "2020-01-01T00:00:00Z",
+            "next week",
+        ]);
+        self.note(format_args!("{node} is set aside until {until:?}"));
+        self.merge(
+            Kind::Node,
+            &node,
+            json!({"metadata": {"annotations": {"daemonset-scale.io/ignore-until": until}}}),
+        );
     }
 
     /// To what one node takes.

@@ -66,7 +66,7 @@ fn is_checked(pdb: &Value) -> bool {
             && (needs_scale(pdb) || annotation(pdb, "guarded-by").is_some())
 }
 
-fn fail_closed(verdict: Verdict) -> Result<(), String> {
+pub fn fail_closed(verdict: Verdict) -> Result<(), String> {
     match verdict {
         Verdict::Admitted(_) => Ok(()),
         Verdict::Refused(message) => Err(message),

@@ -92,11 +92,12 @@ pub async fn delete_guard_pods(world: &World) {
 pub async fn delete_config_map(world: &World) {
     let delete = |state: &mut State| {
         state.note("a cleaner deletes the ConfigMap");
-        let mut events = state.scenario.events.iter();
-        let is_remembered = events.all(|(_, event)| {
-            *event == Event::DeleteConfigMap || *event != Event::Crash && !event.disturbs_replicas()
-        });
-        if !is_remembered {
+        let mut others = state
+            .scenario
+            .events
+            .iter()
+            .filter(|(_, event)| *event != Event::DeleteConfigMap);
+        if others.any(|(_, event)| *event == Event::Crash || event.disturbs_replicas()) {
             state.tell(Fact::MayForget);
         }
         state.remove(Kind::ConfigMap, GUARD);

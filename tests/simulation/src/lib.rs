@@ -175,6 +175,7 @@ impl State {
         let scenario = self.scenario.clone();
         self.register();
         self.install_config_map();
+        self.create(Kind::GuardWebhooks, json!({"metadata": {"name": GUARD}, "webhooks": [{"name": "rollout.daemonset-scale.io"}]}));
         let spec =
             json!({"nodeSelector": {"no-node": "true"}, "containers": [{"livenessProbe": {}}]});
         let template =

@@ -21,6 +21,13 @@ const HEARTBEAT: Duration = Duration::from_secs(300);
 impl State {
     /// Returns its uid.
     pub fn add_node(&mut self, name: Option<String>, zone: usize) -> String {
+        // The pods of an earlier node of its name keep their status until its kubelet has started.
+        let reports_from = if name.is_some() {
+            self.now() + seconds(0..5)
+        } else {
+            Duration::ZERO
+        };
+        self.wake_controllers_at(reports_from);
         let name = name.unwrap_or_else(|| format!("{}{}", zone_name(zone), self.machines.len()));
         let mut labels = json!({ZONE: zone_name(zone)});
         if self.scenario.has_karpenter {
@@ -35,6 +42,7 @@ impl State {
             name,
             zone,
             clock_skew: any(self.scenario.kubelet_skews.clone()).unwrap_or(0),
+            reports_from,
             has_lease: !self.scenario.has_virtual_nodes,
             is_full: self.scenario.has_full_nodes && one_in(2),
             ..Machine::default()

@@ -40,6 +40,8 @@ pub enum Afterwards {
     /// As system-upgrade-controller does.
     UncordonAndReboot,
     Delete,
+    /// Its replacement has come first.
+    DeleteForGood,
     RegisterAgain,
 }
 
@@ -51,6 +53,9 @@ pub enum Event {
     DrainTwice,
     /// A node joins, and is drained as soon as it is guarded.
     DrainNewNode,
+    /// A node joins, and then another in its zone is drained and deleted.
+    Surge,
+    SetAside,
     Evict,
     Rollout,
     BreakPod,
@@ -108,6 +113,8 @@ impl Event {
                 | TightenPdb
                 | Crash
                 | DeleteGuardPods
+                | Surge
+                | SetAside
         )
     }
 }
@@ -229,6 +236,16 @@ impl Scenario {
         }
         scenario.add_events(rng);
         scenario.add_threats_to_guard_pods(rng);
+        for event in [
+            Event::Rollout,
+            Event::NodeVanishes,
+            Event::Surge,
+            Event::SetAside,
+        ] {
+            if rng.u8(..6) == 0 {
+                scenario.add_beside_others(rng, event);
+            }
+        }
         scenario.events.sort_by_key(|(at, _)| *at);
         scenario
     }
@@ -432,6 +449,13 @@ impl Scenario {
                 self.events.push((Duration::from_millis(at), event));
             }
         }
+    }
+
+    /// Whether some replica sees each change within seconds, or finds what shows it afterwards.
+    pub fn spares_the_replicas(&self) -> bool {
+        self.events
+            .iter()
+            .all(|(_, event)| !event.disturbs_replicas() && *event != Event::DeleteGuardPods)
     }
 
     /// For a person who reads a failure.

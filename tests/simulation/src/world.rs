@@ -55,6 +55,8 @@ pub struct State {
     pub stuck_pods: BTreeSet<String>,
     /// The uids of the pods with a request in flight.
     pub asked_about: BTreeSet<String>,
+    /// By the DaemonSet's uid.
+    pub deletions: BTreeMap<String, Deletions>,
     /// Wakes the watches of each kind.
     pub watches: [Arc<Notify>; KINDS],
     pub controllers: Arc<Notify>,
@@ -66,6 +68,16 @@ pub struct State {
     pub notes: Vec<String>,
     started: Instant,
     ids: u64,
+}
+
+/// Those that a DaemonSet's controller has asked for.
+#[derive(Default)]
+pub struct Deletions {
+    pub are_in_flight: bool,
+    /// Whether the DaemonSet or a pod has changed since.
+    pub has_news: bool,
+    pub failed_syncs: u32,
+    pub retry_at: Duration,
 }
 
 #[derive(Default)]
@@ -122,6 +134,7 @@ impl World {
             broken_pods: BTreeMap::new(),
             stuck_pods: BTreeSet::new(),
             asked_about: BTreeSet::new(),
+            deletions: BTreeMap::new(),
             watches: Default::default(),
             controllers: Arc::default(),
             disruption_controller: Arc::default(),

@@ -19,10 +19,7 @@ fn the_first_seeds_pass() {
 /// Each of these needs a safety rule that the first seeds do without. A change of the generator calls for new ones.
 #[test]
 fn the_seeds_that_need_a_rare_rule_pass() {
-    assert_pass([36, 47, 51, 80, 93, 114, 131, 235, 279, 323, 350, 1210, 1249]);
-    assert_pass([
-        1857, 2577, 3314, 5272, 9828, 11_722, 13_147, 15_679, 15_709, 23_678, 93_628, 222_926,
-    ]);
+    assert_pass([2753, 3002, 3299]);
 }
 
 #[test]

@@ -89,7 +89,7 @@ pub fn allows_everything(analysis: &PdbAnalysis) -> Option<Finding> {
 }
 
 pub fn wide_rollout(analysis: &PdbAnalysis) -> Option<Finding> {
-    let limit = analysis.pdb.limit()?;
+    let limit = analysis.pdb.limit().filter(|_| !analysis.is_guarded())?;
     let is_files = analysis.inventory.source.is_files();
     analysis.daemonsets.iter().find_map(|daemonset| {
         let rollout = daemonset.rollout_max_unavailable()?;
@@ -104,13 +104,13 @@ pub fn wide_rollout(analysis: &PdbAnalysis) -> Option<Finding> {
         })?;
 
         let message = format!(
-            "A rollout waits for a PDB only during a drain. On {}, that of DaemonSet {} takes \
+            "A rollout waits only for a guarded PDB. On {}, that of DaemonSet {} takes \
              down {} at once, where this PDB allows {allowed}.",
             counted(nodes, "node"),
             daemonset.metadata.name,
             counted(taken, "pod"),
         );
-        let remedy = "Lower the DaemonSet's spec.updateStrategy.rollingUpdate.maxUnavailable to the PDB's limit.";
+        let remedy = "Lower the DaemonSet's spec.updateStrategy.rollingUpdate.maxUnavailable to the PDB's limit, or guard the PDB.";
         Some(Warning.finding("RolloutWiderThanBudget", message, remedy))
     })
 }

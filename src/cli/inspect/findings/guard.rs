@@ -10,9 +10,17 @@ use crate::{
     cli::inspect::{
         analysis::PdbAnalysis, guard::GuardReport, inventory::Inventory, observed::Health,
     },
+    guard::rollout_scope,
     k8s::objects::{DaemonSet, Limit, Taint},
-    names::{APP, FLOOR_ANNOTATION, GUARD, GUARD_ANNOTATION, NAME_LABEL},
-    pdb::{guard_settings, install::is_guard_asked_for, placement, scale},
+    names::{APP, FLOOR_ANNOTATION, GUARD, GUARD_ANNOTATION, IGNORE_UNTIL_ANNOTATION, NAME_LABEL},
+    pdb::{
+        coverage::Coverage,
+        guard_settings,
+        install::is_guard_asked_for,
+        placement,
+        rollouts::{self, Rollout},
+        scale,
+    },
     text::{counted, some_of},
 };
 
@@ -90,7 +98,14 @@ pub fn of_guard(report: &GuardReport, inventory: &Inventory) -> Vec<Finding> {
         .reservations
         .iter()
         .flatten()
-        .filter(|reserved| inventory.now.duration_since(reserved.since) > LONG_RESERVATION);
+        .filter(|reserved| inventory.now.duration_since(reserved.since) > LONG_RESERVATION)
+        .filter(|reserved| {
+            let node = inventory
+                .nodes
+                .as_ref()
+                .and_then(|nodes| nodes.get(&reserved.node));
+            node.is_none_or(|node| !node.is_set_aside(inventory.now))
+        });
     let nodes = Vec::from_iter(old.map(|reserved| reserved.node.clone()));
     if !nodes.is_empty() {
         let message = format!(
@@ -248,6 +263,86 @@ fn most_on_one_node(daemonsets: &[&DaemonSet]) -> usize {
             .count()
     };
     daemonsets.iter().map(followers).max().unwrap_or(0)
+}
+
+pub fn rollout_waits(analysis: &PdbAnalysis) -> Option<Finding> {
+    let inventory = analysis.inventory;
+    let (name, why) = analysis.ask(&inventory.install, |coverage| {
+        let guarded = Vec::from_iter(Some(coverage).filter(Coverage::is_guarded));
+        analysis.daemonsets.iter().find_map(|daemonset| {
+            match rollouts::of(daemonset, &guarded, inventory.now)? {
+                Rollout::Waits(why) => Some((&daemonset.metadata.name, why)),
+                Rollout::HasRoom => None,
+            }
+        })
+    })?;
+    let remedy = "It goes on by itself when there is room. To replace one pod now, delete it.";
+    Some(Warning.finding(
+        "RolloutWaiting",
+        format!("DaemonSet {name} has pods left to replace. {why}"),
+        remedy,
+    ))
+}
+
+pub fn rollout_unheld(analysis: &PdbAnalysis) -> Option<Finding> {
+    let webhooks = analysis
+        .inventory
+        .observed()
+        .guard_webhooks
+        .as_ref()
+        .filter(|_| analysis.is_guarded())?;
+    let daemonset = analysis
+        .daemonsets
+        .iter()
+        .find(|daemonset| !rollout_scope::holds(webhooks, &daemonset.metadata))?;
+    let message = format!(
+        "A rollout of DaemonSet {} would not wait, because the server has not listed it in its webhook.",
+        daemonset.metadata.name
+    );
+    Some(Error.finding(
+        "RolloutUnguarded",
+        message,
+        "That takes the leader a moment. If this stays, its log has the cause.",
+    ))
+}
+
+/// The nodes that are set aside, and those on which that annotation cannot be understood.
+pub fn set_aside(inventory: &Inventory) -> Vec<Finding> {
+    let nodes = || inventory.nodes.iter().flatten();
+    let mut found = Vec::new();
+    let aside = Vec::from_iter(nodes().filter(|(_, node)| node.is_set_aside(inventory.now)));
+    if !aside.is_empty() {
+        let times = aside.iter().filter_map(|(name, node)| {
+            Some(format!("{name} until {:.0}", node.set_aside_until()?))
+        });
+        let message = format!(
+            "While they are down, no PDB counts these nodes: {}.",
+            some_of(&Vec::from_iter(times))
+        );
+        let remedy = format!(
+            "That ends by itself, or with kubectl annotate node NAME {IGNORE_UNTIL_ANNOTATION}-."
+        );
+        let nodes = aside.iter().map(|(name, _)| (*name).clone()).collect();
+        found.push(Finding {
+            nodes,
+            ..Warning.finding("NodesSetAside", message, remedy)
+        });
+    }
+    let (nodes, mistakes): (Vec<_>, Vec<_>) = nodes()
+        .filter_map(|(name, node)| Some((name.clone(), guard_settings::mistake_on(node)?)))
+        .unzip();
+    if let Some((node, mistake)) = nodes.first().zip(mistakes.first()) {
+        let message = format!("Node {node} is not set aside, because {mistake}.");
+        found.push(Finding {
+            nodes,
+            ..Warning.finding(
+                "InvalidIgnoreUntil",
+                message,
+                "Correct or remove that annotation.",
+            )
+        });
+    }
+    found
 }
 
 pub fn invalid_floor(analysis: &PdbAnalysis) -> Option<Finding> {

@@ -10,7 +10,7 @@ mod pods;
 pub use self::{
     design::selects_nothing,
     finding::{CODES, Finding, Severity, write},
-    guard::{COST_OF_GUARDING, of_guard, open_nodes},
+    guard::{COST_OF_GUARDING, of_guard, open_nodes, set_aside},
     install::of_install,
     pdb::of_pdb,
 };

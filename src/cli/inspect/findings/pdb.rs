@@ -57,6 +57,8 @@ pub fn of_pdb(analysis: &PdbAnalysis) -> Vec<Finding> {
         guard::invalid_annotation,
         guard::nodes_never_drain,
         guard::invalid_floor,
+        guard::rollout_waits,
+        guard::rollout_unheld,
     ];
     found.extend(checks.into_iter().filter_map(|check| check(analysis)));
     found

@@ -149,7 +149,7 @@ pub fn of_entry(entry: &Entry, analysis: &PdbAnalysis) -> Finding {
         (Cause::Reserved, _) => (
             "ReservedNodes",
             format!(
-                "Counted as down for a drain: {}{named}",
+                "Counted as down for a drain or a deletion: {}{named}",
                 counted(number, "node")
             ),
             "This ends when those nodes are uncordoned and back, or deleted and replaced.".into(),

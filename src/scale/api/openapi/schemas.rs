@@ -100,6 +100,10 @@ fn daemonset() -> Schema {
             ),
         ),
         (
+            "rolloutWaiting",
+            string("Why a guarded PodDisruptionBudget holds its rollout."),
+        ),
+        (
             "waitingNodes",
             array(
                 "The nodes whose drain its PodDisruptionBudgets are refusing.",

@@ -9,6 +9,7 @@ mod guard;
 mod load;
 mod pdbs;
 mod plot;
+mod rollout;
 mod size;
 mod speed;
 mod waves;
@@ -24,7 +25,7 @@ use testbed::{Lease, Options, Scene};
 #[command(name = "scripts/bench")]
 struct Arguments {
     /// Run only one part; churn runs only this way
-    #[arg(long, value_parser = ["speed", "pdbs", "faults", "reaction", "waves", "size", "churn"])]
+    #[arg(long, value_parser = ["speed", "pdbs", "faults", "reaction", "waves", "rollout", "size", "churn"])]
     only: Option<String>,
     /// Interleaved rounds of the speed part
     #[arg(long, default_value_t = 24, value_parser = clap::value_parser!(u8).range(1..))]
@@ -68,6 +69,9 @@ fn main() -> std::io::Result<()> {
     }
     if is_wanted("waves") {
         waves::measure(&scene());
+    }
+    if is_wanted("rollout") {
+        rollout::measure();
     }
     if arguments.only.as_deref() == Some("churn") {
         churn::measure(&scene(), arguments.churn);
