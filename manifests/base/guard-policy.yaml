@@ -62,7 +62,6 @@ spec:
         {
           'metadata.namespace': request.namespace == 'daemonset-scale',
           'metadata.name': variables.metadata.name.startsWith('daemonset-scale-guard-') == true,
-          'metadata.finalizers': !has(variables.metadata.finalizers),
           'metadata.labels': variables.metadata.?labels[?'app.kubernetes.io/name'].orValue('') == 'daemonset-scale-guard',
           'metadata.ownerReferences': variables.metadata.?ownerReferences.orValue([]).map(it, it.kind + '/' + it.name) in
             [['PriorityClass/daemonset-scale-guard'], ['PriorityClass/daemonset-scale-guard', 'DaemonSet/daemonset-scale-guard']],

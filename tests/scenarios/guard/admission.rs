@@ -205,15 +205,41 @@ fn each_kind_of_limit_range_and_quota_leaves_no_node_open_and_the_server_its_roo
 }
 
 #[test]
+fn a_guard_pod_with_a_platforms_finalizer_holds_its_node_and_comes_back() {
+    let scene = own(2);
+    let injector = Injector::start(&scene);
+    injector.apply(
+        json!([{"op": "add", "path": "/metadata/finalizers", "value": ["example.com/track"]}]),
+    );
+    scene.guarded_agent(2, json!({"maxUnavailable": 1}));
+    let pod = scene.guard_pods_on("worker-0").remove(0);
+    assert_eq!(pod["metadata"]["finalizers"][0], "example.com/track");
+
+    scene.kubectl("cordon worker-0").success();
+    scene.evict_guard_pod("worker-0", "").ok();
+    assert_has(
+        &scene.drain("worker-1", 1).failure(),
+        "Being drained: worker-0.",
+    );
+    scene.admin.merge(
+        &format!("{PODS}/{}", pod.name()),
+        &json!({"metadata": {"finalizers": null}}),
+    );
+    scene.kubectl("uncordon worker-0").success();
+    eventually("a new guard pod", true, || {
+        let pods = scene.guard_pods_on("worker-0");
+        pods.iter().any(|new| new.uid() != pod.uid())
+    });
+}
+
+#[test]
 fn a_node_that_is_open_is_an_error_an_event_and_a_metric() {
     let scene = own(1);
     let full = json!({"pods": "1"});
     scene.add_node(json!({"metadata": {"labels": {"karpenter.sh/nodepool": "default"}}, "status": {"capacity": full, "allocatable": full}}));
     scene.daemonset("agent", 2, json!({}));
     let injector = Injector::start(&scene);
-    injector.apply(
-        json!([{"op": "add", "path": "/metadata/finalizers", "value": ["example.com/hold"]}]),
-    );
+    injector.apply(json!([{"op": "add", "path": "/metadata/labels/app.kubernetes.io~1name", "value": "other"}]));
     scene.guard("agent", json!({"maxUnavailable": 1}), annotated());
 
     let assert_open = |nodes: f64, cause: &str| {
@@ -235,7 +261,7 @@ fn a_node_that_is_open_is_an_error_an_event_and_a_metric() {
             cause,
         );
     };
-    assert_open(2.0, "this pod differs in metadata.finalizers");
+    assert_open(2.0, "this pod differs in metadata.labels");
     eventually("the Event", true, || {
         let mut events = scene.events("NodesUnguarded").into_iter();
         events.any(|event| {

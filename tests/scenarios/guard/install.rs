@@ -88,10 +88,6 @@ fn the_policy_admits_the_guard_pod_and_no_other() {
             "metadata.ownerReferences",
             json!({"metadata": {"ownerReferences": null}}),
         ),
-        (
-            "metadata.finalizers",
-            json!({"metadata": {"finalizers": ["example.com/hold"]}}),
-        ),
         ("spec.hostNetwork", json!({"spec": {"hostNetwork": true}})),
         ("spec.hostPID", json!({"spec": {"hostPID": true}})),
         (
