@@ -41,6 +41,23 @@ impl Caches {
         for (name, uid) in lost {
             self.note_lost(&name, &uid, None);
         }
+
+        // Other pods outlive it too, and must not pass for those of a node that registers again under its name.
+        let pods = self
+            .pods
+            .groups()
+            .flat_map(|(_, group)| group.pods().values());
+        for name in pods
+            .filter(|pod| pod.is_healthy())
+            .filter_map(|pod| pod.node.as_deref())
+        {
+            if self.nodes.get("", name).is_none() {
+                self.departures
+                    .names
+                    .entry(name.into())
+                    .or_insert(self.clock.now());
+            }
+        }
     }
 
     fn note_lost(&mut self, name: &str, uid: &str, last_seen: Option<Arc<Node>>) {

@@ -17,6 +17,8 @@ pub const REMOVAL_TAINTS: [&str; 2] = ["karpenter.sh/disrupted", "ToBeDeletedByC
 #[derive(Default)]
 pub struct History {
     pub now: Duration,
+    /// Whether the ConfigMap was deleted while no replica may have been left to remember it.
+    pub may_forget: bool,
     pub nodes: Versions,
     pub pdbs: Versions,
     pub daemonsets: Versions,
@@ -266,7 +268,13 @@ impl History {
                 self.reserved.extend(reserved_uids(object));
             }
         }
-        self.now = earlier.now;
+        for (uid, life) in &mut self.lives {
+            life.joined_at = earlier
+                .lives
+                .get(uid)
+                .map_or(life.joined_at, |life| life.joined_at);
+        }
+        (self.now, self.may_forget) = (earlier.now, earlier.may_forget);
     }
 
     pub fn name_of<'a>(&'a self, uid: &'a str) -> &'a str {

@@ -53,7 +53,6 @@ pub struct Judge {
     unfinished: BTreeSet<String>,
     /// Whether the next reservations that are stored stand in for lost ones.
     is_recovering: bool,
-    may_forget: bool,
     /// How many admissions were held to a limit.
     pub judged: usize,
 }
@@ -69,7 +68,7 @@ impl Judge {
             }
             Fact::Deleted(object) if object["kind"] == "ConfigMap" => self.is_recovering = true,
             Fact::Lost(node) => history.lose(node),
-            Fact::MayForget => self.may_forget = true,
+            Fact::MayForget => history.may_forget = true,
             Fact::Open(node) => {
                 history.guarded_since.remove(node);
             }
@@ -152,7 +151,7 @@ impl Judge {
         }
         let listed = BTreeSet::from_iter(reserved_uids(config_map));
         if std::mem::take(&mut self.is_recovering) {
-            if self.may_forget {
+            if self.history.may_forget {
                 self.history.forget_what_left_no_trace(&listed);
             }
             self.history.reserved = listed.clone();

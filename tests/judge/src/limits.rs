@@ -158,7 +158,9 @@ impl<'a> Case<'a> {
         let is_marked = annotation(pdb, "nudged-at").is_some();
         let applies = match (self.disruption, deleted_at) {
             (Disruption::Drain | Disruption::Rollout, Some(at)) => {
-                is_guarded && self.history.now < at + TIME_TO_REPLACE_A_PDB
+                is_guarded
+                    && !self.history.may_forget
+                    && self.history.now < at + TIME_TO_REPLACE_A_PDB
             }
             (_, Some(_)) => false,
             (Disruption::Eviction, _) => {
