@@ -294,6 +294,7 @@ impl GuardKeeper {
                     .is_none_or(|retry| retry.at <= now),
             is_being_removed: node.is_being_removed(),
             proves_nothing: main
+                .or(spare)
                 .zip(nodes::settled_at(snapshot, node))
                 .is_some_and(|(pod, since)| pod.settled_at != Some(since)),
             is_outdated,
@@ -444,6 +445,24 @@ mod tests {
         cluster.delete_guard_pod("node-0");
         assert_eq!(steps_after(&cluster, 0), []);
         assert_eq!(steps_after(&cluster, 30), [Step::Start(Slot::Main)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_full_node_that_has_settled_gets_a_new_spare_to_prove_it_back() {
+        let mut cluster = Fixture::guarded(1, None);
+        cluster.reserve(&["node-0"]);
+        cluster.set_state(
+            "node-0",
+            NodeState::Settled {
+                since: Timestamp::MIN,
+            },
+        );
+        cluster.put_finished_spare("node-0");
+        let (mut keeper, now) = (GuardKeeper::new("own"), Instant::now());
+        let node = cluster.snapshot().node("node-0").unwrap();
+        keeper.note_no_room(node.metadata.uid.clone(), now);
+        let round = keeper.plan(cluster.snapshot(), now);
+        assert_eq!(round.jobs[0].step, Step::Delete(Slot::Spare));
     }
 
     #[tokio::test(start_paused = true)]

@@ -1,4 +1,4 @@
-//! What to do next with one node's guard pods. A pod that holds the node goes only when another does.
+//! What to do next with one node's guard pods. A pod that holds the node goes only when another does, or a reservation.
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
@@ -34,7 +34,7 @@ pub struct Situation<'a> {
     pub is_being_removed: bool,
     /// Whether the main pod differs from a new one.
     pub is_outdated: bool,
-    /// Whether the main pod is from before its reserved node had settled, and so cannot prove that node back.
+    /// Whether the main pod, or else the spare, is from before its reserved node had settled, and so cannot prove that node back.
     pub proves_nothing: bool,
     pub now: Timestamp,
 }
@@ -52,6 +52,8 @@ impl Situation<'_> {
             return match (has_spare, self.can_run_a_pod) {
                 (false, false) => Step::AddFinished,
                 (_, true) => Step::Start(Slot::Main),
+                // The reservation holds the node until a new one is there.
+                (true, false) if self.proves_nothing => Step::Delete(Slot::Spare),
                 (true, false) => Step::Rest,
             };
         };
@@ -163,8 +165,12 @@ fn from_any_state_it_comes_to_rest_with_one_pod_and_never_opens_a_node() {
                 }
                 can_run_a_pod &= !matches!(step, Step::GiveUp(_));
                 is_outdated &= pods[0].is_some();
-                proves_nothing &= pods[0].is_some();
-                assert!(!was_held || holders(&pods) > 0, "{step:?} opens the node");
+                assert!(
+                    !was_held || holders(&pods) > 0 || proves_nothing,
+                    "{step:?} opens the node"
+                );
+                proves_nothing &=
+                    pods.iter().any(Option::is_some) && step != Step::Start(Slot::Main);
                 step == Step::Rest
             });
             assert!(

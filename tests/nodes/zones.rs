@@ -20,7 +20,10 @@ const ZONES: [&str; 4] = ["a", "a", "b", "c"];
 fn a_rollout_a_wave_of_reboots_and_a_lost_node_take_down_one_zone_at_a_time() {
     let labels = ZONES.map(|zone| format!("{ZONE}={zone}"));
     let cluster = RealCluster::start(&labels.each_ref().map(String::as_str), 110);
+    // A replica that is lost with this node would still be Ready to the server's own PDB, which lets the other go.
+    cluster.set_cordoned("worker-0", true);
     cluster.install_as_the_readme_says("");
+    cluster.set_cordoned("worker-0", false);
     let all_at_once =
         json!({"spec": {"updateStrategy": {"rollingUpdate": {"maxUnavailable": "100%"}}}});
     cluster.create("daemonsets", &serving("storage", all_at_once));
