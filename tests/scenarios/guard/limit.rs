@@ -72,9 +72,14 @@ fn nodes_that_were_cordoned_first_are_held_and_nothing_that_goes_missing_lets_th
     scene.await_admission("worker-0");
     let assert_held = |words: &str| {
         scene.await_refusal("worker-1", words);
-        holds_for(2, "reservations and guard pods", (1, 3), || {
-            (scene.reserved().len(), scene.guard_pods().len())
-        });
+        // By name, since a node that was cordoned without a guard pod gets a spare too.
+        let has_one = |at| scene.guard_pod(&format!("worker-{at}")).is_some();
+        holds_for(
+            2,
+            "reservations and guard pods",
+            (1, [false, true, true, true]),
+            || (scene.reserved().len(), [0, 1, 2, 3].map(has_one)),
+        );
     };
     assert_held("Being drained: worker-0.");
 
