@@ -79,13 +79,9 @@ impl Planner for Hints {
             };
             match self
                 .scheduler
-                .turn_of(&pod, now)
-                .max(self.scheduler.turn_in(&self.namespace, now))
+                .try_to_start(pod.clone(), &self.namespace, now)
             {
-                Turn::Now => {
-                    self.scheduler.start(pod.clone(), &self.namespace);
-                    round.jobs.push(Job { pod, is_closed });
-                }
+                Turn::Now => round.jobs.push(Job { pod, is_closed }),
                 later => round.wait_for(later),
             }
         }

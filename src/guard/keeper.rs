@@ -359,13 +359,8 @@ impl GuardKeeper {
     /// Starts the job if its turn has come.
     fn offer(&mut self, job: Job, round: &mut Round<Job>, now: Instant) {
         let key = (job.node.name.clone(), job.step);
-        match self
-            .scheduler
-            .turn_of(&key, now)
-            .max(self.scheduler.turn_in(&self.namespace, now))
-        {
+        match self.scheduler.try_to_start(key, &self.namespace, now) {
             Turn::Now => {
-                self.scheduler.start(key, &self.namespace);
                 // Not when the call returns: the watch can show the deletion before then.
                 if matches!(job.step, Step::GiveUp(_)) {
                     self.note_no_room(job.node.uid.clone(), now);

@@ -106,15 +106,8 @@ impl Planner for Mender {
         );
 
         for job in jobs {
-            match self
-                .scheduler
-                .turn_of(&job.key(), now)
-                .max(self.scheduler.turn_in("", now))
-            {
-                Turn::Now => {
-                    self.scheduler.start(job.key(), "");
-                    round.jobs.push(job);
-                }
+            match self.scheduler.try_to_start(job.key(), "", now) {
+                Turn::Now => round.jobs.push(job),
                 later => round.wait_for(later),
             }
         }

@@ -113,8 +113,12 @@ impl Planner for RolloutWaker {
             self.stages.insert(key.uid.clone(), job.stage);
             if earlier.get(&key.uid) != Some(&job.stage) {
                 self.scheduler.restart(key, POLICY.first_wait);
-            } else if self.is_due(&job, daemonset, now) {
-                self.scheduler.start(key.clone(), &key.namespace);
+            } else if self.is_due(&job, daemonset, now)
+                && self
+                    .scheduler
+                    .try_to_start(key.clone(), &key.namespace, now)
+                    == Turn::Now
+            {
                 round.jobs.push(job);
             }
         }
@@ -165,10 +169,7 @@ impl RolloutWaker {
                 return false;
             }
         }
-        self.scheduler
-            .turn_of(key, now)
-            .max(self.scheduler.turn_in(&key.namespace, now))
-            == Turn::Now
+        true
     }
 }
 

@@ -133,6 +133,15 @@ impl<Key: Clone + Eq + Hash> Scheduler<Key> {
         Turn::at(self.paused.get(namespace).copied(), now)
     }
 
+    /// Starts the write if its turn has come, and returns that turn.
+    pub fn try_to_start(&mut self, key: Key, namespace: &str, now: Instant) -> Turn {
+        let turn = self.turn_of(&key, now).max(self.turn_in(namespace, now));
+        if turn == Turn::Now {
+            self.start(key, namespace);
+        }
+        turn
+    }
+
     pub fn start(&mut self, key: Key, namespace: &str) {
         self.in_flight.insert(key, namespace.into());
     }
