@@ -6,7 +6,7 @@ use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
-    KeyPair, KeyUsagePurpose,
+    KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256,
 };
 use time::OffsetDateTime;
 
@@ -22,6 +22,12 @@ pub struct Issued {
     pub key: String,
 }
 
+/// kube-apiserver keeps only 25 idle connections to a webhook, so each call past those costs both sides a handshake.
+/// With rcgen's default, P-384, that takes several times as long.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
+}
+
 pub fn issue(host: &str, now: Timestamp, lifetime: Duration) -> Result<Issued> {
     let start = OffsetDateTime::from_unix_timestamp(now.as_second())?;
     let parameters = |name: String, hosts: &[String]| {
@@ -33,12 +39,12 @@ pub fn issue(host: &str, now: Timestamp, lifetime: Duration) -> Result<Issued> {
     let mut ca = parameters(format!("{} CA {}", names::APP, now.as_nanosecond()), &[])?;
     ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-    let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?;
+    let ca = CertifiedIssuer::self_signed(ca, new_key()?)?;
 
     let mut leaf = parameters(names::APP.into(), &[host.into()])?;
     leaf.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     Ok(Issued {
         ca: ca.pem(),
         certificate: leaf.signed_by(&key, &ca)?.pem(),
