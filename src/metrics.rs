@@ -1,4 +1,4 @@
-//! Prometheus metrics. Every label takes its values from a fixed set, apart from the names of a few closed PDBs.
+//! Prometheus metrics. Every label takes its values from a fixed set, apart from the names of a few PDBs that are in the way.
 
 use std::{sync::LazyLock, time::Duration};
 
@@ -12,6 +12,7 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
 const MOST_NAMED_BUDGETS: usize = 50;
 
+type ByBudget = Family<Vec<(&'static str, String)>, Gauge>;
 type Label = [(&'static str, &'static str); 1];
 
 #[derive(Clone, Debug, EncodeLabelSet, Eq, Hash, PartialEq)]
@@ -32,7 +33,8 @@ pub struct Metrics {
     pub cordons_incomplete: Counter,
     pub budgets_out_of_sync: Gauge,
     budgets_closed: Gauge,
-    closed_budgets: Family<Vec<(&'static str, String)>, Gauge>,
+    closed_budgets: ByBudget,
+    holding_budgets: ByBudget,
     pub nudges: Counter,
     pub nudges_refused: Counter,
     pub eviction_decisions: Decisions,
@@ -127,6 +129,11 @@ impl Metrics {
                 "closed_budget_info",
                 "Names some of those PDBs (leader only)",
             ),
+            holding_budgets: added(
+                into,
+                "last_progress_timestamp_seconds",
+                "Of some guarded PDBs that hold drains or a rollout (leader only)",
+            ),
             fallback_completed: added(
                 into,
                 "fallback_completed",
@@ -200,31 +207,27 @@ impl Metrics {
             .observe(took.as_secs_f64());
     }
 
-    /// Takes each one's namespace and name. The namespaces take turns, so that no tenant's PDBs hide another's.
-    pub fn set_closed_budgets(&self, mut closed: Vec<(&str, &str)>) {
+    /// Takes each one's namespace and name.
+    pub fn set_closed_budgets(&self, closed: Vec<(&str, &str)>) {
         self.budgets_closed.set(gauge_value(closed.len()));
-        closed.sort_unstable();
-        let mut ranked = Vec::from_iter(
+        name_some(
+            &self.closed_budgets,
             closed
-                .chunk_by(|a, b| a.0 == b.0)
-                .flat_map(|neighbours| neighbours.iter().enumerate()),
+                .into_iter()
+                .map(|(namespace, name)| (namespace, name, 1))
+                .collect(),
         );
-        ranked.sort_unstable();
+    }
 
-        self.closed_budgets.clear();
-        for (_, (namespace, name)) in ranked.into_iter().take(MOST_NAMED_BUDGETS) {
-            // Prometheus gives the label "namespace" to the scraped pod. The encoder escapes nothing.
-            let labels = vec![
-                ("pdb_namespace", (*namespace).into()),
-                ("pdb", name.replace(['"', '\\', '\n'], "_")),
-            ];
-            self.closed_budgets.get_or_create(&labels).set(1);
-        }
+    /// Takes each one's namespace and name, and the second of its last progress.
+    pub fn set_holding_budgets(&self, holding: Vec<(&str, &str, i64)>) {
+        name_some(&self.holding_budgets, holding);
     }
 
     /// They say nothing once this replica has stopped leading, or its caches are stale.
     pub fn clear_leader_gauges(&self) {
         self.set_closed_budgets(Vec::new());
+        self.set_holding_budgets(Vec::new());
         for gauge in [
             &self.linked_pods,
             &self.pending_pods,
@@ -244,6 +247,27 @@ impl Metrics {
         // Writing to a String cannot fail.
         let _ = encode(&mut text, &self.registry);
         text
+    }
+}
+
+/// The namespaces take turns, so that no tenant's PDBs hide another's.
+fn name_some(family: &ByBudget, mut budgets: Vec<(&str, &str, i64)>) {
+    budgets.sort_unstable();
+    let mut ranked = Vec::from_iter(
+        budgets
+            .chunk_by(|a, b| a.0 == b.0)
+            .flat_map(|neighbours| neighbours.iter().enumerate()),
+    );
+    ranked.sort_unstable();
+
+    family.clear();
+    for (_, (namespace, name, value)) in ranked.into_iter().take(MOST_NAMED_BUDGETS) {
+        // Prometheus gives the label "namespace" to the scraped pod. The encoder escapes nothing.
+        let labels = vec![
+            ("pdb_namespace", (*namespace).into()),
+            ("pdb", name.replace(['"', '\\', '\n'], "_")),
+        ];
+        family.get_or_create(&labels).set(*value);
     }
 }
 

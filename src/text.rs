@@ -1,6 +1,9 @@
 //! Text that came from outside, made safe to show.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
 
 /// Escapes control characters, so that the text stays on one line and cannot steer a terminal.
 pub fn printable(text: &str) -> String {
@@ -54,6 +57,24 @@ pub fn object_name(text: &str) -> Result<String, &'static str> {
     } else {
         Err("a name has only lower-case letters, digits, '-' and '.'")
     }
+}
+
+/// A clap parser that also takes "node/NAME", as `kubectl get -o name` prints it.
+pub fn node_name(text: &str) -> Result<String, &'static str> {
+    object_name(text.strip_prefix("node/").unwrap_or(text))
+}
+
+/// A clap parser for a time limit. As in kubectl, a bare number is in seconds, and 0 is no limit.
+pub fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
+    let limit = text
+        .parse()
+        .map(Duration::from_secs)
+        .or_else(|_| humantime::parse_duration(text))?;
+    Ok(if limit.is_zero() {
+        Duration::MAX
+    } else {
+        limit
+    })
 }
 
 /// Writes to standard output. A reader that has gone, as with `| head`, is no error.

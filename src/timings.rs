@@ -43,6 +43,13 @@ const LONGEST_ADMISSION: Duration = seconds(30);
 /// A drain that has not asked for this long has given up. One that goes on asking is recorded again sooner.
 pub const WAIT_LIFETIME: Duration = seconds(60);
 pub const WAIT_RENEW: Duration = seconds(20);
+/// A node that is still in service asks this often, as `kubectl drain` does. Each of its attempts is recorded.
+pub const ASK_AGAIN: Duration = seconds(5);
+/// For this long after its last record it goes before others, and after the second time it has given up.
+pub const PLACE_IN_LINE: Duration = seconds(9);
+pub const WAIT_LIFETIME_IN_SERVICE: Duration = seconds(13);
+/// The least and the most time for which refusals are gathered into one write.
+pub const GATHERING: (Duration, Duration) = (seconds(1), seconds(3));
 /// A node whose pod has been unhealthy for this long may go past the limit.
 pub const LONG_UNHEALTHY: SignedDuration = SignedDuration::from_mins(5);
 /// A guarded PDB that is deleted holds its nodes for this long.
@@ -76,6 +83,9 @@ const _: () = {
     assert!(ms(LONGEST_ADMISSION) + ms(GUARD_DEADLINE) < ms(POD_ENTRY_LIFETIME));
     assert!(ms(BARRIER_TIME) < ms(EVICTION_DEADLINE) && ms(BARRIER_TIME) < ms(ROLLOUT_DEADLINE));
     assert!(2 * ms(WAIT_RENEW) < ms(WAIT_LIFETIME));
+    // A caller that goes on asking keeps its place, and one that has gone holds up nobody for more than 15 s.
+    assert!(ms(ASK_AGAIN) + ms(GATHERING.1) < ms(PLACE_IN_LINE));
+    assert!(ms(GATHERING.1) + ms(PLACE_IN_LINE) < 15_000);
     // The first pod that a cordon's webhook unlinks is still held when that cordon is stored.
     assert!(ms(CORDON_DEADLINE) < ms(HOLD_AFTER_UNLINK));
 };

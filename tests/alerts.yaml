@@ -137,3 +137,17 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: A node has a guarded pod but no guard pod, so it can be removed without waiting for its PDB.
+  - name: one PDB holds drains for good, and another lets a node go every twenty minutes
+    interval: 1m
+    input_series:
+      - {series: 'daemonset_scale_last_progress_timestamp_seconds{pdb_namespace="a", pdb="stuck"}', values: '1800000000x70'}
+      - {series: 'daemonset_scale_last_progress_timestamp_seconds{pdb_namespace="a", pdb="slow"}', values: '1x19 1200x19 2400x19 3600x10'}
+    alert_rule_test:
+      - {alertname: DaemonSetScaleMaintenanceBlocked, eval_time: 29m, exp_alerts: []}
+      - alertname: DaemonSetScaleMaintenanceBlocked
+        eval_time: 31m
+        exp_alerts: &stuck
+          - exp_labels: {severity: warning, pdb_namespace: a, pdb: stuck}
+            exp_annotations:
+              summary: Drains or a rollout have waited for the PDB a/stuck for half an hour, with no progress.
+      - {alertname: DaemonSetScaleMaintenanceBlocked, eval_time: 59m, exp_alerts: *stuck}

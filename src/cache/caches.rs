@@ -77,6 +77,10 @@ impl Caches {
         &self.install
     }
 
+    pub fn node_count(&self) -> usize {
+        self.nodes.by_name().len()
+    }
+
     pub fn replicas(&self) -> &Replicas {
         &self.replicas
     }

@@ -75,6 +75,16 @@ impl Snapshot<'_> {
             && (memory != Memory::Nothing || earlier_uids.any(|earlier| Some(earlier) != uid))
     }
 
+    /// The version of the ConfigMap that has exactly the cached reservations, if one is known.
+    pub(super) fn version_of_reservations(&self) -> Option<&str> {
+        let Recovery {
+            memory,
+            empty_since,
+        } = self.0.recovery;
+        let version = self.0.reserved_version.as_str();
+        (memory == Memory::Exact && empty_since.is_none() && !version.is_empty()).then_some(version)
+    }
+
     /// Whether the watch has shown every version up to this one.
     pub(super) fn shows(self, config_map: &Meta) -> bool {
         self.guard_config_map()

@@ -17,6 +17,7 @@ use crate::{
     },
     names,
     pdb::{
+        coverage::Cluster,
         reservations::Reservations,
         stored::{self, Claim},
         sync_failure::PROBE_STALE,
@@ -56,9 +57,9 @@ impl ReservationStore {
         }))
     }
 
-    /// Reads the reservations, and stores what `change` makes of them. After a conflict it begins again.
+    /// Stores what `change` makes of the reservations. It tries the cached ones first, and after a conflict reads them.
     ///
-    /// The `Err` is a cause, in words.
+    /// If `change` returns none, its outcome may rest on old news. The `Err` is a cause, in words.
     pub async fn transact<T>(
         &self,
         deadline: Instant,
@@ -68,6 +69,30 @@ impl ReservationStore {
             state, pace, turn, ..
         } = &*self.0;
         let _turn = turn.lock().await;
+        let on_cache = |snapshot: Snapshot| {
+            let (version, cached) = (
+                snapshot.version_of_reservations()?.to_owned(),
+                snapshot.reservations(),
+            );
+            let (changed, outcome) = change(snapshot, cached);
+            // Only a write shows that they were current.
+            changed
+                .as_ref()
+                .is_none_or(|(changed, _)| changed != cached)
+                .then_some((version, changed, outcome))
+        };
+        if let Some((version, changed, outcome)) = state.decide(on_cache).flatten() {
+            let Some((changed, claim)) = changed else {
+                return Ok(outcome);
+            };
+            if let Ok(text) = changed.to_text(claim)
+                && pace.admits(1, deadline).await
+                && self.write(&version, text, changed).await? == Rewrite::Done
+            {
+                return Ok(outcome);
+            }
+        }
+
         while pace.admits(2, deadline).await {
             let stored = self
                 .read()
@@ -92,7 +117,11 @@ impl ReservationStore {
                 Err(_) if claim == Claim::WayPast => return Ok(outcome),
                 text => text?,
             };
-            if self.write(&stored, text, changed).await? == Rewrite::Done {
+            if self
+                .write(&stored.metadata.resource_version, text, changed)
+                .await?
+                == Rewrite::Done
+            {
                 return Ok(outcome);
             }
         }
@@ -113,8 +142,12 @@ impl ReservationStore {
                 reserved = recovered.nodes.len(),
                 "the ConfigMap has lost its reservations; storing them again"
             );
-            self.write(&stored, recovered.to_text(Claim::Release)?, recovered)
-                .await?;
+            self.write(
+                &stored.metadata.resource_version,
+                recovered.to_text(Claim::Release)?,
+                recovered,
+            )
+            .await?;
         }
         Ok(())
     }
@@ -131,7 +164,7 @@ impl ReservationStore {
 
     async fn write(
         &self,
-        stored: &ConfigMap,
+        version: &str,
         text: String,
         changed: Reservations,
     ) -> Result<Rewrite, String> {
@@ -141,7 +174,7 @@ impl ReservationStore {
             namespace,
             ..
         } = &*self.0;
-        let patch = json!({"metadata": {"resourceVersion": stored.metadata.resource_version}, "data": {stored::KEY: text}});
+        let patch = json!({"metadata": {"resourceVersion": version}, "data": {stored::KEY: text}});
         match client
             .patch::<Partial<ConfigMap>>(Some(namespace), names::GUARD, &Patch::Merge(patch))
             .await
@@ -150,7 +183,9 @@ impl ReservationStore {
                 state.note_reservations(&written.metadata, changed);
                 Ok(Rewrite::Done)
             }
-            Err(error) if error.is(StatusCode::CONFLICT) => Ok(Rewrite::Outdated),
+            Err(error) if error.is(StatusCode::CONFLICT) || error.is(StatusCode::NOT_FOUND) => {
+                Ok(Rewrite::Outdated)
+            }
             Err(error) => Err(failed_call(error)),
         }
     }

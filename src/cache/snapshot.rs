@@ -4,6 +4,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::{
     caches::Caches,
+    changes::Revisions,
     cordons::Cordons,
     guard_pods::GuardPods,
     pods::{PodIndex, Unknown},
@@ -81,6 +82,10 @@ impl Cluster for Snapshot<'_> {
             .collect()
     }
 
+    fn all_daemonsets(&self) -> Box<dyn Iterator<Item = &DaemonSet> + '_> {
+        Box::new(self.0.daemonsets.all())
+    }
+
     fn daemonset_named(&self, namespace: &str, name: &str) -> Option<&DaemonSet> {
         self.0.daemonsets.get(namespace, name).map(AsRef::as_ref)
     }
@@ -140,6 +145,10 @@ impl Cluster for Snapshot<'_> {
 impl<'a> Snapshot<'a> {
     pub fn now(self) -> Timestamp {
         self.0.clock.now()
+    }
+
+    pub fn revisions(self) -> Revisions {
+        self.0.revisions()
     }
 
     pub fn is_registered(self) -> bool {

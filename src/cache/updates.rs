@@ -33,6 +33,9 @@ impl Caches {
         if was_fresh != self.is_fresh() {
             if !was_fresh {
                 self.find_lost_nodes();
+                // Nobody may have been able to ask meanwhile, and a wait that ends loses its place in line.
+                let asked_at = self.reserved.waits.values().map(|wait| wait.asked_at);
+                self.reserved_times.restart(asked_at, self.clock.now());
             }
             self.changes.everything();
         }
@@ -177,7 +180,10 @@ impl Caches {
         if self.pods.selector_of(&meta.namespace, &meta.name) != selector {
             self.pods
                 .track(&meta.namespace, &meta.name, selector, &mut self.changes);
-            for daemonset in self.daemonsets.within(&meta.namespace) {
+            let is_selected = |daemonset: &&DaemonSet| {
+                selector.is_some_and(|selector| selector.matches(daemonset.pod_labels()))
+            };
+            for daemonset in self.daemonsets.within(&meta.namespace).filter(is_selected) {
                 self.pods
                     .note_template(daemonset, Some(&meta.name), &mut self.changes);
             }
@@ -250,7 +256,7 @@ impl Caches {
         }
         self.reserved_version
             .clone_from(&config_map.resource_version);
-        if reserved.nodes != self.reserved.nodes {
+        if reserved.nodes != self.reserved.nodes || reserved.pods != self.reserved.pods {
             self.changes.all_pdbs();
         }
         if self

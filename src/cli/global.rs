@@ -10,10 +10,10 @@ pub const COULD_NOT_RUN: u8 = 2;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Global {
-    /// The namespace [default: the context's; for unlink, all; for serve, daemonset-scale]
+    /// The namespace [default: the context's; for unlink, all; plan and reserve ignore it; for serve, daemonset-scale]
     #[arg(short, long, global = true, value_parser = text::object_name)]
     pub namespace: Option<String>,
-    /// The form of the output of check, explain and version
+    /// The form of the output of check, explain, plan and version
     #[arg(short, long, global = true, value_enum, value_name = "FORMAT")]
     pub output: Option<Format>,
     #[command(flatten)]

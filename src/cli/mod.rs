@@ -6,6 +6,8 @@ mod explain;
 mod global;
 mod inspect;
 mod output;
+mod plan;
+mod reserve;
 mod unlink;
 
 use std::{net::SocketAddr, process::ExitCode};
@@ -40,6 +42,12 @@ enum Command {
     Check(check::Options),
     /// Say where a DaemonSet's count comes from, what uses up a PDB, or whether a node can go now
     Explain(explain::Options),
+    /// Print the waves in which nodes can go under the guarded PDBs, and the nodes that cannot go
+    Plan(plan::Options),
+    /// Wait for a node's turn while it keeps its pods, and then cordon it
+    ///
+    /// Exits with 0 when the node is cordoned, 1 at the timeout, and 2 when it could not ask.
+    Reserve(reserve::Options),
     /// Restore the owner references of every linked pod, and remove our annotations from PDBs
     Unlink(unlink::Options),
     /// Do nothing until SIGTERM; this is what a guard pod runs
@@ -78,6 +86,8 @@ async fn dispatch(CommandLine { command, global }: CommandLine) -> Result<ExitCo
             .map(|()| ExitCode::SUCCESS),
         Command::Check(options) => check::run(options, &global).await,
         Command::Explain(options) => explain::run(options, &global).await,
+        Command::Plan(options) => plan::run(options, &global).await,
+        Command::Reserve(options) => reserve::run(options, &global).await,
         Command::Unlink(options) => unlink::run(options, &global).await,
         Command::Pause { health_listen } => server::pause(health_listen)
             .await

@@ -13,6 +13,7 @@ use crate::{
         coverage::{Cluster, Coverage},
         mark::Mark,
         numbers::Numbers,
+        room::Room,
         sync_failure::blames_another_owner,
     },
     timings::STALENESS_BOUND,
@@ -52,7 +53,7 @@ pub struct Assessment {
     /// The controller's own sums give the stored status, so it may find nothing to write.
     pub may_stay_silent: bool,
     pub is_out_of_sync: bool,
-    /// It allows nothing, although its limit would with every pod healthy.
+    /// Its status or the guard allows nothing, although its limit would with every pod healthy.
     pub is_closed: bool,
 }
 
@@ -95,6 +96,13 @@ pub fn assess(snapshot: Snapshot, pdb: &Pdb, now: Timestamp) -> Option<Assessmen
         assessment.compare(&coverage, now);
         assessment.is_out_of_sync =
             pdb.status.sync_failure().is_some() || assessment.need == Need::Nudge(Duration::ZERO);
+    }
+    if coverage.is_guarded()
+        && let Some(count) = coverage.estimate(snapshot.reservations(), now)
+    {
+        assessment.is_closed |=
+            would_allow_some(pdb, count.expected) && Room::of(&count).size() == 0;
+        assessment.recheck = assessment.recheck.into_iter().chain(count.changes_at).min();
     }
     // Without a link, the fallback marks a new PDB as it completes its first status.
     let awaits_fallback = coverage.is_served() && !coverage.has_linked_pods() && !pdb.is_observed();
@@ -163,7 +171,9 @@ impl Assessment {
 fn is_closed(coverage: &Coverage) -> bool {
     let status = &coverage.pdb.status;
     let expected = status.expected_pods.max(coverage.sum_of_scales());
-    status.disruptions_allowed == 0
-        && Numbers::compute(coverage.pdb.limit().as_ref(), expected, expected).disruptions_allowed
-            > 0
+    status.disruptions_allowed == 0 && would_allow_some(coverage.pdb, expected)
+}
+
+fn would_allow_some(pdb: &Pdb, healthy: i64) -> bool {
+    Numbers::compute(pdb.limit().as_ref(), healthy, healthy).disruptions_allowed > 0
 }

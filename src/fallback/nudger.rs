@@ -45,6 +45,8 @@ const REPEAT_GAP: Duration = Duration::from_millis(200);
 const REPORT_EVERY: u32 = 60;
 /// In one round, so that requests are served in between.
 const MOST_ASSESSED: usize = 32;
+/// Of the gauges, for which it visits every PDB.
+const BETWEEN_REPORTS: Duration = Duration::from_millis(250);
 
 pub struct Nudger {
     scheduler: Scheduler<PdbKey>,
@@ -55,6 +57,7 @@ pub struct Nudger {
     active: HashSet<PdbKey>,
     /// When each namespace may next repeat a nudge.
     next_repeat: HashMap<String, Instant>,
+    reported: Option<Instant>,
 }
 
 struct History {
@@ -102,7 +105,15 @@ impl Planner for Nudger {
     }
 
     fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Write> {
-        self.plan_at(snapshot, now, snapshot.now())
+        let mut round = self.plan_at(snapshot, now, snapshot.now());
+        match Turn::at(self.reported.map(|last| last + BETWEEN_REPORTS), now) {
+            Turn::Now => {
+                self.report();
+                self.reported = Some(now);
+            }
+            later => round.wait_for(later),
+        }
+        round
     }
 
     async fn send(client: &Client, write: &Write) -> Result<(), ApiError> {
@@ -164,6 +175,7 @@ impl Nudger {
             changed,
             active: HashSet::default(),
             next_repeat: HashMap::default(),
+            reported: None,
         }
     }
 
@@ -193,7 +205,6 @@ impl Nudger {
         let mut round = self.start(now);
         round.has_backlog = !self.changed.keys.is_empty();
         self.scheduler.forget_the_past(now);
-        self.report();
         round
     }
 
@@ -441,12 +452,12 @@ mod tests {
         ] {
             let mut cluster = hands_off(status(4, 3, 0));
             let mut nudger = Nudger::new();
-            let mut round = nudger.plan(cluster.snapshot(), start);
+            let mut round = nudger.plan_at(cluster.snapshot(), start, Timestamp::now());
             nudger.record(round.jobs.remove(0), Ok(()), start);
             for status in statuses {
                 cluster.set_status("a", status);
                 nudger.changed.all = true;
-                round = nudger.plan(cluster.snapshot(), start);
+                round = nudger.plan_at(cluster.snapshot(), start, Timestamp::now());
             }
             assert_eq!((round.jobs.len(), round.alarm), (0, Some(start + gap)));
         }

@@ -1,10 +1,10 @@
 //! Makes the guard visible: Events on nodes and PDBs, and the gauges of reservations, waits and open nodes.
 
-use std::{convert::Infallible, time::Duration};
+use std::{cell::LazyCell, convert::Infallible, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{nodes, other_pods};
+use super::{nodes, other_pods, progress::Progress};
 use crate::{
     cache::{Revisions, Snapshot},
     collections::HashMap,
@@ -14,10 +14,11 @@ use crate::{
     },
     metrics::{METRICS, gauge_value},
     pdb::{
-        admit::{Disruption, Reason, Verdict, admit},
+        admit::{Disruption, Reason},
         coverage::{Cluster, Coverage, Workloads},
         guard_settings,
         room::Room,
+        waiting::{self, Waiting},
     },
     runtime::{
         driver::{Planner, Round},
@@ -30,7 +31,7 @@ use crate::{
 const SHORTEST_GAP: Duration = Duration::from_secs(30);
 /// An Event lasts an hour.
 const REPEAT_AFTER: Duration = Duration::from_secs(1800);
-/// Each takes a count, and requests are served in between.
+/// In one round, which bounds the rate of Events.
 const MOST_EXPLAINED: usize = 5;
 /// A new node is open until its guard pod is bound.
 const TIME_TO_CLOSE: Duration = Duration::from_secs(5);
@@ -42,6 +43,7 @@ pub struct Announcer {
     reserved: Option<HashMap<String, ObjectRef>>,
     /// By the object's uid and the Event's reason.
     said: HashMap<(String, &'static str), Said>,
+    progress: Progress,
 }
 
 struct Said {
@@ -65,6 +67,7 @@ impl Planner for Announcer {
     type Done = ();
 
     const TICK: Duration = Duration::from_millis(200);
+    const VISITS_EVERY_NODE: bool = true;
 
     fn revision(revisions: Revisions) -> u64 {
         revisions.guard + revisions.links
@@ -79,10 +82,17 @@ impl Planner for Announcer {
         let guarded = snapshot.guarded();
         let open = nodes::open(&snapshot, &guarded).len();
         report(snapshot, open);
+        METRICS.set_holding_budgets(self.progress.observe(
+            &guarded,
+            snapshot.reservations(),
+            snapshot.now(),
+        ));
         let waits = snapshot.reservations().waits.len();
         let gap = SHORTEST_GAP.max(Duration::from_secs(waits as u64));
         let mut earlier = std::mem::take(&mut self.said);
         let mut explained = 0;
+        let refused =
+            LazyCell::new(|| waiting::drains(&snapshot, &Workloads::default(), snapshot.now()));
         for (about, topic) in topics(&snapshot, &guarded, open > 0) {
             round.run_again_at(now + RECHECK);
             let key = (about.uid.clone(), topic.reason());
@@ -96,7 +106,9 @@ impl Planner for Announcer {
             if explained < MOST_EXPLAINED && said.as_ref().is_none_or(|said| now >= said.next_check)
             {
                 explained += 1;
-                let message = topic.message(snapshot).unwrap_or_default();
+                let message = topic
+                    .message(snapshot, |node| reasons(snapshot, node, &refused))
+                    .unwrap_or_default();
                 let same =
                     said.filter(|said| said.message == message && now < said.at + REPEAT_AFTER);
                 if same.is_none() && !message.is_empty() {
@@ -219,9 +231,13 @@ impl Topic<'_> {
     }
 
     /// `None` if there is nothing to say.
-    fn message(&self, snapshot: Snapshot) -> Option<String> {
+    fn message(
+        &self,
+        snapshot: Snapshot,
+        reasons: impl Fn(&Node) -> Option<Vec<Reason>>,
+    ) -> Option<String> {
         match self {
-            Self::WaitingNode(node) => match reasons(snapshot, node) {
+            Self::WaitingNode(node) => match reasons(node) {
                 Some(reasons) => Some(Disruption::Drain(node).refusal(&reasons)),
                 None => Some(
                     other_pods::wait_in_words(&node.metadata.name, awaited_pod(&snapshot, node)?)
@@ -238,7 +254,7 @@ impl Topic<'_> {
             )),
             Self::RefusingPdb(nodes) => {
                 let node = snapshot.node(nodes.first()?)?;
-                let cause = match reasons(snapshot, node) {
+                let cause = match reasons(node) {
                     Some(reasons) => reasons.into_iter().next()?.cause,
                     // That pod can be another tenant's.
                     None => awaited_pod(&snapshot, node).map(|_| {
@@ -271,25 +287,20 @@ fn awaited_pod<'a>(snapshot: &'a Snapshot, node: &Node) -> Option<&'a str> {
         .as_deref()
 }
 
-fn reasons(snapshot: Snapshot, node: &Node) -> Option<Vec<Reason>> {
-    let stored = snapshot.reservations();
-    match admit(
-        &snapshot,
-        &Workloads::default(),
-        stored,
-        Disruption::Drain(node),
-        snapshot.now(),
-    ) {
-        Verdict::Wait(reasons) => Some(reasons),
-        Verdict::Read(..) => Some(vec![Reason {
-            pdb: stored.waits.get(&node.metadata.uid)?.pdb.clone(),
-            cause:
-                "It also counts other workloads; daemonset-scale explain pdb says what uses it up."
-                    .into(),
-            is_for_turn: false,
-        }]),
-        Verdict::Go(_) | Verdict::List(_) | Verdict::InDoubt(_) => None,
+fn reasons(snapshot: Snapshot, node: &Node, refused: &Waiting) -> Option<Vec<Reason>> {
+    let wait = snapshot.reservations().waits.get(&node.metadata.uid)?;
+    if let Some(reasons) = refused.get(node.metadata.name.as_str()) {
+        return Some(reasons.iter().map(|reason| Reason::clone(reason)).collect());
     }
+    let (namespace, name) = wait.pdb.split_once('/')?;
+    let coverage = Coverage::of(&snapshot, snapshot.pdb(namespace, name)?);
+    coverage.other_replicas(&Workloads::default()).is_err().then(|| {
+        vec![Reason {
+            pdb: wait.pdb.clone(),
+            cause: "It also counts other workloads; daemonset-scale explain pdb says what uses it up.".into(),
+            is_for_turn: false,
+        }]
+    })
 }
 
 impl Announcer {

@@ -12,7 +12,7 @@ use crate::{
     collections::HashMap,
     k8s::{
         client::{ApiError, Client},
-        objects::ObjectRef,
+        objects::{Node, ObjectRef},
     },
     pdb::{admit::goes_without_waiting, coverage::Cluster, loss::Loss, room::Room},
     runtime::{
@@ -20,10 +20,13 @@ use crate::{
         events::Event,
         scheduler::{Outcome, Policy, Scheduler, Turn},
     },
+    timings::ASK_AGAIN,
 };
 
 /// A shorter wait is not worth two writes for each node.
 const CLOSED_FOR: Duration = Duration::from_secs(30);
+/// Nor is room that a waiting drain takes with its next attempt.
+const OPEN_FOR: Duration = ASK_AGAIN;
 /// With two rounds a second, it writes at most 50 pods a second.
 const POLICY: Policy = Policy {
     first_wait: Duration::from_secs(1),
@@ -37,9 +40,16 @@ const RECHECK: Duration = Duration::from_secs(2);
 
 pub struct Hints {
     namespace: String,
-    scheduler: Scheduler<ObjectRef>,
+    /// By the pod's uid.
+    scheduler: Scheduler<Box<str>>,
     /// By node.
-    closed_since: HashMap<String, Instant>,
+    closed: HashMap<Box<str>, Closed>,
+}
+
+/// When a node was first and last seen without room.
+struct Closed {
+    first: Instant,
+    last: Instant,
 }
 
 pub struct Job {
@@ -52,6 +62,7 @@ impl Planner for Hints {
     type Done = ();
 
     const TICK: Duration = Duration::from_millis(500);
+    const VISITS_EVERY_NODE: bool = true;
 
     fn revision(revisions: Revisions) -> u64 {
         revisions.pdbs + revisions.guard
@@ -60,28 +71,30 @@ impl Planner for Hints {
     fn plan(&mut self, snapshot: Snapshot, now: Instant) -> Round<Job> {
         let mut round = Round::default();
         self.note_closed_nodes(snapshot, now);
-        if !self.closed_since.is_empty() {
+        if !self.closed.is_empty() {
             round.run_again_at(now + RECHECK);
         }
 
         for (node, slot, pod) in snapshot.guard_pods().all() {
             let is_closed = self
-                .closed_since
+                .closed
                 .get(node)
-                .is_some_and(|since| now >= *since + CLOSED_FOR);
+                .is_some_and(|closed| closed.last >= closed.first + CLOSED_FOR);
             if !pod.is_live() || pod.has_hints == is_closed {
                 continue;
             }
-            let pod = ObjectRef {
-                namespace: self.namespace.clone(),
-                name: slot.pod_name(node),
-                uid: pod.uid.to_string(),
-            };
             match self
                 .scheduler
-                .try_to_start(pod.clone(), &self.namespace, now)
+                .try_to_start(pod.uid.clone(), &self.namespace, now)
             {
-                Turn::Now => round.jobs.push(Job { pod, is_closed }),
+                Turn::Now => {
+                    let pod = ObjectRef {
+                        namespace: self.namespace.clone(),
+                        name: slot.pod_name(node),
+                        uid: pod.uid.to_string(),
+                    };
+                    round.jobs.push(Job { pod, is_closed });
+                }
                 later => round.wait_for(later),
             }
         }
@@ -94,12 +107,13 @@ impl Planner for Hints {
     }
 
     fn record(&mut self, job: Job, result: Result<(), ApiError>, now: Instant) -> Option<Event> {
+        let uid = job.pod.uid.into();
         match result {
-            Ok(()) => self.scheduler.finish(&job.pod, Outcome::Void, None, now),
+            Ok(()) => self.scheduler.finish(&uid, Outcome::Void, None, now),
             Err(error) => {
                 tracing::warn!(pod = job.pod.name, %error, "cannot change a guard pod's hints for autoscalers");
                 self.scheduler
-                    .finish(&job.pod, Outcome::Failure, error.retry_after, now)
+                    .finish(&uid, Outcome::Failure, error.retry_after, now)
             }
         };
         None
@@ -111,12 +125,11 @@ impl Hints {
         Self {
             namespace: namespace.into(),
             scheduler: Scheduler::new(POLICY),
-            closed_since: HashMap::default(),
+            closed: HashMap::default(),
         }
     }
 
     fn note_closed_nodes(&mut self, snapshot: Snapshot, now: Instant) {
-        let earlier = std::mem::take(&mut self.closed_since);
         let (reservations, wall) = (snapshot.reservations(), snapshot.now());
         for coverage in snapshot.guarded() {
             let Some(count) = coverage.estimate(reservations, wall) else {
@@ -125,14 +138,24 @@ impl Hints {
             let room = Room::of(&count);
             let closed = Loss::of_each_node(&count, wall)
                 .filter(|loss| room.shortage(loss.node, loss.cost).is_some());
-            for node in closed.filter_map(|loss| snapshot.node(loss.node?)) {
-                // Karpenter would not even ask for a pod with its hint.
-                if !node.is_being_removed() && !goes_without_waiting(node, reservations) {
-                    let name = &node.metadata.name;
-                    self.closed_since
-                        .insert(name.clone(), earlier.get(name).copied().unwrap_or(now));
+            for node in closed.filter_map(|loss| loss.node) {
+                match self.closed.get_mut(node) {
+                    Some(closed) => closed.last = now,
+                    None => drop(self.closed.insert(
+                        node.into(),
+                        Closed {
+                            first: now,
+                            last: now,
+                        },
+                    )),
                 }
             }
         }
+        self.closed.retain(|node, closed| {
+            // Karpenter would not even ask for a pod with its hint.
+            let may_have_hints =
+                |node: &Node| !node.is_being_removed() && !goes_without_waiting(node, reservations);
+            now < closed.last + OPEN_FOR && snapshot.node(node).is_some_and(may_have_hints)
+        });
     }
 }

@@ -1,6 +1,6 @@
 //! Keeps a guard pod on each node with a guarded pod. [`super::step`] says how.
 
-use std::time::Duration;
+use std::{cell::LazyCell, time::Duration};
 
 use tokio::time::Instant;
 
@@ -18,7 +18,7 @@ use crate::{
     collections::{HashMap, HashSet},
     k8s::{
         client::{ApiError, Client, Rewrite},
-        objects::{Node, ObjectRef, Resource},
+        objects::{Node, Nodes, ObjectRef, Resource},
     },
     names,
     pdb::coverage::Cluster,
@@ -90,6 +90,7 @@ impl Planner for GuardKeeper {
     type Done = Rewrite;
 
     const TICK: Duration = Duration::from_millis(200);
+    const VISITS_EVERY_NODE: bool = true;
 
     fn revision(revisions: Revisions) -> u64 {
         revisions.links + revisions.guard
@@ -105,36 +106,44 @@ impl Planner for GuardKeeper {
         let to_guard = nodes::to_guard(&guarded);
 
         let mut jobs = Vec::new();
-        let mut kept = to_guard.clone();
         let lost = nodes::lost(&guarded, snapshot.reservations());
-        for (name, slot, pod) in snapshot.guard_pods().all() {
-            match snapshot.node(name) {
-                // It is what tells a replica that starts now of that loss.
-                _ if lost.iter().any(|node| node.name == name) => {
-                    kept.remove(name);
-                }
-                Some(node)
-                    if to_guard.contains(name)
-                        || nodes::keeps_its_guard_pods(snapshot, &guarded, node) =>
-                {
-                    kept.insert(name);
-                }
-                _ => jobs.push(self.removal(snapshot, name, slot, pod)),
+        // Its guard pod is what tells a replica that starts now of that loss.
+        let is_lost = |name: &str| {
+            lost.iter().any(|node| node.name == name)
+                && snapshot.guard_pods().on(name).next().is_some()
+        };
+        let mut kept = Vec::new();
+        for node in snapshot
+            .nodes()
+            .into_iter()
+            .flat_map(Nodes::values)
+            .filter(|node| !is_lost(&node.metadata.name))
+        {
+            let name = node.metadata.name.as_str();
+            let has_guarded_pod = to_guard.contains(name);
+            let has_guard_pods = || snapshot.guard_pods().on(name).next().is_some();
+            if has_guarded_pod
+                || has_guard_pods() && nodes::keeps_its_guard_pods(snapshot, &guarded, node)
+            {
+                kept.push((node, has_guarded_pod));
             }
         }
-        let uids = HashSet::from_iter(
-            kept.iter()
-                .filter_map(|name| Some(&snapshot.node(name)?.metadata.uid)),
-        );
+        let names = HashSet::from_iter(kept.iter().map(|(node, _)| node.metadata.name.as_str()));
+        let unwanted = snapshot
+            .guard_pods()
+            .all()
+            .filter(|(name, ..)| !names.contains(name) && !is_lost(name));
+        jobs.extend(unwanted.map(|(name, slot, pod)| self.removal(snapshot, name, slot, pod)));
+        let uids =
+            LazyCell::new(|| HashSet::from_iter(kept.iter().map(|(node, _)| &node.metadata.uid)));
         self.failing.retain(|(uid, _)| uids.contains(uid));
         self.without_room.retain(|uid, _| uids.contains(uid));
 
+        // From anywhere, so that a node whose replacement keeps failing does not always come first.
+        let (last, first) = kept.split_at(fastrand::usize(..=kept.len()));
         let mut may_replace = true;
-        for name in kept {
-            let Some(node) = snapshot.node(name) else {
-                continue;
-            };
-            let situation = self.situation(snapshot, node, to_guard.contains(name), now);
+        for (node, has_guarded_pod) in first.iter().chain(last) {
+            let situation = self.situation(snapshot, node, *has_guarded_pod, now);
             let begins_replacement = situation.is_outdated && situation.spare.is_none();
             match situation.next_step() {
                 Step::Rest => self.rest(&node.metadata.uid, &situation, &mut round, now),
@@ -303,6 +312,9 @@ impl GuardKeeper {
     }
 
     fn rest(&mut self, node: &str, situation: &Situation, round: &mut Round<Job>, now: Instant) {
+        if self.failing.is_empty() && self.without_room.is_empty() {
+            return;
+        }
         self.failing.remove(&(node.into(), Form::Finished));
         match situation.main {
             Some(main) if main.phase == Phase::Running => {

@@ -11,6 +11,7 @@ pub mod mender;
 mod new_pod;
 pub mod nodes;
 pub mod other_pods;
+mod progress;
 pub mod releaser;
 pub mod rollout;
 pub mod rollout_scope;

@@ -1,11 +1,13 @@
 //! Which nodes need a guard pod, which may get one, and which are open.
 
+use std::cell::LazyCell;
+
 use k8s_openapi::jiff::Timestamp;
 
 use crate::{
     cache::Snapshot,
     collections::HashSet,
-    k8s::objects::Node,
+    k8s::objects::{Node, Nodes},
     pdb::{
         coverage::{Cluster, Coverage, LostNode},
         lost, missing,
@@ -72,10 +74,13 @@ pub fn is_open(view: &dyn Cluster, node: &Node) -> bool {
 
 /// Those of these PDBs, in the order of their names.
 pub fn open<'a>(view: &'a dyn Cluster, guarded: &[Coverage]) -> Vec<&'a Node> {
-    let nodes = to_guard(guarded)
+    let to_guard = LazyCell::new(|| to_guard(guarded));
+    let nodes = view
+        .nodes()
         .into_iter()
-        .filter_map(|name| view.node(name));
-    let mut open = Vec::from_iter(nodes.filter(|node| is_open(view, node)));
-    open.sort_unstable_by_key(|node| &node.metadata.name);
-    open
+        .flat_map(Nodes::values)
+        .map(AsRef::as_ref);
+    nodes
+        .filter(|node| is_open(view, node) && to_guard.contains(node.metadata.name.as_str()))
+        .collect()
 }

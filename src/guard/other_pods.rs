@@ -54,8 +54,14 @@ impl Remaining<'_> {
     }
 
     fn patience(&self, view: &dyn Cluster, node: &Node) -> SignedDuration {
+        // Nothing evicts the pods of a node that asks for its turn while it is in service.
+        let least = if node.is_in_service() {
+            SignedDuration::ZERO
+        } else {
+            PATIENCE
+        };
         if !self.is_pdb_used_up {
-            return PATIENCE;
+            return least;
         }
         let stored = view.reservations();
         let all = view.nodes().into_iter().flat_map(|nodes| nodes.values());
@@ -63,20 +69,26 @@ impl Remaining<'_> {
         let stuck = pods_under_used_up_pdbs(view);
         let stuck_on = |node: &Node| stuck.get(node.metadata.name.as_str()).copied();
         let patience_with = |other: &Node| {
-            let is_ahead =
-                stored.waits.contains_key(&other.metadata.uid) && stuck_on(other) < stuck_on(node);
-            if is_ahead || stored.of(other).is_some() {
+            let is_drained = stored
+                .waits
+                .get(&other.metadata.uid)
+                .is_some_and(|wait| !wait.is_in_service);
+            if is_drained && stuck_on(other) < stuck_on(node) {
+                SignedDuration::MAX
+            } else if node.is_in_service() {
+                least
+            } else if stored.of(other).is_some() {
                 SignedDuration::MAX
             } else if !other.is_in_service() && view.has_guard_pod(&other.metadata.name) {
                 TIME_TO_RECOVER
             } else {
-                PATIENCE
+                least
             }
         };
         others
             .map(|other| patience_with(other))
             .max()
-            .unwrap_or(PATIENCE)
+            .unwrap_or(least)
     }
 }
 
@@ -202,6 +214,7 @@ mod tests {
         let bare = json!({"metadata": {"ownerReferences": []}, "spec": {"nodeName": "node-0"}});
         cluster.put_custom_pod("db", "db-0", bare.clone());
         cluster.put_guard_pod("node-1", "Running");
+        cluster.cordon("node-0", true);
         prepare(&mut cluster);
         let (snapshot, pods) = (cluster.snapshot(), [Fixture::pod("db", "db-0", bare)]);
         let (node, mut awaited) = (snapshot.node("node-0").unwrap(), Awaited::default());
@@ -245,5 +258,14 @@ mod tests {
         };
         assert_eq!(ends(1), [Some(10), Some(300), None, None]);
         assert_eq!(ends(2), [Some(10); 4]);
+
+        let others: [&dyn Fn(&mut Fixture); 3] = [&cordon, &reserve, &wait];
+        let in_service = others.map(|prepare| {
+            end_of_wait(1, |cluster| {
+                cluster.cordon("node-0", false);
+                prepare(cluster);
+            })
+        });
+        assert_eq!(in_service, [Some(0), Some(0), None]);
     }
 }

@@ -9,6 +9,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use tokio::time::Instant;
 use tracing::warn;
 
+use super::nodes;
 use crate::{
     cache::{ReservationStore, Revisions, Snapshot, barrier::Barrier, guard_pods::Phase},
     collections::HashSet,
@@ -19,23 +20,24 @@ use crate::{
     names,
     pdb::{
         coverage::{Cluster, Coverage},
-        lost, missing,
+        missing,
         node_state::{InService, NodeState, Observed},
         reservations::{Reservation, Reservations},
         stored::Claim,
+        turns,
     },
     runtime::{
         driver::{Planner, Round},
         events::Event,
     },
-    timings::{GUARD_DEADLINE, POD_ENTRY_LIFETIME, WAIT_LIFETIME},
+    timings::{GUARD_DEADLINE, POD_ENTRY_LIFETIME, WAIT_LIFETIME, WAIT_LIFETIME_IN_SERVICE},
 };
 
 /// The most nodes in one round.
 const BATCH: usize = 20;
 /// While time alone can change an entry.
 const RECHECK: Duration = Duration::from_secs(1);
-/// Between two looks at the pools' sizes, each of which takes a count.
+/// Between two looks at the pools' sizes and the zones' turns, each of which takes a count.
 const CENSUS: Duration = Duration::from_secs(5);
 
 pub struct Releaser {
@@ -111,7 +113,7 @@ impl Planner for Releaser {
         let mut tidied = step.tidied();
         if now >= self.next_census {
             self.next_census = now + CENSUS;
-            step.measure_pools(&mut tidied);
+            step.take_census(&mut tidied);
         }
         let has_work = !nodes.is_empty() || tidied != *stored;
 
@@ -152,7 +154,7 @@ impl Planner for Releaser {
         let change = |snapshot: Snapshot, stored: &Reservations| {
             let step = Step::new(&snapshot, stored);
             let mut changed = step.tidied();
-            step.measure_pools(&mut changed);
+            step.take_census(&mut changed);
             for (
                 (uid, planned_for),
                 Live {
@@ -307,7 +309,7 @@ impl<'a> Step<'a> {
             .flat_map(|coverage| coverage.pods_on(name));
         let guard_pods = || self.snapshot.guard_pods().on(name);
         InService {
-            has_rebooted: !reservation.boot_id.is_empty() && node.boot_id() != reservation.boot_id,
+            has_rebooted: reservation.has_rebooted(node),
             has_reported_its_pods: guarded_pods
                 .all(|pod| !pod.is_healthy() || !pod.is_older_than_seen && pod.since > admitted_at),
             has_lease,
@@ -320,18 +322,22 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// A lost node would make its pools look smaller until it is recorded.
-    fn measure_pools(&self, changed: &mut Reservations) {
-        if self
+    /// Notes the pools' sizes, and each PDB's last turn before the reservations that show it end.
+    fn take_census(&self, changed: &mut Reservations) {
+        let (mut sizes, now) = (Vec::new(), self.snapshot.now());
+        for count in self
             .guarded
             .iter()
-            .all(|coverage| lost::unrecorded(coverage, self.stored).next().is_none())
+            .filter_map(|coverage| coverage.estimate(self.stored, now))
         {
-            let counts = self
-                .guarded
-                .iter()
-                .filter_map(|coverage| coverage.estimate(self.stored, self.snapshot.now()));
-            changed.set_sizes(counts.flat_map(|count| count.sizes()).collect());
+            sizes.extend(count.sizes());
+            if let Some(entry) = changed.pdbs.get_mut(&count.pdb.metadata.key()) {
+                entry.last_turn = turns::last(&count, now);
+            }
+        }
+        // A lost node would make its pools look smaller until it is recorded.
+        if nodes::lost(&self.guarded, self.stored).is_empty() {
+            changed.set_sizes(sizes);
         }
     }
 
@@ -343,10 +349,16 @@ impl<'a> Step<'a> {
             .pods
             .retain(|_, pod| age(pod.since) < POD_ENTRY_LIFETIME);
         tidied.waits.retain(|uid, wait| {
-            age(wait.asked_at) < WAIT_LIFETIME
+            let lifetime = if wait.is_in_service {
+                WAIT_LIFETIME_IN_SERVICE
+            } else {
+                WAIT_LIFETIME
+            };
+            // An uncordon ends a drain.
+            age(wait.asked_at) < lifetime
                 && snapshot
                     .node_with(&wait.name, uid)
-                    .is_some_and(|node| !node.is_in_service())
+                    .is_some_and(|node| wait.is_in_service || !node.is_in_service())
         });
         missing::update(
             snapshot,

@@ -20,11 +20,11 @@ use crate::{
         reservations::{Reservations, Wait},
         stored::Claim,
     },
-    timings::{GUARD_DEADLINE, WAIT_RENEW},
+    timings::{GATHERING, GUARD_DEADLINE, WAIT_RENEW},
 };
 
-/// Between two writes.
-const GATHERING: Duration = Duration::from_secs(1);
+/// Each wait makes the write larger, and so the next one later.
+const GATHERING_FOR_EACH: Duration = Duration::from_millis(1);
 
 #[derive(Clone)]
 pub struct WaitRecorder {
@@ -77,14 +77,11 @@ impl WaitRecorder {
             pdb: pdb.into(),
             is_for_turn: false,
             for_pod: None,
+            is_in_service: node.is_in_service(),
         }
     }
 
     fn gather(&self, node: &Node, wait: Wait) {
-        // Nobody drains a node that is in service.
-        if node.is_in_service() {
-            return;
-        }
         let now = wait.asked_at;
         let is_recorded = |snapshot: Snapshot| {
             snapshot
@@ -94,6 +91,7 @@ impl WaitRecorder {
                 .is_some_and(|stored| {
                     (&stored.pdb, stored.is_for_turn, &stored.for_pod)
                         == (&wait.pdb, wait.is_for_turn, &wait.for_pod)
+                        && !(stored.is_in_service || wait.is_in_service)
                         && snapshot.age(stored.asked_at, now).unsigned_abs() < WAIT_RENEW
                 })
         };
@@ -107,7 +105,11 @@ impl WaitRecorder {
     }
 
     async fn write_soon(self) {
-        sleep(GATHERING).await;
+        let stored = self
+            .state
+            .decide(|snapshot| snapshot.reservations().waits.len().try_into().ok());
+        sleep((GATHERING_FOR_EACH * stored.flatten().unwrap_or(0)).clamp(GATHERING.0, GATHERING.1))
+            .await;
         let mut waits = std::mem::take(&mut *self.lock()).waits;
         let now = self.state.now();
         waits.retain(|_, wait| now.duration_since(wait.asked_at).unsigned_abs() < WAIT_RENEW);

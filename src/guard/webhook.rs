@@ -9,7 +9,10 @@ use std::{
 };
 
 use serde::Deserialize;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::{Instant, sleep, timeout},
+};
 use tracing::info;
 
 use super::{
@@ -25,8 +28,8 @@ use crate::{
     },
     metrics::METRICS,
     pdb::{
-        admit::{Disruption, Reason, Verdict, admit, goes_without_waiting},
-        coverage::{Cluster, Workloads},
+        admit::{Disruption, Reason, goes_without_waiting},
+        coverage::Cluster,
         sync_failure::PROBE_STALE,
     },
     runtime::{
@@ -41,6 +44,9 @@ use crate::{
 const REPEAT_REFUSAL: Duration = Duration::from_secs(1);
 /// A drain evicts all pods at once. After this time, the others have mostly begun to terminate.
 const HEAD_START: Duration = Duration::from_millis(300);
+/// How many drains are decided on live reads at once. One that is slow holds up no other for longer than the time.
+const AT_ONCE: usize = 2;
+const LONGEST_LINE: Duration = Duration::from_secs(1);
 
 pub struct GuardWebhook {
     client: Client,
@@ -49,6 +55,7 @@ pub struct GuardWebhook {
     waits: WaitRecorder,
     /// Of the reads that it causes.
     pace: Pace,
+    deciding: Semaphore,
     awaited: Mutex<Awaited>,
     /// By node, each with its time.
     recent_refusals: Mutex<HashMap<String, (Instant, Refused)>>,
@@ -135,6 +142,7 @@ impl GuardWebhook {
             gate,
             waits: WaitRecorder::new(state, store),
             pace: Pace::after_burst_of(500),
+            deciding: Semaphore::new(AT_ONCE),
             awaited: Mutex::default(),
             recent_refusals: Mutex::default(),
         }
@@ -166,22 +174,7 @@ impl GuardWebhook {
             deadline,
         };
 
-        // Waiting drains ask again and again. Refusing is safe on old news, so it costs no request.
-        self.with_snapshot(|snapshot| {
-            let Some(node) = snapshot.node(&drain.node) else {
-                return Ok(());
-            };
-            match admit(
-                &snapshot,
-                &Workloads::default(),
-                snapshot.reservations(),
-                Disruption::Drain(node),
-                snapshot.now(),
-            ) {
-                Verdict::Wait(reasons) => Err(self.refuse(&drain, node, &reasons)),
-                _ => Ok(()),
-            }
-        })?;
+        self.refuse_on_cache(&drain)?;
         if is_dry_run {
             return self.reserve(&drain).await;
         }
@@ -199,6 +192,26 @@ impl GuardWebhook {
             recent_refusals().insert(drain.node, (Instant::now(), refused.clone()));
         }
         outcome
+    }
+
+    /// Waiting drains ask again and again. Refusing is safe on old news, so it costs no request.
+    fn refuse_on_cache(&self, drain: &Drain) -> Result<(), Refused> {
+        self.with_snapshot(|snapshot| {
+            let Some(node) = snapshot.node(&drain.node) else {
+                return Ok(());
+            };
+            match self.gate.known_refusal(snapshot, node) {
+                Some(reasons) => Err(self.refuse(drain, node, &reasons)),
+                None => Ok(()),
+            }
+        })
+    }
+
+    /// When a place is free, every waiting drain comes for it. Those who stand in line here see it taken at no cost.
+    async fn stand_in_line(&self, drain: &Drain) -> Result<Option<SemaphorePermit<'_>>, Refused> {
+        let permit = timeout(LONGEST_LINE, self.deciding.acquire()).await;
+        self.refuse_on_cache(drain)?;
+        Ok(permit.ok().and_then(Result::ok))
     }
 
     /// A pod that the scheduler has put on another node is evicted by that node's drain, and holds nothing.
@@ -228,12 +241,14 @@ impl GuardWebhook {
 
     /// Decides on live reads of the node and its pods.
     async fn reserve(&self, drain: &Drain) -> Result<(), Refused> {
+        let mut permit = self.stand_in_line(drain).await?;
         self.await_turn(1, drain).await?;
         let read_node = async { Ok(self.client.get::<Node>(None, &drain.node).await?) };
         let (Some(node), mut pods) = tokio::try_join!(read_node, self.read_pods(drain))? else {
             return Ok(());
         };
         if self.awaited_pod(drain, &node, &pods)?.is_some() {
+            permit.take();
             sleep(HEAD_START).await;
             pods = self.read_pods(drain).await?;
             if let Some(awaited) = self.awaited_pod(drain, &node, &pods)? {

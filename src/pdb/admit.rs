@@ -11,9 +11,12 @@ use super::{
     reservations::{LeavingPod, NodeAtReservation, Reservations},
     room::{Room, Shortage},
     stored::Claim,
-    turns,
+    turns::{self, Ahead, Queue},
 };
-use crate::k8s::objects::{Node, OwnerReference, Pdb, Pod};
+use crate::{
+    k8s::objects::{Node, OwnerReference, Pdb, Pod},
+    text::some_of,
+};
 
 #[derive(Clone, Copy)]
 pub enum Disruption<'a> {
@@ -69,8 +72,9 @@ pub fn admit(
         let count = Count::of(coverage, reservations, Purpose::Decision, now);
         if let (Ok(count), Some(node)) = (&count, node) {
             note_node(count, node, &mut at);
-            if count.pdb.metadata.annotations.one_at_a_time.is_some() {
-                turn_began = Some(turns::began(count).unwrap_or(now));
+            if let Some(label) = &count.pdb.metadata.annotations.one_at_a_time {
+                turn_began =
+                    Some(turns::began(count, node.metadata.labels.get(label)).unwrap_or(now));
             }
         }
         if goes_anyway {
@@ -88,16 +92,12 @@ pub fn admit(
                 return Verdict::Read(pdb.namespace.clone(), controllers);
             }
             Err(Uncounted::Unlisted) => return Verdict::List(pdb.namespace.clone()),
-            Err(uncounted) => reasons.push(Reason::new(
-                pdb.key(),
-                format!("The disruption budget cannot be computed: {uncounted}."),
-            )),
+            Err(uncounted) => reasons.push(Reason::uncounted(coverage.pdb, &uncounted)),
         }
     }
     if !goes_anyway {
-        const CAUSE: &str = "That disruption budget or its DaemonSet was just deleted or changed, and has half a minute to come back.";
         let awaited = disruption.awaited_pdbs(view, reservations).into_iter();
-        reasons.extend(awaited.map(|pdb| Reason::new(pdb.into(), CAUSE.into())));
+        reasons.extend(awaited.map(Reason::awaited));
     }
     if !reasons.is_empty() {
         return Verdict::Wait(reasons);
@@ -157,8 +157,8 @@ pub fn refusal<'a>(room: &Room<'a>, loss: &Loss<'a>, now: Timestamp) -> Option<R
     }
     let (cause, is_for_turn) = if let Some(shortage) = room.shortage(loss.node, loss.cost) {
         (
-            room.in_words(&shortage, loss),
-            matches!(shortage, Shortage::Turn(_)),
+            room.in_words(loss),
+            matches!(shortage, Shortage::Turn { .. }),
         )
     } else if loss.comes_before_the_guard_pod {
         // Otherwise two nodes could each take a place in one PDB, and wait for the other's.
@@ -174,11 +174,13 @@ pub fn refusal<'a>(room: &Room<'a>, loss: &Loss<'a>, now: Timestamp) -> Option<R
         )
     } else {
         let node = loss.node.filter(|_| loss.is_of_a_node && loss.cost > 0)?;
-        let first = turns::next_in_line(room, node, now)?;
+        let zone = room.turns.as_ref()?.zone_of(node);
+        let why = match Queue::of(room, now).ahead_of(node, zone)? {
+            Ahead::InTheLastTurn(first) => format!("{first} is left in the zone that has it"),
+            Ahead::WaitedLonger(first) => format!("{first} in another zone has waited longer"),
+        };
         (
-            format!(
-                "The disruption budget gives each zone a turn, and {first} in another zone has waited longer."
-            ),
+            format!("The disruption budget gives each zone a turn, and {why}."),
             true,
         )
     };
@@ -219,6 +221,18 @@ pub fn rollout_refusal(Reason { pdb, cause, .. }: &Reason) -> String {
 }
 
 impl Reason {
+    pub fn uncounted(pdb: &Pdb, cause: &Uncounted) -> Self {
+        Self::new(
+            pdb.metadata.key(),
+            format!("The disruption budget cannot be computed: {cause}."),
+        )
+    }
+
+    pub fn awaited(pdb: &str) -> Self {
+        const CAUSE: &str = "That disruption budget or its DaemonSet was just deleted or changed, and has half a minute to come back.";
+        Self::new(pdb.into(), CAUSE.into())
+    }
+
     fn new(pdb: String, cause: String) -> Self {
         Self {
             pdb,
@@ -242,7 +256,12 @@ impl<'a> Disruption<'a> {
             ),
             Self::Rollout(_) => rollout_refusal(reason),
         };
-        Vec::from_iter(reasons.iter().take(MOST_REASONS).map(sentence)).join(" ")
+        let mut sentences = Vec::from_iter(reasons.iter().take(MOST_REASONS).map(sentence));
+        let others = Vec::from_iter(reasons.iter().skip(MOST_REASONS).map(|reason| &reason.pdb));
+        sentences.extend(
+            (!others.is_empty()).then(|| format!("It also waits for {}.", some_of(&others))),
+        );
+        sentences.join(" ")
     }
 
     /// The PDBs that have a say.
@@ -292,7 +311,8 @@ impl<'a> Disruption<'a> {
         }
     }
 
-    fn node(self) -> Option<&'a Node> {
+    /// The one that is drained.
+    pub fn node(self) -> Option<&'a Node> {
         if let Self::Drain(node) = self {
             Some(node)
         } else {
@@ -317,7 +337,7 @@ impl<'a> Disruption<'a> {
         }
     }
 
-    fn doubt(self, view: &dyn Cluster) -> Option<&'static str> {
+    pub fn doubt(self, view: &dyn Cluster) -> Option<&'static str> {
         // A tool that replaces our APIService must not let everything through meanwhile.
         if !view.install().is_registered {
             return Some("it is being installed or removed");

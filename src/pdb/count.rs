@@ -50,6 +50,8 @@ pub struct Count<'a> {
     /// For the status: the pods that reserved nodes' drains have yet to evict. They may go whatever else is down, or
     /// those nodes would keep their places for good. The eviction check gives that room to no other pod.
     pub owed_evictions: i64,
+    /// Of one DaemonSet, the most nodes that are cordoned and not reserved.
+    pub most_cordoned: i64,
     pub gaps: Vec<Gap<'a>>,
     /// The healthy pods that share their node with another of their DaemonSet.
     pub second_pods: Vec<Replica<'a>>,

@@ -98,6 +98,7 @@ impl<'a> Count<'a> {
                 up: Vec::new(),
                 left_behind: 0,
                 owed_evictions: 0,
+                most_cordoned: 0,
                 gaps: Vec::new(),
                 second_pods: Vec::new(),
                 evicted: coverage.evicted(now),
@@ -124,7 +125,7 @@ impl<'a> Count<'a> {
             }
         }
         for replica in replicas(&coverage.other_groups()) {
-            counter.add_replica(None, replica);
+            counter.add_replica(None, replica, counter.reservation_under(replica));
         }
         Ok(counter.count)
     }
@@ -186,20 +187,22 @@ impl<'a> Counter<'a> {
         let mut lingering_in_status = 0;
 
         let nodes_with_pods = count(best_pods.len());
-        let mut without_pods = Vec::new();
+        let (mut without_pods, mut cordoned) = (Vec::new(), 0);
         for (name, node) in self.nodes.into_iter().flatten() {
             match best_pods.remove(name.as_str()) {
                 Some(replica)
                     if replica.pod.is_bound || self.should_have_a_pod(daemonset, node) =>
                 {
                     self.count.expected += 1;
+                    let reservation = self.count.reservations.of(node);
+                    cordoned += i64::from(node.spec.unschedulable && reservation.is_none());
                     if self.count.is_guarded {
                         pools.add(node, true, self.now);
                     }
                     if self.count.is_guarded && self.is_left_from_a_predecessor(node, replica) {
                         self.add_gap(Some(daemonset), Cause::Unhealthy(replica));
                     } else {
-                        self.add_replica(Some(daemonset), replica);
+                        self.add_replica(Some(daemonset), replica, reservation);
                     }
                 }
                 Some(_) => lingering_in_status += 1,
@@ -207,6 +210,7 @@ impl<'a> Counter<'a> {
                 None => {}
             }
         }
+        self.count.most_cordoned = self.count.most_cordoned.max(cordoned);
         for node in self.truly_wanted(daemonset, without_pods, nodes_with_pods) {
             self.count.expected += 1;
             let reservation = self.count.reservations.of(node);
@@ -226,7 +230,7 @@ impl<'a> Counter<'a> {
         for replica in best_pods.into_values() {
             if self.nodes.is_none() {
                 self.count.expected += 1;
-                self.add_replica(Some(daemonset), replica);
+                self.add_replica(Some(daemonset), replica, self.reservation_under(replica));
                 continue;
             }
             lingering_in_status += 1;
@@ -429,13 +433,22 @@ impl<'a> Counter<'a> {
         best_pods
     }
 
-    fn add_replica(&mut self, daemonset: Option<&'a DaemonSet>, replica: Replica<'a>) {
+    fn reservation_under(&self, replica: Replica) -> Option<&'a Reservation> {
+        let node = replica
+            .node()
+            .filter(|_| !self.count.reservations.nodes.is_empty())?;
+        self.count.reservation_of(node)
+    }
+
+    /// `reservation` is its node's.
+    fn add_replica(
+        &mut self,
+        daemonset: Option<&'a DaemonSet>,
+        replica: Replica<'a>,
+        reservation: Option<&'a Reservation>,
+    ) {
         let standing = self.standing(daemonset, replica);
-        if !self.count.reservations.nodes.is_empty()
-            && let Some(reservation) = replica
-                .node()
-                .and_then(|node| self.count.reservation_of(node))
-        {
+        if let Some(reservation) = reservation {
             let is_awaited =
                 self.purpose == Purpose::Status && self.is_evicted_by_its_drain(daemonset, replica);
             self.count.owed_evictions += i64::from(

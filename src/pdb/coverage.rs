@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::{
-    install::{Choice, Install, asks_for_guard},
+    install::{Choice, Install, asks_for_guard, is_guard_asked_for},
     numbers::DELETION_TIMEOUT,
     owner_references, placement,
     pod_group::{Member, PodGroup},
@@ -14,7 +14,7 @@ use super::{
     sync_failure::{self, NoScale},
 };
 use crate::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     k8s::objects::{DaemonSet, Node, Nodes, OwnerReference, Pdb},
 };
 
@@ -32,6 +32,8 @@ pub trait Cluster {
 
     /// The DaemonSets whose pod template it selects.
     fn templates_selected_by(&self, pdb: &Pdb) -> Vec<&DaemonSet>;
+
+    fn all_daemonsets(&self) -> Box<dyn Iterator<Item = &DaemonSet> + '_>;
 
     fn daemonset_named(&self, namespace: &str, name: &str) -> Option<&DaemonSet>;
 
@@ -251,8 +253,14 @@ impl<'a> Coverage<'a> {
 
     /// The PDBs that the drain guard protects.
     pub fn all_guarded(cluster: &'a dyn Cluster) -> Vec<Self> {
+        let asking = cluster
+            .all_daemonsets()
+            .filter(|daemonset| asks_for_guard(&daemonset.metadata));
+        let asking = HashSet::from_iter(asking.map(|daemonset| &daemonset.metadata.namespace));
         cluster
             .pdbs(None)
+            // Most PDBs are not, and that is quick to tell.
+            .filter(|pdb| is_guard_asked_for(pdb, []) || asking.contains(&pdb.metadata.namespace))
             .map(|pdb| Self::of(cluster, pdb))
             .filter(Self::is_guarded)
             .collect()
@@ -315,6 +323,17 @@ impl<'a> Coverage<'a> {
     /// Whether it has a pod on this node, or should have.
     pub fn concerns(&self, node: &Node) -> bool {
         self.expects_a_pod_on(node) || self.pods_on(&node.metadata.name).next().is_some()
+    }
+
+    /// Those of the nodes that it [concerns](Self::concerns).
+    pub fn concerned<'b>(&self, nodes: impl Iterator<Item = &'b Node>) -> Vec<&'b Node> {
+        let pods = self.groups.iter().flat_map(|group| group.pods().values());
+        let with_pods = HashSet::from_iter(pods.filter_map(|pod| pod.node.as_deref()));
+        nodes
+            .filter(|node| {
+                with_pods.contains(node.metadata.name.as_str()) || self.expects_a_pod_on(node)
+            })
+            .collect()
     }
 
     pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &'a Member> {

@@ -44,6 +44,14 @@ pub fn awaited_on<'a>(
     awaited.map(|(key, _)| key.as_str())
 }
 
+/// Whether the view does not show some stored PDB whole.
+pub fn is_any_awaited(view: &dyn Cluster, reservations: &Reservations) -> bool {
+    reservations.pdbs.iter().any(|(key, entry)| {
+        !is_guarded(view, key)
+            || daemonsets_of(view, key, entry).any(|daemonset| daemonset.is_none())
+    })
+}
+
 /// Whether this DaemonSet, given by namespace and name, or a PDB of it is missing.
 pub fn awaits(view: &dyn Cluster, reservations: &Reservations, daemonset: &str) -> bool {
     let exists = daemonset

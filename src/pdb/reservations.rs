@@ -2,7 +2,10 @@
 //!
 //! Each time in it is by the clock of the replica that wrote it. To measure a wait, ask the cluster for its `age`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Not,
+};
 
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -72,6 +75,9 @@ pub struct Wait {
     /// The namespace and name of a pod that must leave the node first. `pdb` is then any that guards the node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub for_pod: Option<String>,
+    /// Whether the node was schedulable when it asked, as with `daemonset-scale reserve`.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_in_service: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -89,6 +95,26 @@ pub struct GuardedPdb {
     /// Since when it, or one of them, has been missing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub missing_since: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_turn: Option<LastTurn>,
+}
+
+/// A zone's turn, which outlasts the reservations that it began with.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LastTurn {
+    pub zone: String,
+    pub began: Timestamp,
+    /// Since when no node of the zone has been down.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub whole_since: Option<Timestamp>,
+}
+
+impl Reservation {
+    /// Since it was reserved, or last seen in service.
+    pub fn has_rebooted(&self, node: &Node) -> bool {
+        !self.boot_id.is_empty() && node.boot_id() != self.boot_id
+    }
 }
 
 impl Reservations {
@@ -173,7 +199,14 @@ impl Reservations {
             .nodes
             .values()
             .flat_map(|node| [Some(node.admitted_at), node.turn_began, node.state.since()]);
-        let of_pdbs = self.pdbs.values().map(|pdb| pdb.missing_since);
+        let of_pdbs = self.pdbs.values().flat_map(|pdb| {
+            let turn = pdb.last_turn.as_ref();
+            [
+                pdb.missing_since,
+                turn.map(|turn| turn.began),
+                turn.and_then(|turn| turn.whole_since),
+            ]
+        });
         let of_waits = self
             .waits
             .values()

@@ -105,11 +105,7 @@ fn ask<'a>(
     let mut old = Vec::from_iter(room.count.up.iter().filter(is_old).map(Loss::of_rolling));
     old.sort_by_cached_key(|loss| room.shortage(loss.node, loss.cost).is_some());
     let mut zones = HashSet::default();
-    old.retain(|loss| {
-        zones.insert(
-            [&room.turns, &room.shares].map(|zones| Some(zones.as_ref()?.zone_of(loss.node?))),
-        )
-    });
+    old.retain(|loss| zones.insert(room.zones_of(loss.node)));
     let reasons: Option<Vec<Reason>> = old
         .iter()
         .take(MOST_ZONES_ASKED)

@@ -15,8 +15,9 @@ use crate::{k8s::objects::ConfigMap, names};
 
 pub const KEY: &str = "reservations";
 const KIB: usize = 1024;
-/// The most by which a node's or a PDB's entry grows before it ends.
-const ROOM_TO_CHANGE: usize = 96;
+/// The most by which a node's entry grows before it ends, and a PDB's.
+const ROOM_FOR_A_NODE: usize = 96;
+const ROOM_FOR_A_PDB: usize = 224;
 
 /// Why something is stored. A ConfigMap holds 1,024 KiB, and each kind leaves room for those that matter more.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -129,7 +130,9 @@ impl Reservations {
             Claim::WayPast => 1000 * KIB,
             Claim::Release => usize::MAX,
         };
-        if text.len() + ROOM_TO_CHANGE * (self.nodes.len() + self.pdbs.len()) <= limit {
+        if text.len() + ROOM_FOR_A_NODE * self.nodes.len() + ROOM_FOR_A_PDB * self.pdbs.len()
+            <= limit
+        {
             Ok(text)
         } else if claim != Claim::Wait && !self.waits.is_empty() {
             Self {

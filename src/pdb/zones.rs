@@ -1,6 +1,9 @@
 //! A count, split by the values of one node label.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use super::count::{Cause, Count, Gap};
 
@@ -19,12 +22,29 @@ pub struct Tally {
     pub down: i64,
 }
 
+#[derive(Clone)]
 pub struct Zones<'a> {
     count: &'a Count<'a>,
     pub label: &'a str,
     tallies: BTreeMap<Zone<'a>, Tally>,
     /// Those in which a replica is down.
-    pub disrupted: Vec<Zone<'a>>,
+    pub disrupted: BTreeSet<Zone<'a>>,
+}
+
+impl<'a> Zone<'a> {
+    pub fn value(self) -> Option<&'a str> {
+        match self {
+            Self::Value(value) => Some(value),
+            Self::Node(_) | Self::Missing => None,
+        }
+    }
+}
+
+impl Tally {
+    pub fn take_down(&mut self, replicas: i64) {
+        self.up -= replicas;
+        self.down += replicas;
+    }
 }
 
 impl<'a> Zones<'a> {
@@ -33,7 +53,7 @@ impl<'a> Zones<'a> {
             count,
             label,
             tallies: BTreeMap::new(),
-            disrupted: Vec::new(),
+            disrupted: BTreeSet::new(),
         };
         for node in count.up.iter().filter_map(|replica| replica.node()) {
             zones.tallies.entry(zones.zone_of(node)).or_default().up += 1;
@@ -46,6 +66,18 @@ impl<'a> Zones<'a> {
         let disrupted = zones.tallies.iter().filter(|(_, tally)| tally.down > 0);
         zones.disrupted = disrupted.map(|(zone, _)| *zone).collect();
         zones
+    }
+
+    /// As if that many replicas on this node went down. A negative number brings them back.
+    pub fn take_down(&mut self, node: &'a str, replicas: i64) {
+        let zone = self.zone_of(node);
+        let tally = self.tallies.entry(zone).or_default();
+        tally.take_down(replicas);
+        if tally.down > 0 {
+            self.disrupted.insert(zone);
+        } else {
+            self.disrupted.remove(&zone);
+        }
     }
 
     pub fn zone_of(&self, node: &'a str) -> Zone<'a> {

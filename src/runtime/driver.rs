@@ -10,10 +10,13 @@ use tokio::{
 
 use super::{events::Event, scheduler::Turn};
 use crate::{
-    cache::{ChangedPdbs, Revisions, Snapshot, State},
+    cache::{Caches, ChangedPdbs, Revisions, Snapshot, State},
     k8s::client::{ApiError, Client},
     tasks::{earliest, sleep_until_or_forever},
 };
+
+/// At 5,000 nodes it comes to a second.
+const REST_FOR_EACH_NODE: Duration = Duration::from_micros(200);
 
 /// Decides what to write. Only [`Planner::send`] does I/O.
 pub trait Planner {
@@ -22,6 +25,8 @@ pub trait Planner {
 
     /// The shortest time between two rounds.
     const TICK: Duration;
+    /// Whether each round visits every node. After one that found nothing to do, a large cluster then waits longer.
+    const VISITS_EVERY_NODE: bool = false;
 
     /// A new round is due when this changes.
     fn revision(revisions: Revisions) -> u64;
@@ -84,6 +89,13 @@ pub async fn drive<P: Planner>(mut planner: P, client: &Client, state: &State) -
         let mut round = state
             .decide(|snapshot| planner.plan(snapshot, now))
             .unwrap_or_default();
+        let nodes = state.read(Caches::node_count).try_into().unwrap_or(0);
+        let may_rest = P::VISITS_EVERY_NODE && round.jobs.is_empty();
+        let tick = if may_rest {
+            P::TICK.max(REST_FOR_EACH_NODE * nodes)
+        } else {
+            P::TICK
+        };
         writes.extend(
             round
                 .jobs
@@ -101,7 +113,7 @@ pub async fn drive<P: Planner>(mut planner: P, client: &Client, state: &State) -
                 if round.has_backlog {
                     return yield_now().await;
                 }
-                sleep_until(now + P::TICK).await;
+                sleep_until(now + tick).await;
                 tokio::select! {
                     biased;
                     () = state.until(|caches| P::revision(caches.revisions()) != revision) => {}

@@ -5,13 +5,18 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
+use super::refusals::Refusals;
 use crate::{
     cache::{ReservationStore, Snapshot, State, barrier::Barrier, scales},
-    k8s::client::{Client, pace::Pace},
+    k8s::{
+        client::{Client, pace::Pace},
+        objects::Node,
+    },
     pdb::{
         admit::{Disruption, Reason, Verdict, admit},
         coverage::{Cluster, Workloads},
         reservations::Reservations,
+        stored::Claim,
         sync_failure::PROBE_STALE,
     },
 };
@@ -27,6 +32,7 @@ pub struct Gate {
     store: ReservationStore,
     /// Of the scales that it reads.
     pace: Pace,
+    refusals: Refusals,
 }
 
 #[derive(Clone)]
@@ -50,7 +56,13 @@ impl Gate {
             barrier: barrier.clone(),
             store: store.clone(),
             pace: Pace::after_burst_of(200),
+            refusals: Refusals::default(),
         }
+    }
+
+    /// Why this node's drain must wait, if the cache shows that. It mostly takes no count.
+    pub fn known_refusal(&self, snapshot: Snapshot, node: &Node) -> Option<Vec<Reason>> {
+        self.refusals.of(snapshot, node)
     }
 
     /// A dry run writes nothing, and so proves nothing.
@@ -82,15 +94,30 @@ impl Gate {
     ) -> Result<Result<(), Refused>, String> {
         let mut wakeups = self.state.subscribe();
         let mut workloads = Workloads::default();
-        let (mut is_proven, mut takes_a_place) = (is_dry_run, false);
+        // A drain has had its first look already.
+        let (mut is_proven, mut takes_a_place) = (is_dry_run, disruption.node().is_some());
         loop {
+            if takes_a_place && !is_proven {
+                self.prove_cache().await?;
+                is_proven = true;
+            }
             let ask = |snapshot: Snapshot, stored: &Reservations| {
-                admit(&snapshot, &workloads, stored, disruption, snapshot.now())
+                // Many drains come for one place, and all but the first are too late.
+                match disruption
+                    .node()
+                    .and_then(|node| self.known_refusal(snapshot, node))
+                {
+                    Some(reasons) => Verdict::Wait(reasons),
+                    None => admit(&snapshot, &workloads, stored, disruption, snapshot.now()),
+                }
             };
             let verdict = if takes_a_place {
                 let change = |snapshot: Snapshot, stored: &Reservations| match ask(snapshot, stored)
                 {
-                    Verdict::Go(taken) => (taken.filter(|_| !is_dry_run), Verdict::Go(None)),
+                    Verdict::Go(Some(_)) if is_dry_run => {
+                        (Some((stored.clone(), Claim::Place)), Verdict::Go(None))
+                    }
+                    Verdict::Go(taken) => (taken, Verdict::Go(None)),
                     verdict => (None, verdict),
                 };
                 self.store.transact(deadline, change).await?
@@ -101,16 +128,11 @@ impl Gate {
             };
             match verdict {
                 Verdict::Go(None) if is_proven => return Ok(Ok(())),
-                Verdict::Go(taken) => {
-                    takes_a_place = taken.is_some();
-                    if !is_proven {
-                        self.barrier
-                            .pass()
-                            .await
-                            .map_err(|unproven| unproven.cause)?;
-                        is_proven = true;
-                    }
+                Verdict::Go(None) => {
+                    self.prove_cache().await?;
+                    is_proven = true;
                 }
+                Verdict::Go(Some(_)) => takes_a_place = true,
                 Verdict::Wait(reasons) => return Ok(Err(Refused::NoRoom(reasons))),
                 Verdict::InDoubt(cause) => return Err(cause),
                 Verdict::List(namespace) => {
@@ -137,8 +159,13 @@ impl Gate {
                     let read = scales::read(&self.client, &namespace, controllers).await;
                     workloads
                         .extend(read.map_err(|error| format!("a scale cannot be read: {error}"))?);
+                    self.refusals.note_scales(&workloads);
                 }
             }
         }
+    }
+
+    async fn prove_cache(&self) -> Result<(), String> {
+        self.barrier.pass().await.map_err(|unproven| unproven.cause)
     }
 }

@@ -6,5 +6,6 @@ pub mod events;
 pub mod gate;
 pub mod http;
 pub mod lease;
+mod refusals;
 pub mod scheduler;
 pub mod tls;

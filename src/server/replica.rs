@@ -16,7 +16,11 @@ use crate::{
     guard::{mender::Mender, rollout::RolloutWebhook, webhook::GuardWebhook},
     k8s::client::Client,
     link::owners_webhook::OwnersWebhook,
-    pdb::install::Install,
+    pdb::{
+        coverage::{Cluster, Workloads},
+        install::Install,
+        plan::Plan,
+    },
     runtime::{
         admission::Admission,
         driver::drive,
@@ -145,6 +149,14 @@ impl Replica {
         }
         .keep(set_ready)
         .await
+    }
+
+    /// For the simulation: the waves of `plan` for all nodes, from this replica's cache. `None` while that is stale.
+    pub fn plan(&self) -> Option<Vec<Vec<String>>> {
+        self.state.decide(|snapshot| {
+            let nodes = Vec::from_iter(snapshot.nodes()?.values().map(AsRef::as_ref));
+            Some(Plan::of(&snapshot, &Workloads::default(), &nodes, snapshot.now()).waves)
+        })?
     }
 
     /// Answers a call to the webhook of this name.

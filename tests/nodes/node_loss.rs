@@ -103,7 +103,7 @@ fn after_a_power_cut_of_every_node_it_comes_back_with_its_reservation() {
         cluster
             .try_to_evict_guard_pod("worker-1", "dryRun=All")
             .message()
-            .contains("would have 1. Being drained: worker-0.")
+            .contains("would have 1. Back but still cordoned: worker-0.")
     });
     assert_eq!(cluster.reserved(), ["worker-0"]);
 

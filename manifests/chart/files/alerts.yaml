@@ -30,6 +30,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The PDB {{ $labels.pdb_namespace }}/{{ $labels.pdb }} has allowed no eviction for half an hour, which blocks node rotation.
+      # It compares the time with itself, so that it needs no two clocks to agree.
+      - alert: DaemonSetScaleMaintenanceBlocked
+        expr: >-
+          max by (pdb_namespace, pdb) (daemonset_scale_last_progress_timestamp_seconds)
+          == max by (pdb_namespace, pdb) (daemonset_scale_last_progress_timestamp_seconds offset 5m)
+        for: 25m
+        labels: {severity: warning}
+        annotations:
+          summary: Drains or a rollout have waited for the PDB {{ $labels.pdb_namespace }}/{{ $labels.pdb }} for half an hour, with no progress.
       - alert: DaemonSetScaleFallbackDeclining
         expr: sum(increase(daemonset_scale_fallback_declined_total{reason=~"stale_cache|behind|unreadable_scale"}[5m])) > 0
         for: 15m

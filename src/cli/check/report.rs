@@ -78,6 +78,8 @@ pub struct BudgetSpec {
     pub left_out: bool,
     /// Whether drains wait for it.
     pub guarded: bool,
+    #[serde(skip)]
+    pub is_unguarded_on_purpose: bool,
 }
 
 #[derive(Serialize)]
@@ -167,6 +169,7 @@ impl BudgetSpec {
             limit: analysis.pdb.limit(),
             needs_scale: analysis.pdb.needs_scale(),
             left_out: analysis.is_left_out(),
+            is_unguarded_on_purpose: analysis.is_unguarded_on_purpose(),
             guarded: analysis.is_guarded(),
         }
     }

@@ -64,9 +64,12 @@ fn unguarded(budgets: &[BudgetReport], page: &mut Page) {
         .iter()
         .map(|budget| &budget.spec)
         .filter(|spec| !spec.guarded && !spec.left_out);
+    let is_undecided = specs.clone().any(|spec| !spec.is_unguarded_on_purpose);
     let names = Vec::from_iter(specs.map(|spec| format!("{}/{}", spec.namespace, spec.name)));
     if !names.is_empty() {
         page.line(&format!("  Drains do not wait for {}.", some_of(&names)));
+    }
+    if is_undecided {
         page.line(&format!(
             "  If other nodes depend on such pods, annotate the PDB with {GUARD_ANNOTATION}=true."
         ));

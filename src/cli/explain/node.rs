@@ -40,6 +40,8 @@ struct Report {
     blocked: Option<bool>,
     /// The node's own `karpenter.sh/do-not-disrupt` annotation.
     do_not_disrupt: bool,
+    /// Without it, what it would do counts for nothing, and only the JSON has that.
+    karpenter_runs: bool,
     /// Its DaemonSet pods.
     pods: Vec<PodReport>,
     /// Of its other pods, those that are or may be in the way.
@@ -89,8 +91,12 @@ impl Action {
 }
 
 impl PodReport {
-    fn has(&self, action: Action) -> bool {
-        self.drain.action == action || self.karpenter.action == action
+    /// Of each drainer that this cluster has.
+    fn outcomes(&self, karpenter_runs: bool) -> impl Iterator<Item = (&str, &Outcome)> {
+        let karpenter = karpenter_runs.then_some(("Karpenter", &self.karpenter));
+        [("kubectl drain", &self.drain)]
+            .into_iter()
+            .chain(karpenter)
     }
 }
 
@@ -158,17 +164,22 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<Option<
     let drain_waits = guard
         .as_ref()
         .map_or(Some(false), |guard| guard.drain_waits);
-    let is_blocked = do_not_disrupt
+    let karpenter_runs = inventory.has_karpenter() || node.is_karpenters();
+    let has = |pod: &PodReport, action| {
+        pod.outcomes(karpenter_runs)
+            .any(|(_, outcome)| outcome.action == action)
+    };
+    let is_blocked = do_not_disrupt && karpenter_runs
         || drain_waits == Some(true)
-        || reports.iter().any(|pod| pod.has(Action::Blocked));
+        || reports.iter().any(|pod| has(pod, Action::Blocked));
     let is_unknown = namespace.is_some()
         || drain_waits.is_none()
         || inventory.source.are_flags_unknown()
-        || reports.iter().any(|pod| pod.has(Action::Unknown));
+        || reports.iter().any(|pod| has(pod, Action::Unknown));
     let (pods, mut other_pods): (_, Vec<_>) = reports
         .into_iter()
         .partition(|pod| pod.daemon_set.is_some());
-    other_pods.retain(|pod| pod.has(Action::Blocked) || pod.has(Action::Unknown));
+    other_pods.retain(|pod| has(pod, Action::Blocked) || has(pod, Action::Unknown));
 
     let report = Report {
         node: name.into(),
@@ -176,6 +187,7 @@ pub async fn run(name: &str, supposed: Flags, global: &Global) -> Result<Option<
         taints: node.hard_taints().map(Taint::to_string).collect(),
         blocked: (is_blocked || !is_unknown).then_some(is_blocked),
         do_not_disrupt,
+        karpenter_runs,
         pods,
         other_pods,
         guard,
@@ -283,7 +295,7 @@ fn write(report: &Report, page: &mut Page) {
         Some(false) => "  Nothing stops it from going now.",
         None => "  Whether it can go now cannot be told from what was seen.",
     });
-    if report.do_not_disrupt {
+    if report.do_not_disrupt && report.karpenter_runs {
         page.line("  The node's karpenter.sh/do-not-disrupt annotation rules out consolidation and drift.");
     }
 
@@ -294,9 +306,7 @@ fn write(report: &Report, page: &mut Page) {
             .map(|name| format!(" (DaemonSet {name})"))
             .unwrap_or_default();
         page.heading(&format!("{}/{}{owner}", pod.namespace, pod.name));
-        for (who, Outcome { action, reason }) in
-            [("kubectl drain", &pod.drain), ("Karpenter", &pod.karpenter)]
-        {
+        for (who, Outcome { action, reason }) in pod.outcomes(report.karpenter_runs) {
             let (colour, does) = match action {
                 Action::Skips => (Colour::Green, "skips it"),
                 Action::Evicts => (Colour::Green, "evicts it"),

@@ -10,7 +10,7 @@ use super::{
     observed::Health,
 };
 use crate::{
-    k8s::objects::{DaemonSet, Limit, OwnerReference, Pdb, Pod},
+    k8s::objects::{DaemonSet, Limit, Meta, OwnerReference, Pdb, Pod},
     pdb::{
         count::Purpose,
         coverage::{Coverage, count},
@@ -137,6 +137,16 @@ impl<'a> PdbAnalysis<'a> {
         self.ask(&self.inventory.install, |coverage| coverage.is_guarded())
     }
 
+    /// Whether the PDB, or each of its DaemonSets, says that it wants no guard.
+    pub fn is_unguarded_on_purpose(&self) -> bool {
+        let declines = |object: &Meta| object.annotations.guard_drains.as_deref() == Some("false");
+        declines(&self.pdb.metadata)
+            || self
+                .daemonsets
+                .iter()
+                .all(|daemonset| declines(&daemonset.metadata))
+    }
+
     pub fn subject(&self) -> String {
         self.pdb.metadata.key()
     }
@@ -196,6 +206,7 @@ impl<'a> PdbAnalysis<'a> {
         }
     }
 
+    /// Under the guard it leaves out what the status allows, since the guard's room is what counts.
     pub fn in_words(&self, numbers: Numbers) -> String {
         let Numbers {
             expected_pods: expected,
@@ -217,10 +228,13 @@ impl<'a> PdbAnalysis<'a> {
             Some(Limit::MinAvailable(least)) => format!("{} must stay healthy", share(least)),
             None => return "It sets neither maxUnavailable nor minAvailable, so it allows no disruption.".into(),
         };
-        let allowed = counted(numbers.disruptions_allowed, "disruption");
+        let needs = format!("It expects {}; {rule}.", counted(expected, "pod"));
+        if self.is_guarded() {
+            return needs;
+        }
         format!(
-            "It expects {}; {rule}. With {healthy} healthy, it allows {allowed}.",
-            counted(expected, "pod")
+            "{needs} With {healthy} healthy, it allows {}.",
+            counted(numbers.disruptions_allowed, "disruption")
         )
     }
 }

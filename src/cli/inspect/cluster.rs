@@ -61,6 +61,17 @@ pub async fn ensure_namespace_exists(client: &Client, namespace: Option<&str>) -
 
 /// Reads the objects of each namespace, where `None` stands for all. [`read_details`] follows.
 pub async fn read(client: &Client, namespaces: &[Option<&str>], supposed: Flags) -> Inventory {
+    let mut inventory = read_objects(client, namespaces, supposed).await;
+    probe::webhooks(client, &mut inventory).await;
+    inventory
+}
+
+/// The same, without trying the webhooks.
+pub async fn read_objects(
+    client: &Client,
+    namespaces: &[Option<&str>],
+    supposed: Flags,
+) -> Inventory {
     let mut unseen = Unseen::default();
     let observed = Observed::read(client, &mut unseen).await;
     let mut inventory = Inventory::new(Source::of_cluster(observed, supposed));
@@ -104,7 +115,6 @@ pub async fn read(client: &Client, namespaces: &[Option<&str>], supposed: Flags)
             .optional("the guard pods and reservations", objects);
     }
     inventory.now = Timestamp::now();
-    probe::webhooks(client, &mut inventory).await;
     inventory
 }
 
@@ -158,23 +168,14 @@ async fn list<T: Kind>(
     Ok(all)
 }
 
-/// Reads what only the chosen PDBs need: scales, and why pods are missing.
-pub async fn read_details(
+/// Reads the scales of the other workloads under the chosen PDBs.
+pub async fn read_scales(
     client: &Client,
     inventory: &mut Inventory,
     is_chosen: impl Fn(&Pdb) -> bool,
 ) {
-    let mut daemonsets = BTreeMap::new();
     let mut controllers = BTreeMap::<String, BTreeMap<String, OwnerReference>>::new();
-    for analysis in PdbAnalysis::all(inventory, &is_chosen) {
-        for daemonset in &analysis.daemonsets {
-            let status = &daemonset.status;
-            let lacks_pods = status.current_number_scheduled < status.desired_number_scheduled;
-            daemonsets.insert(
-                daemonset.metadata.uid.clone(),
-                (ObjectRef::from(&daemonset.metadata), lacks_pods),
-            );
-        }
+    for analysis in PdbAnalysis::all(inventory, is_chosen) {
         let others = analysis
             .pods
             .iter()
@@ -198,6 +199,26 @@ pub async fn read_details(
             inventory
                 .workloads
                 .extend(inventory.unseen.needed(&what, read).unwrap_or_default());
+        }
+    }
+}
+
+/// Reads what only the chosen PDBs need: scales, and why pods are missing.
+pub async fn read_details(
+    client: &Client,
+    inventory: &mut Inventory,
+    is_chosen: impl Fn(&Pdb) -> bool,
+) {
+    read_scales(client, inventory, &is_chosen).await;
+    let mut daemonsets = BTreeMap::new();
+    for analysis in PdbAnalysis::all(inventory, &is_chosen) {
+        for daemonset in &analysis.daemonsets {
+            let status = &daemonset.status;
+            let lacks_pods = status.current_number_scheduled < status.desired_number_scheduled;
+            daemonsets.insert(
+                daemonset.metadata.uid.clone(),
+                (ObjectRef::from(&daemonset.metadata), lacks_pods),
+            );
         }
     }
     for (daemonset, lacks_pods) in daemonsets.into_values() {

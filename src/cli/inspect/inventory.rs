@@ -106,6 +106,10 @@ impl Cluster for Preview<'_> {
             .collect()
     }
 
+    fn all_daemonsets(&self) -> Box<dyn Iterator<Item = &DaemonSet> + '_> {
+        Box::new(self.0.daemonsets.iter().flat_map(BTreeMap::values))
+    }
+
     fn daemonset_named(&self, namespace: &str, name: &str) -> Option<&DaemonSet> {
         self.0
             .daemonsets_in(namespace)
@@ -197,6 +201,23 @@ impl Inventory {
 
     pub fn observed(&self) -> &Observed {
         self.source.observed()
+    }
+
+    /// Whether the guard may be installed, and its reservations could not be read.
+    pub fn lacks_guard_objects(&self) -> bool {
+        let is_on = self
+            .source
+            .installed()
+            .is_some_and(|install| install.guard_drains);
+        self.guard.is_none() && (is_on || self.source.are_flags_unknown())
+    }
+
+    /// As far as the nodes show.
+    pub fn has_karpenter(&self) -> bool {
+        self.nodes
+            .iter()
+            .flat_map(Nodes::values)
+            .any(|node| node.is_karpenters() || node.is_tainted_by_karpenter())
     }
 
     fn daemonsets_in(&self, namespace: &str) -> impl Iterator<Item = &DaemonSet> + use<'_> {

@@ -35,21 +35,8 @@ pub struct Connection {
     #[arg(long = "as-group", global = true, value_name = "GROUP")]
     groups: Vec<String>,
     /// How long to wait for one request, as in 30s; 0 waits for ever [default: 10s, and 1m for a page of a list]
-    #[arg(long, global = true, value_name = "DURATION", value_parser = request_timeout)]
+    #[arg(long, global = true, value_name = "DURATION", value_parser = crate::text::duration)]
     request_timeout: Option<Duration>,
-}
-
-/// As in kubectl, a bare number is in seconds.
-fn request_timeout(text: &str) -> Result<Duration, humantime::DurationError> {
-    let timeout = text
-        .parse()
-        .map(Duration::from_secs)
-        .or_else(|_| humantime::parse_duration(text))?;
-    Ok(if timeout.is_zero() {
-        Duration::MAX
-    } else {
-        timeout
-    })
 }
 
 impl Connection {

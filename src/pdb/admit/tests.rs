@@ -425,6 +425,7 @@ fn a_late_arrival_queues_behind_another_zone_that_waits_for_its_turn() {
             pdb: "n/a".into(),
             is_for_turn,
             for_pod: None,
+            is_in_service: false,
         };
         reservations.waits = nodes
             .iter()
@@ -455,6 +456,118 @@ fn a_late_arrival_queues_behind_another_zone_that_waits_for_its_turn() {
         answer_after(60, &cluster, 2),
         "go",
         "that node waits for a broken pod"
+    );
+}
+
+fn note_wait(cluster: &mut Fixture, node: usize, pdb: &str, is_in_service: bool) {
+    let (mut stored, now) = (
+        cluster.snapshot().reservations().clone(),
+        cluster.snapshot().now(),
+    );
+    let wait = Wait {
+        name: format!("node-{node}"),
+        since: now,
+        asked_at: now,
+        pdb: pdb.into(),
+        is_for_turn: pdb == "n/a",
+        for_pod: None,
+        is_in_service,
+    };
+    stored.note_wait(&format!("uid-of-node-{node}"), wait);
+    cluster.store(&stored);
+}
+
+/// Stores the last turn as the leader does, that many seconds from now, and then ends every reservation.
+fn release_all_after(seconds: i64, cluster: &mut Fixture) {
+    let snapshot = cluster.snapshot();
+    let (mut stored, now) = (
+        snapshot.reservations().clone(),
+        snapshot.now() + SignedDuration::from_secs(seconds),
+    );
+    let count = snapshot.guarded()[0]
+        .estimate(snapshot.reservations(), now)
+        .unwrap();
+    stored.pdbs.get_mut("n/a").unwrap().last_turn = turns::last(&count, now);
+    stored.nodes.clear();
+    cluster.store(&stored);
+}
+
+#[test]
+fn a_zone_keeps_its_turn_for_a_node_that_another_pdb_has_held_but_not_for_good() {
+    let mut cluster = one_zone_at_a_time();
+    admit(&mut cluster, 0);
+    note_wait(&mut cluster, 3, "n/a", false);
+    note_wait(&mut cluster, 1, "n/other", false);
+    for _ in 0..2 {
+        release_all_after(0, &mut cluster);
+        assert_has(
+            &answer(&cluster, 3),
+            "node-1 is left in the zone that has it",
+        );
+        assert_eq!(open_nodes(&cluster), [0, 1, 2]);
+    }
+    release_all_after(31, &mut cluster);
+    assert_eq!(answer(&cluster, 3), "go");
+}
+
+#[test]
+fn a_node_that_came_late_keeps_no_turn_for_its_zone() {
+    let mut cluster = one_zone_at_a_time();
+    admit(&mut cluster, 0);
+    note_wait(&mut cluster, 3, "n/a", false);
+    cluster.set_clock(Timestamp::now() + SignedDuration::from_secs(25));
+    note_wait(&mut cluster, 1, "n/other", false);
+    release_all_after(0, &mut cluster);
+    assert_eq!(answer(&cluster, 3), "go");
+    assert_has(
+        &answer(&cluster, 1),
+        "node-3 in another zone has waited longer",
+    );
+}
+
+#[test]
+fn a_node_in_service_that_has_stopped_asking_soon_holds_up_nobody() {
+    let mut cluster = one_zone_at_a_time();
+    admit(&mut cluster, 0);
+    note_wait(&mut cluster, 1, "n/other", true);
+    release_all_after(0, &mut cluster);
+    assert_has(&answer_after(8, &cluster, 3), "node-1 is left");
+    assert_eq!(answer_after(10, &cluster, 3), "go");
+}
+
+#[test]
+fn a_refusal_tells_its_blockers_apart_and_promises_room_only_for_a_single_one() {
+    let mut cluster = Fixture::guarded(9, None);
+    cluster.put_pdb("a", json!({"maxUnavailable": 3}), json!({}));
+    let booted =
+        |id| json!({"spec": {"unschedulable": true}, "status": {"nodeInfo": {"bootID": id}}});
+    for node in 0..3 {
+        cluster.put_custom_node(&format!("node-{node}"), booted("first"));
+        admit(&mut cluster, node);
+    }
+    cluster.put_custom_node("node-1", booted("second"));
+    cluster.delete_node("node-2");
+    cluster.put_node(
+        "node-3",
+        json!({"taints": [{"key": "node.kubernetes.io/unreachable", "effect": "NoExecute"}]}),
+    );
+    for node in [3, 4] {
+        set_ready_now(&mut cluster, node, "False");
+    }
+    assert_has(
+        &answer(&cluster, 8),
+        "Being drained: node-0. Dead (NotReady or unreachable): node-3. Back but still cordoned: node-1. \
+         Deleted and not yet replaced: node-2. Not healthy: a-4 on node-4. \
+         The disruption budget needs at least 3 of those pods back.",
+    );
+
+    let mut cluster = one_zone_at_a_time();
+    for node in [0, 3] {
+        set_ready_now(&mut cluster, node, "False");
+    }
+    assert_has(
+        &answer(&cluster, 8),
+        "and a, b are. Not healthy: a-0 on node-0, a-3 on node-3. The disruption budget needs at least 2 of",
     );
 }
 

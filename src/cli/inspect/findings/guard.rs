@@ -79,8 +79,8 @@ pub fn of_guard(report: &GuardReport, inventory: &Inventory) -> Vec<Finding> {
     let nodes = report.hidden_from_autoscalers.clone();
     if !nodes.is_empty() {
         let message = format!(
-            "Only a finished guard pod holds {} ({}). Drains wait for it, but Karpenter and \
-             cluster-autoscaler ignore it. The server tries again when they taint the node.",
+            "Only a finished guard pod holds {} ({}). Drains wait for it, but \
+             autoscalers ignore it. The server tries again when they taint the node.",
             counted(nodes.len(), "node"),
             some_of(&nodes)
         );
@@ -162,15 +162,21 @@ pub fn unguarded(analysis: &PdbAnalysis) -> Option<Finding> {
 
     let daemonset = daemonsets
         .iter()
-        .find(|daemonset| placement::tolerates(daemonset.pod_spec(), &Taint::of_karpenter()))?;
-    let message = format!(
-        "It paces neither drains nor Karpenter: a drain skips the pods of DaemonSet {}, and they \
-         tolerate Karpenter's taint.",
-        daemonset.metadata.name
-    );
+        .find(|daemonset| placement::tolerates(daemonset.pod_spec(), &Taint::of_karpenter()))
+        .filter(|_| !analysis.is_unguarded_on_purpose())?;
+    let name = &daemonset.metadata.name;
+    let message = if inventory.has_karpenter() {
+        format!(
+            "It paces neither drains nor Karpenter: a drain skips the pods of DaemonSet {name}, and they tolerate Karpenter's taint."
+        )
+    } else {
+        format!(
+            "It paces no removal of a node: a drain skips the pods of DaemonSet {name}, and they tolerate an autoscaler's taint."
+        )
+    };
     let annotate = format!(
-        "That suits an agent that only serves its own node. Otherwise annotate the PDB with \
-         {GUARD_ANNOTATION}=true. {COST_OF_GUARDING}"
+        "That suits an agent that only serves its own node; annotate the PDB with {GUARD_ANNOTATION}=false to say so. \
+         Otherwise annotate it with {GUARD_ANNOTATION}=true. {COST_OF_GUARDING}"
     );
     let remedy = if inventory.install.guard_drains {
         annotate
