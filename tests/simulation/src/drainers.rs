@@ -1,6 +1,6 @@
 //! The tools that take nodes out of service, and what becomes of those nodes.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use judge::{
@@ -22,31 +22,21 @@ use crate::{
 const KARPENTER_TAINT: &str = "karpenter.sh/disrupted";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
-struct Drain {
+pub struct Drain {
     world: World,
     drainer: Drainer,
     uid: String,
     name: String,
-    zone: usize,
+    pub zone: usize,
     restores: u32,
 }
 
 /// Does nothing to a node that is gone, or that something else is at work on.
 pub async fn drain(world: World, uid: String, drainer: Drainer, afterwards: Afterwards) {
-    let begin = |state: &mut State| {
-        let (name, restores) = (state.node(&uid)?.name().to_owned(), state.restores);
-        let machine = state.machine(&uid);
-        let is_free = !std::mem::replace(&mut machine.is_busy, true);
-        is_free.then(|| Drain {
-            world: world.clone(),
-            drainer,
-            uid: uid.clone(),
-            name,
-            zone: machine.zone,
-            restores,
-        })
-    };
-    let Some(drain) = world.call(begin).await else {
+    let Some(drain) = world
+        .call(|state| Drain::begin(&world, state, &uid, drainer))
+        .await
+    else {
         return;
     };
     let work = format!("the drain of {}", drain.name);
@@ -57,7 +47,16 @@ pub async fn drain(world: World, uid: String, drainer: Drainer, afterwards: Afte
         ));
         state.tell(Fact::Began(work.clone()));
     });
-    drain.run(afterwards).await;
+    let reserves_first = world.lock().scenario.reserves_first
+        && matches!(drainer, Drainer::Kubectl | Drainer::Impatient);
+    let asked_for = if reserves_first {
+        drain.reserve().await
+    } else {
+        Some(Vec::new())
+    };
+    if let Some(asked_for) = asked_for {
+        drain.run(asked_for, afterwards).await;
+    }
     world.with(|state| {
         state.machine(&uid).is_busy = false;
         state.tell(Fact::Ended(work));
@@ -65,13 +64,55 @@ pub async fn drain(world: World, uid: String, drainer: Drainer, afterwards: Afte
 }
 
 impl Drain {
-    async fn run(&self, afterwards: Afterwards) {
+    pub fn begin(world: &World, state: &mut State, uid: &str, drainer: Drainer) -> Option<Self> {
+        let (name, restores) = (state.node(uid)?.name().to_owned(), state.restores);
+        let machine = state.machine(uid);
+        let is_free = !std::mem::replace(&mut machine.is_busy, true);
+        is_free.then(|| Self {
+            world: world.clone(),
+            drainer,
+            uid: uid.into(),
+            name,
+            zone: machine.zone,
+            restores,
+        })
+    }
+
+    /// Evicts the guard pods while the node is in service, and returns them unless it gives up.
+    pub async fn reserve(&self) -> Option<Vec<Arc<Value>>> {
+        let mut pods = self.world.call(|state| self.pods_to_evict(state)).await;
+        pods.retain(|pod| is_guard_pod(pod));
+        let has_turn = self.evict_until_done(|_| pods.clone(), 5..6).await;
+        // Its cordon can be late enough for the reservation to end.
+        let is_late = self.world.lock().loses_this();
+        sleep(if is_late {
+            seconds(1..30)
+        } else {
+            millis(1..50)
+        })
+        .await;
+        has_turn.then_some(pods)
+    }
+
+    /// Cordons the node and evicts its pods once. The `Err` has the words of a refusal.
+    pub async fn try_once(&self) -> Result<(), String> {
+        self.take_out_of_service().await;
+        let pods = self.world.with(|state| self.pods_to_evict(state));
+        join_all(pods.iter().map(|pod| self.world.evict(pod)))
+            .await
+            .into_iter()
+            .collect()
+    }
+
+    /// It asks again for the guard pods that `reserve` has evicted.
+    pub async fn run(&self, asked_for: Vec<Arc<Value>>, afterwards: Afterwards) {
         let boots = self.world.lock().machine(&self.uid).boots;
         self.take_out_of_service().await;
         if self.drainer == Drainer::Karpenter {
             self.launch_replacement(None, seconds(0..20));
         }
-        if !self.evict_pods().await {
+        let list = |state: &State| [self.pods_to_evict(state), asked_for.clone()].concat();
+        if !self.evict_until_done(list, 3..7).await {
             self.world
                 .lock()
                 .note(format_args!("the drain of {} is given up", self.name));
@@ -169,11 +210,12 @@ impl Drain {
     }
 
     /// Returns false if it gives up.
-    async fn evict_pods(&self) -> bool {
-        let (began, mut pods) = self
-            .world
-            .call(|state| (state.now(), self.pods_to_evict(state)))
-            .await;
+    async fn evict_until_done(
+        &self,
+        list: impl Fn(&State) -> Vec<Arc<Value>>,
+        pause: Range<u64>,
+    ) -> bool {
+        let (began, mut pods) = self.world.call(|state| (state.now(), list(state))).await;
         let patience = match self.drainer {
             Drainer::Impatient => seconds(1..40),
             Drainer::ClusterAutoscaler => Duration::from_secs(120),
@@ -206,10 +248,10 @@ impl Drain {
                     .note(format_args!("{} waits: {refusal}", self.name));
                 last_refusal = refusal;
             }
-            sleep(seconds(3..7)).await;
+            sleep(seconds(pause.clone())).await;
             // kubectl keeps to its first list, until it times out and is run again.
             if self.drainer == Drainer::Karpenter || attempt % 100 == 0 {
-                pods = self.world.call(|state| self.pods_to_evict(state)).await;
+                pods = self.world.call(|state| list(state)).await;
             }
         }
     }

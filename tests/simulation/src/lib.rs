@@ -12,6 +12,7 @@ mod events;
 mod eviction_api;
 mod guard_pods;
 mod nodes;
+mod patch;
 mod replicas;
 mod scenario;
 mod watch;
@@ -127,6 +128,16 @@ async fn play(world: &World, tasks: &mut JoinSet<()>) -> Option<String> {
             if world.with(has_ended) {
                 return;
             }
+        }
+    };
+    let end = async {
+        end.await;
+        // A restore can bring back nodes whose machines are gone, so the cluster is not calm.
+        let is_calm = world.with(|state| state.breach.is_none() && state.restores == 0);
+        if let Some(patch) = scenario.patch.filter(|_| is_calm)
+            && let Err(broken) = patch::run(world, patch).await
+        {
+            world.lock().breach.get_or_insert(broken);
         }
     };
     timeout(PATIENCE, end).await.err()?;
@@ -277,7 +288,14 @@ impl State {
         let mut unfinished = self.judge.unfinished();
         let mut pods = self.etcd.all(Kind::Pod);
         pods.retain(|pod| {
-            daemonset_of(pod).is_some() && !is_healthy(pod) && !self.stuck_pods.contains(pod.uid())
+            let stays_broken = self
+                .broken_pods
+                .get(pod.uid())
+                .is_some_and(|until| *until >= patch::FOR_GOOD);
+            daemonset_of(pod).is_some()
+                && !is_healthy(pod)
+                && !self.stuck_pods.contains(pod.uid())
+                && !stays_broken
         });
         unfinished.extend(
             pods.iter()

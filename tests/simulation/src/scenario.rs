@@ -85,6 +85,15 @@ pub enum Event {
     DeleteConfigMap,
 }
 
+/// How every node is patched, once all else is over.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Patch {
+    ByPlan,
+    /// A pod stays unhealthy throughout.
+    ByPlanBesideABrokenPod,
+    ReserveAllAtOnce,
+}
+
 /// What the cluster's admission makes of guard pods.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Admission {
@@ -173,6 +182,9 @@ pub struct Scenario {
     pub watch_delay: [u64; 2],
     /// In milliseconds, the most by which a deletion follows its admission.
     pub deletion_delay: u64,
+    /// Whether a drainer that cordons first waits for its turn, as with `daemonset-scale reserve`.
+    pub reserves_first: bool,
+    pub patch: Option<Patch>,
     pub pdbs: Vec<Value>,
     pub daemonsets: Vec<Value>,
     pub events: Vec<(Duration, Event)>,
@@ -224,6 +236,8 @@ impl Scenario {
             kubelet_skews,
             watch_delay: [pick(rng, &[3, 30, 400]), pick(rng, &[3, 30, 400])],
             deletion_delay: pick(rng, &[20, 20, 3000]),
+            reserves_first: false,
+            patch: None,
             pdbs: Vec::new(),
             daemonsets: Vec::new(),
             events: Vec::new(),
@@ -247,6 +261,14 @@ impl Scenario {
             }
         }
         scenario.events.sort_by_key(|(at, _)| *at);
+        scenario.reserves_first = rng.u8(..4) == 0;
+        scenario.patch = [
+            Patch::ByPlan,
+            Patch::ByPlanBesideABrokenPod,
+            Patch::ReserveAllAtOnce,
+        ]
+        .get(rng.usize(..6))
+        .copied();
         scenario
     }
 
