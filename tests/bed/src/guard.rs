@@ -14,7 +14,7 @@ use crate::{
     client::Answer,
     decided, eventually,
     objects::{self, merged},
-    process::Outcome,
+    process::{Outcome, Process},
 };
 
 pub const PODS: &str = "/api/v1/namespaces/daemonset-scale/pods";
@@ -255,6 +255,22 @@ impl Scene {
             }
             (waves, printed)
         })
+    }
+
+    /// Starts `daemonset-scale reserve` with these arguments. The log "reserve-NODE" has what it prints.
+    pub fn start_to_reserve(&self, node: &str, arguments: &str) -> Process {
+        let log = self.log_path(&format!("reserve-{node}"));
+        std::fs::write(&log, "").expect("a log file");
+        Process::spawn(
+            self.command(&self.options.binary)
+                .args(["reserve", node])
+                .args(arguments.split_whitespace()),
+            &log,
+        )
+    }
+
+    pub fn is_cordoned(&self, node: &str) -> bool {
+        self.admin.get(&format!("/api/v1/nodes/{node}"))["spec"]["unschedulable"] == true
     }
 
     /// How many evictions the guard has refused for want of room.

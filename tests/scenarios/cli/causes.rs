@@ -209,6 +209,19 @@ fn a_script_can_ask_whether_a_node_can_go() {
 
     let started = Timestamp::from_second(Timestamp::now().as_second() - 1800).unwrap();
     set_status(&scene, &pod, json!({"startTime": started}));
+    scene.admin.merge(
+        &pod_path(&pod),
+        &json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}}),
+    );
+    assert_eq!(
+        explain().code,
+        0,
+        "without Karpenter, its annotation stops nothing"
+    );
+    scene.merge_node(
+        "worker-0",
+        json!({"metadata": {"labels": {"karpenter.sh/nodepool": "default"}}}),
+    );
     for (value, action, code) in [
         ("true", "Blocked", 1),
         ("1h", "Blocked", 1),

@@ -238,7 +238,13 @@ fn it_says_why_a_node_is_stuck() {
     scene.await_numbers("agent", [3, 2, 2, 0]);
     assert_eq!(actions(), ["agent: Skips Blocked", "tolerant: Skips Skips"]);
     assert_eq!(scene.eviction(&on("worker-0"), "dryRun=All").code, 429);
-    let text = scene.cli("explain node/worker-0").success();
+    let explain = || scene.cli("explain node/worker-0").success();
+    assert!(!explain().contains("Karpenter"), "{}", explain());
+    scene.merge_node(
+        "worker-0",
+        json!({"metadata": {"labels": {"karpenter.sh/nodepool": "default"}}}),
+    );
+    let text = explain();
     assert_has(
         &text,
         "Karpenter is blocked: budget agent allows 0 disruptions",

@@ -41,6 +41,12 @@ fn without_it_there_is_no_right_and_no_webhook_and_check_suggests_it() {
         codes(&check(&scene, "-o json").json(), "/agent"),
         ["PacesNothing"]
     );
+    assert!(!check(&scene, "").success().contains("Karpenter"));
+    scene.merge(
+        "poddisruptionbudgets/agent",
+        testbed::guard::annotation("guard-drains", "false"),
+    );
+    assert_eq!(codes(&check(&scene, "-o json").json(), "/agent"), [""; 0]);
     scene.merge("poddisruptionbudgets/agent", testbed::guard::annotated());
     assert_eq!(
         codes(&check(&scene, "-o json").json(), "/agent"),

@@ -10,7 +10,7 @@ use super::limit::await_held_rollout;
 use crate::{assert_has, check, codes, shared, snippet};
 
 /// With that many nodes in each of the zones a, b and c, and a DaemonSet of this name.
-fn zoned(each: usize, daemonset: &str) -> (Scene, Vec<String>) {
+pub fn zoned(each: usize, daemonset: &str) -> (Scene, Vec<String>) {
     let scene = shared(0);
     let zones = ["a", "b", "c"]
         .into_iter()
@@ -21,8 +21,7 @@ fn zoned(each: usize, daemonset: &str) -> (Scene, Vec<String>) {
 }
 
 /// One of the manual's worked examples, on a DaemonSet of its name.
-fn follow_example(name: &str) -> (Scene, Vec<String>) {
-    let (scene, nodes) = zoned(3, name);
+pub fn apply_example(scene: &Scene, name: &str) {
     let in_the_namespace = format!(
         "kubectl() {{ command kubectl -n {} \"$@\"; }}",
         scene.namespace
@@ -33,6 +32,11 @@ fn follow_example(name: &str) -> (Scene, Vec<String>) {
             snippet("docs/usage.md", name)
         ))
         .success();
+}
+
+fn follow_example(name: &str) -> (Scene, Vec<String>) {
+    let (scene, nodes) = zoned(3, name);
+    apply_example(&scene, name);
     scene.await_guard_pods(9);
     (scene, nodes)
 }

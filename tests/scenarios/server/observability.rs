@@ -122,6 +122,12 @@ fn with_a_cluster_label_a_healthy_cluster_hides_no_broken_one() {
         ),
         ("oldest_reservation_timestamp_seconds", "", "0x99", "1x99"),
         ("unguarded_nodes", "", "0x99", "1x99"),
+        (
+            "last_progress_timestamp_seconds",
+            r#"pdb_namespace="a",pdb="b","#,
+            "0+60x99",
+            "1x99",
+        ),
     ] {
         for (site, values) in [("healthy", good), ("broken", bad)] {
             series

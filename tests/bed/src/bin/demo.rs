@@ -24,7 +24,7 @@ struct Arguments {
     /// Use the hands-off install, which changes no pod
     #[arg(long)]
     hands_off: bool,
-    /// Show drains instead: without the drain guard, with it, and a zone at a time
+    /// Show drains instead: without the drain guard, with it, and a planned patch of a zone at a time
     #[arg(long, conflicts_with = "hands_off")]
     drains: bool,
 }
@@ -132,11 +132,57 @@ fn show_drains() -> Scene {
         scene.await_guard_pods(8);
         scene.await_numbers("agent", [8, 8, 0, 8]);
     });
-    assert!(
-        drain(8, &|| scene.guard_refusals()) == 4,
-        "one zone should have gone at a time"
+    println!(
+        "$ daemonset-scale plan -l pool=worker\n{}",
+        scene.cli("plan -l pool=worker").success()
     );
+    assert!(patch(&scene, 8) == 4, "one zone should have gone at a time");
     scene
+}
+
+/// Returns how many waves it took.
+fn patch(scene: &Scene, nodes: usize) -> usize {
+    heading(
+        "A patch: daemonset-scale reserve on every node at once, then a drain, a reboot and an uncordon",
+    );
+    let names = (0..nodes).map(|at| format!("worker-{at}"));
+    let mut callers = Vec::from_iter(names.map(|node| (scene.start_to_reserve(&node, ""), node)));
+    let mut waves = 0;
+    while !callers.is_empty() {
+        let mut wave = Vec::new();
+        waiting("waiting for a zone's turn", || {
+            testbed::eventually("nodes with their turn", 2, || {
+                wave.extend(
+                    callers
+                        .extract_if(.., |(caller, _)| caller.exit_code() == Some(0))
+                        .map(|(_, node)| node),
+                );
+                wave.len()
+            })
+        });
+        if let Some((_, node)) = callers.first().filter(|_| waves == 0) {
+            let reason = testbed::wait_for("a reason", || {
+                scene
+                    .log(&format!("reserve-{node}"))
+                    .lines()
+                    .last()
+                    .map(String::from)
+                    .ok_or(())
+            });
+            println!("A waiting node is still schedulable, and its command prints: {reason}");
+            assert!(
+                !scene.is_cordoned(node),
+                "a waiting node should not be cordoned"
+            );
+        }
+        for node in &wave {
+            scene.drain(node, 170).success();
+            scene.reboot_and_uncordon(node);
+        }
+        println!("Patched together: {}", wave.join(" "));
+        waves += 1;
+    }
+    waves
 }
 
 fn show_evictions(arguments: &Arguments) -> Scene {

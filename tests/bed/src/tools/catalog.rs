@@ -15,7 +15,8 @@ pub struct Tool {
     pub minor: Option<String>,
     pub conda: Option<String>,
     pub debian: Option<&'static str>,
-    pub release: Release,
+    /// `None` if its makers publish no single program.
+    pub release: Option<Release>,
 }
 
 #[derive(Clone)]
@@ -129,6 +130,17 @@ impl Tool {
         }
     }
 
+    pub fn ansible() -> Self {
+        Self {
+            name: "ansible-playbook",
+            version: "2".into(),
+            minor: None,
+            conda: Some("ansible-core".into()),
+            debian: None,
+            release: None,
+        }
+    }
+
     /// conda-forge's Prometheus comes without it.
     pub fn promtool() -> Self {
         let folder = format!("prometheus-2.53.0.linux-{}", architecture());
@@ -155,7 +167,7 @@ impl Tool {
             minor: None,
             conda: None,
             debian: None,
-            release,
+            release: Some(release),
         }
     }
 }

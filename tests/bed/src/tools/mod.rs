@@ -89,7 +89,17 @@ impl Finder {
                     eprintln!("{error:#}; trying the official release");
                     None
                 });
-            let fetched = packaged.map_or_else(|| download(&tool.release, scratch.path()), Ok);
+            let fetched = packaged.map_or_else(
+                || {
+                    download(
+                        tool.release
+                            .as_ref()
+                            .context("it has no release to download")?,
+                        scratch.path(),
+                    )
+                },
+                Ok,
+            );
             let advice = || {
                 format!(
                     "cannot get {}; put it on PATH, or in the folder that TESTBED_BIN names",

@@ -31,19 +31,7 @@ pub fn measure(scene: &Scene) {
     let review = review("PodDisruptionBudget", &budget, &failed_sync(budget.clone()));
     let fallback = Load::new().webhook(scene.direct(&scene.leader(), None), "/fallback", &review);
 
-    // This is the slower case, because each node that has no pod is matched against the DaemonSet.
-    scene.merge_node(
-        "worker-0",
-        json!({"metadata": {"labels": {"single": "true"}}}),
-    );
-    scene.daemonset(
-        "single",
-        1,
-        json!({"spec": {"template": {"spec": {"nodeSelector": {"single": "true"}}}}}),
-    );
-    scene.budget("single", json!({"maxUnavailable": 1}));
-    scene.await_numbers("single", [1, 1, 0, 1]);
-    await_idle_controller_manager(scene);
+    add_single(scene);
 
     let checks_before = scene.metric("eviction_decisions_total");
     let writers = ["agent", "single", "web"].map(|app| place_taker(scene, app));
@@ -85,6 +73,22 @@ pub fn measure(scene: &Scene) {
         ),
         row("The same for a DaemonSet on one node", [added_to(&single)]),
     ]);
+}
+
+/// A DaemonSet on one node, under a PDB. It is the slower case, because each other node is matched against it.
+pub fn add_single(scene: &Scene) {
+    scene.merge_node(
+        "worker-0",
+        json!({"metadata": {"labels": {"single": "true"}}}),
+    );
+    scene.daemonset(
+        "single",
+        1,
+        json!({"spec": {"template": {"spec": {"nodeSelector": {"single": "true"}}}}}),
+    );
+    scene.budget("single", json!({"maxUnavailable": 1}));
+    scene.await_numbers("single", [1, 1, 0, 1]);
+    await_idle_controller_manager(scene);
 }
 
 /// Times a dry run of the write by which the Eviction API takes a place. That is all of an eviction that we are part of.

@@ -21,7 +21,8 @@ use crate::{
 
 const DECISIONS: usize = 200;
 
-pub fn measure(scene: &Scene, nodes: usize) {
+/// Returns how long it takes until every node has its guard pod.
+pub fn turn_on(scene: &Scene, nodes: usize) -> Duration {
     progress("guard: making guard pods");
     let replica = scene.leader();
     let started = Instant::now();
@@ -31,7 +32,11 @@ pub fn measure(scene: &Scene, nodes: usize) {
     });
     let creation = started.elapsed();
     await_idle_controller_manager(scene);
+    creation
+}
 
+pub fn measure(scene: &Scene, nodes: usize) {
+    let (replica, creation) = (scene.leader(), turn_on(scene, nodes));
     let audited = scene.audit().len();
     sleep(Duration::from_secs(20));
     let writes = scene.audit()[audited..]
@@ -50,7 +55,7 @@ pub fn measure(scene: &Scene, nodes: usize) {
         assert_eq!(answer["response"]["allowed"], is_allowed, "{answer}");
         millis(started.elapsed())
     };
-    let admitted = DECISIONS.min(nodes / 2 - 2);
+    let admitted = DECISIONS.min(nodes / 4 - 2);
     scene.merge(
         "poddisruptionbudgets/agent",
         json!({"spec": {"maxUnavailable": admitted}}),

@@ -12,6 +12,7 @@ mod plot;
 mod rollout;
 mod size;
 mod speed;
+mod waiting;
 mod waves;
 mod workloads;
 
@@ -24,8 +25,8 @@ use testbed::{Lease, Options, Scene};
 #[derive(Parser)]
 #[command(name = "scripts/bench")]
 struct Arguments {
-    /// Run only one part; churn runs only this way
-    #[arg(long, value_parser = ["speed", "pdbs", "faults", "reaction", "waves", "rollout", "size", "churn"])]
+    /// Run only one part; churn runs only this way, and waiting is also the end of reaction
+    #[arg(long, value_parser = ["speed", "pdbs", "faults", "reaction", "waiting", "waves", "rollout", "size", "churn"])]
     only: Option<String>,
     /// Interleaved rounds of the speed part
     #[arg(long, default_value_t = 24, value_parser = clap::value_parser!(u8).range(1..))]
@@ -66,6 +67,14 @@ fn main() -> std::io::Result<()> {
         size::measure_reaction(&scene, arguments.nodes.into());
         fallback::measure(&scene);
         guard::measure(&scene, arguments.nodes.into());
+        waiting::measure(&scene, arguments.nodes.into());
+    }
+    if arguments.only.as_deref() == Some("waiting") {
+        let (scene, nodes) = (scene(), arguments.nodes.into());
+        size::Bench::grown(&scene, nodes);
+        scene.budget("agent", serde_json::json!({"maxUnavailable": 1}));
+        guard::turn_on(&scene, nodes);
+        waiting::measure(&scene, nodes);
     }
     if is_wanted("waves") {
         waves::measure(&scene());

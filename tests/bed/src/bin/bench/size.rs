@@ -29,7 +29,7 @@ const CHANGES: usize = 100;
 const REPLACEMENTS: usize = 20;
 pub const SAMPLE_EVERY: Duration = Duration::from_secs(5);
 
-struct Bench<'a> {
+pub struct Bench<'a> {
     scene: &'a Scene,
     replica: Arc<Replica>,
     nodes: usize,
@@ -134,15 +134,7 @@ pub fn measure(scene: &Scene, nodes: usize, minutes: u8) -> Vec<f64> {
 
 /// Hands-off beside a Deployment, with nothing else to keep the controller manager busy.
 pub fn measure_reaction(scene: &Scene, nodes: usize) {
-    scene.delete("poddisruptionbudgets/agent");
-    await_linked(&scene.leader(), 0);
-    install(scene, HANDS_OFF);
-    let bench = Bench {
-        scene,
-        replica: scene.leader(),
-        nodes,
-    };
-    bench.grow();
+    let bench = Bench::grown(scene, nodes);
     bench.add_deployment();
     let mut rows = vec![row(
         "Unready pod to PDB",
@@ -202,7 +194,21 @@ impl Drop for FieldWatch {
     }
 }
 
-impl Bench<'_> {
+impl<'a> Bench<'a> {
+    /// Hands-off, and with no PDB.
+    pub fn grown(scene: &'a Scene, nodes: usize) -> Self {
+        scene.delete("poddisruptionbudgets/agent");
+        await_linked(&scene.leader(), 0);
+        install(scene, HANDS_OFF);
+        let bench = Self {
+            scene,
+            replica: scene.leader(),
+            nodes,
+        };
+        bench.grow();
+        bench
+    }
+
     fn peak(&self) -> f64 {
         mebibytes(&self.replica, "VmHWM")
     }
