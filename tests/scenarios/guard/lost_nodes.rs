@@ -97,7 +97,7 @@ fn a_broken_node_is_set_aside_until_a_time() {
         codes(&check(&scene, "-o json").json(), "install"),
         ["InvalidIgnoreUntil"]
     );
-    scene.await_closed("worker-2", "Being drained: worker-0.");
+    scene.await_closed("worker-2", "Dead (NotReady or unreachable): worker-0.");
 
     scene.merge_node(
         "worker-0",
@@ -114,6 +114,6 @@ fn a_broken_node_is_set_aside_until_a_time() {
 
     let soon = k8s_openapi::jiff::Timestamp::now() + std::time::Duration::from_secs(3);
     scene.merge_node("worker-0", annotation("ignore-until", soon.to_string()));
-    scene.await_closed("worker-2", "Being drained: worker-0.");
+    scene.await_closed("worker-2", "Dead (NotReady or unreachable): worker-0.");
     scene.await_numbers("agent", [4, 3, 0, 3]);
 }

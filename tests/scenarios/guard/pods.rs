@@ -80,7 +80,7 @@ fn a_full_node_a_windows_node_and_one_that_loses_its_guard_pod_all_hold_a_drain(
     assert_eq!(codes(&report, "install"), ["FinishedGuardPods"]);
     assert_has(
         report["findings"][0]["message"].text(),
-        "Karpenter and cluster-autoscaler ignore it",
+        "autoscalers ignore it",
     );
     for node in [&full, &preempted, &windows, &refused, &tainted] {
         assert!(

@@ -203,7 +203,7 @@ fn metrics_are_bounded_and_logs_hold_no_secret() {
     ] {
         assert_eq!(client.fetch(&path).code, 404);
     }
-    // The only names are those of closed PDBs. One that never allows anything is not closed.
+    // The only names are those of PDBs that are in the way. One that never allows anything is not closed.
     scene.daemonset("blocked", 3, json!({}));
     scene.budget("blocked", json!({"maxUnavailable": 0}));
     scene.await_numbers("blocked", [3, 3, 3, 0]);
@@ -221,6 +221,15 @@ fn metrics_are_bounded_and_logs_hold_no_secret() {
         leader.metric(r#"requests_total{route="other",code="404"}"#),
         1.0
     );
+    scene.merge("poddisruptionbudgets/blocked", testbed::guard::annotated());
+    scene.await_guard_pods(3);
+    eventually("a PDB that holds a drain", true, || {
+        scene.ask_to_drain("worker-2");
+        leader
+            .try_metric("last_progress_timestamp_seconds")
+            .is_some()
+    });
+    let metrics = leader.metrics();
     let samples: String = metrics
         .lines()
         .filter(|line| !line.starts_with('#'))
