@@ -14,7 +14,8 @@ use super::{
 use crate::{
     clock::Clock,
     k8s::objects::{
-        ApiService, ConfigMap, DaemonSet, MutatingWebhooks, Node, Partial, Pdb, ValidatingWebhooks,
+        ApiService, ConfigMap, DaemonSet, MutatingWebhooks, Node, Partial, Pdb, SharedLabels,
+        ValidatingWebhooks,
     },
     pdb::{install::Install, reservations::Reservations},
 };
@@ -30,6 +31,7 @@ pub struct Caches {
     pub(super) daemonsets: Store<DaemonSet>,
     pub(super) pdbs: Store<Pdb>,
     pub(super) nodes: Store<Node>,
+    pub(super) node_labels: SharedLabels,
     pub(super) pods: PodIndex,
     /// The highest that the pod watch has shown.
     pub(super) pods_version: String,

@@ -208,7 +208,7 @@ impl Fixture {
 
     pub fn unmark(&mut self, name: &str) {
         let mut pdb = (**self.0.pdbs.get("n", name).unwrap()).clone();
-        pdb.metadata.annotations.nudged_at = None;
+        pdb.metadata.annotations = Default::default();
         self.0.apply_pdb(Event::Apply(pdb));
     }
 

@@ -175,6 +175,7 @@ impl ReservationStore {
             ..
         } = &*self.0;
         let patch = json!({"metadata": {"resourceVersion": version}, "data": {stored::KEY: text}});
+        drop(text);
         match client
             .patch::<Partial<ConfigMap>>(Some(namespace), names::GUARD, &Patch::Merge(patch))
             .await

@@ -278,9 +278,12 @@ impl Caches {
         }
     }
 
-    pub(super) fn apply_node(&mut self, event: Event<Node>) {
-        if matches!(event, Event::Init) {
-            self.cordons.forget_nodes();
+    pub(super) fn apply_node(&mut self, mut event: Event<Node>) {
+        match &mut event {
+            Event::Init => self.cordons.forget_nodes(),
+            Event::Apply(node) => self.node_labels.share(&mut node.metadata.labels),
+            Event::Confirmed(_) => self.node_labels.forget_unused(),
+            Event::Delete(_) | Event::Interrupted => {}
         }
         let change = self.nodes.apply(event);
         if self.install.guard_drains {

@@ -115,8 +115,8 @@ impl WaitRecorder {
         waits.retain(|_, wait| now.duration_since(wait.asked_at).unsigned_abs() < WAIT_RENEW);
         let add = |_: Snapshot, stored: &Reservations| {
             let mut stored = stored.clone();
-            for (uid, wait) in waits.clone() {
-                stored.note_wait(&uid, wait);
+            for (uid, wait) in &waits {
+                stored.note_wait(uid, wait.clone());
             }
             (Some((stored, Claim::Wait)), ())
         };

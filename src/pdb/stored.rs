@@ -1,6 +1,6 @@
 //! The reservations as the ConfigMap holds them. Every later release must read each of these formats.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -37,11 +37,11 @@ struct Version {
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Format3 {
+struct Format3<'a> {
     version: u32,
     nodes: BTreeMap<String, InGroup>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    waits: BTreeMap<String, Wait>,
+    waits: Cow<'a, BTreeMap<String, Wait>>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pods: BTreeMap<String, LeavingPod>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -161,8 +161,8 @@ impl<T: Ord> Table<T> {
     }
 }
 
-impl Format3 {
-    fn of(reservations: &Reservations) -> Self {
+impl<'a> Format3<'a> {
+    fn of(reservations: &'a Reservations) -> Self {
         let (mut groups, mut pools) = (Table(BTreeMap::new()), Table(BTreeMap::new()));
         let mut group_of = |node: &NodeAtReservation| {
             let sizes = node
@@ -187,7 +187,7 @@ impl Format3 {
         Self {
             version: 3,
             nodes,
-            waits: reservations.waits.clone(),
+            waits: Cow::Borrowed(&reservations.waits),
             sizes: reservations.sizes.clone(),
             pods: reservations.pods.clone(),
             pdbs: reservations.pdbs.clone(),
@@ -211,7 +211,7 @@ impl Format3 {
         let mut opened = Reservations {
             pods: self.pods,
             pdbs: self.pdbs,
-            waits: self.waits,
+            waits: self.waits.into_owned(),
             sizes: self.sizes,
             ..Reservations::default()
         };

@@ -1,31 +1,33 @@
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize, Serializer};
 
-/// A sorted map in two allocations. For a node's labels, a `BTreeMap` takes three times the memory.
+use crate::collections::HashSet;
+
+/// A key and its value.
+type Label = Arc<(Box<str>, Box<str>)>;
+
+/// In the order of their keys.
 #[derive(Clone, Default, Deserialize, Eq, Hash, PartialEq)]
 #[serde(from = "BTreeMap<String, String>")]
-pub struct Labels {
-    text: Box<str>,
-    /// For each label: where its key starts, where its value starts, and where that ends.
-    spans: Box<[[u32; 3]]>,
-}
+pub struct Labels(Box<[Label]>);
+
+/// Keeps each label once. Nodes have dozens, and nearly all of them in common.
+#[derive(Default)]
+pub struct SharedLabels(HashSet<Label>);
 
 impl Labels {
     pub fn get(&self, key: &str) -> Option<&str> {
-        let at = self
-            .spans
-            .binary_search_by(|span| self.label(span).0.cmp(key))
-            .ok()?;
-        Some(self.label(self.spans.get(at)?).1)
+        let at = self.0.binary_search_by(|label| (*label.0).cmp(key)).ok()?;
+        Some(&self.0.get(at)?.1)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.spans.iter().map(|span| self.label(span))
+        self.0.iter().map(|label| (&*label.0, &*label.1))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.spans.is_empty()
+        self.0.is_empty()
     }
 
     pub fn to_map(&self) -> BTreeMap<String, String> {
@@ -33,32 +35,29 @@ impl Labels {
             .map(|(key, value)| (key.to_owned(), value.to_owned()))
             .collect()
     }
+}
 
-    fn label(&self, span: &[u32; 3]) -> (&str, &str) {
-        let [key, value, end] = span.map(|at| at as usize);
-        (
-            self.text.get(key..value).unwrap_or_default(),
-            self.text.get(value..end).unwrap_or_default(),
-        )
+impl SharedLabels {
+    pub fn share(&mut self, labels: &mut Labels) {
+        for label in &mut labels.0 {
+            match self.0.get(label) {
+                Some(shared) => *label = shared.clone(),
+                None => _ = self.0.insert(label.clone()),
+            }
+        }
+    }
+
+    pub fn forget_unused(&mut self) {
+        self.0.retain(|label| Arc::strong_count(label) > 1);
     }
 }
 
 impl From<BTreeMap<String, String>> for Labels {
     fn from(map: BTreeMap<String, String>) -> Self {
-        let mut text =
-            String::with_capacity(map.iter().map(|(key, value)| key.len() + value.len()).sum());
-        let mut append = |part: &str| {
-            text.push_str(part);
-            u32::try_from(text.len()).unwrap_or(u32::MAX)
-        };
-        let spans = map
-            .iter()
-            .map(|(key, value)| [append(""), append(key), append(value)])
-            .collect();
-        Self {
-            text: text.into(),
-            spans,
-        }
+        let labels = map
+            .into_iter()
+            .map(|(key, value)| Arc::new((key.into(), value.into())));
+        Self(labels.collect())
     }
 }
 
@@ -95,5 +94,23 @@ mod tests {
                     .all(|key| labels.get(key) == map.get(key).map(String::as_str))
             );
         }
+    }
+
+    #[test]
+    fn a_shared_label_is_kept_once_and_only_while_it_is_used() {
+        let mut shared = SharedLabels::default();
+        let [first, second] = ["a", "b"].map(|name| {
+            let pairs = [("name", name), ("zone", "z")];
+            let map = BTreeMap::from(pairs.map(|(key, value)| (key.into(), value.into())));
+            let mut labels = Labels::from(map);
+            shared.share(&mut labels);
+            assert!(labels.iter().eq(pairs));
+            labels
+        });
+        assert!(Arc::ptr_eq(&first.0[1], &second.0[1]));
+        assert_eq!(shared.0.len(), 3);
+        drop(first);
+        shared.forget_unused();
+        assert_eq!(shared.0.len(), 2);
     }
 }

@@ -1,6 +1,6 @@
 //! What all objects have in common.
 
-use std::{cmp::Ordering, collections::BTreeMap, marker::PhantomData};
+use std::{cmp::Ordering, collections::BTreeMap, marker::PhantomData, ops::Deref, sync::LazyLock};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use serde::{
@@ -70,9 +70,30 @@ pub fn compare_versions(first: &str, second: &str) -> Option<Ordering> {
     }
 }
 
-/// Only the annotations that we act on: others can be large, and can hold secrets.
+/// Most objects have none that we know, and then they take no memory.
 #[derive(Clone, Debug, Default, Deserialize)]
-pub struct Annotations {
+#[serde(from = "KnownAnnotations")]
+pub struct Annotations(Option<Box<KnownAnnotations>>);
+
+static NO_ANNOTATIONS: LazyLock<KnownAnnotations> = LazyLock::new(KnownAnnotations::default);
+
+impl From<KnownAnnotations> for Annotations {
+    fn from(known: KnownAnnotations) -> Self {
+        Self((known != *NO_ANNOTATIONS).then(|| known.into()))
+    }
+}
+
+impl Deref for Annotations {
+    type Target = KnownAnnotations;
+
+    fn deref(&self) -> &KnownAnnotations {
+        self.0.as_deref().unwrap_or(&NO_ANNOTATIONS)
+    }
+}
+
+/// Only the annotations that we act on: others can be large, and can hold secrets.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+pub struct KnownAnnotations {
     #[serde(rename = "daemonset-scale.io/link")]
     pub link: Option<String>,
     #[serde(rename = "daemonset-scale.io/nudged-at")]

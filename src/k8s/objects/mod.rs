@@ -15,7 +15,7 @@ pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
 pub use self::{
     daemonset::{DaemonSet, DaemonSetStatus},
-    labels::Labels,
+    labels::{Labels, SharedLabels},
     meta::{ConfigMap, Kind, Meta, Object, ObjectRef, Partial, compare_versions},
     node::{Node, Nodes, Taint},
     pdb::{DISRUPTION_ALLOWED, Limit, Pdb, PdbStatus},
