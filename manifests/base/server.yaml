@@ -127,6 +127,8 @@ spec:
             - name: POD_NAME
               valueFrom:
                 fieldRef: {apiVersion: v1, fieldPath: metadata.name}
+            # The allocator would keep freed memory for seconds, which raises the peak by a fifth.
+            - {name: MIMALLOC_PURGE_DELAY, value: "10"}
           ports:
             - {name: api, containerPort: 10250}
             - {name: health, containerPort: 8080}

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use super::writes;
 use crate::{
@@ -27,7 +27,8 @@ use crate::{
 const CLOSED_FOR: Duration = Duration::from_secs(30);
 /// Nor is room that a waiting drain takes with its next attempt.
 const OPEN_FOR: Duration = ASK_AGAIN;
-/// With two rounds a second, it writes at most 50 pods a second.
+/// Writes in a burst would slow kube-apiserver, and with it every admission.
+const BETWEEN_WRITES: Duration = Duration::from_millis(20);
 const POLICY: Policy = Policy {
     first_wait: Duration::from_secs(1),
     growth: 2.0,
@@ -44,6 +45,7 @@ pub struct Hints {
     scheduler: Scheduler<Box<str>>,
     /// By node.
     closed: HashMap<Box<str>, Closed>,
+    last_write: Instant,
 }
 
 /// When a node was first and last seen without room.
@@ -55,6 +57,7 @@ struct Closed {
 pub struct Job {
     pod: ObjectRef,
     is_closed: bool,
+    not_before: Instant,
 }
 
 impl Planner for Hints {
@@ -93,7 +96,12 @@ impl Planner for Hints {
                         name: slot.pod_name(node),
                         uid: pod.uid.to_string(),
                     };
-                    round.jobs.push(Job { pod, is_closed });
+                    self.last_write = now.max(self.last_write + BETWEEN_WRITES);
+                    round.jobs.push(Job {
+                        pod,
+                        is_closed,
+                        not_before: self.last_write,
+                    });
                 }
                 later => round.wait_for(later),
             }
@@ -103,6 +111,7 @@ impl Planner for Hints {
     }
 
     async fn send(client: &Client, job: &Job) -> Result<(), ApiError> {
+        sleep_until(job.not_before).await;
         writes::set_hints(client, &job.pod, job.is_closed).await
     }
 
@@ -126,6 +135,7 @@ impl Hints {
             namespace: namespace.into(),
             scheduler: Scheduler::new(POLICY),
             closed: HashMap::default(),
+            last_write: Instant::now(),
         }
     }
 

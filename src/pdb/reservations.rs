@@ -2,10 +2,7 @@
 //!
 //! Each time in it is by the clock of the replica that wrote it. To measure a wait, ask the cluster for its `age`.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::Not,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -61,7 +58,7 @@ pub struct NodeAtReservation {
     pub zones: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Wait {
     #[serde(default)]
@@ -73,10 +70,9 @@ pub struct Wait {
     /// Whether it waits for its zone's turn.
     pub is_for_turn: bool,
     /// The namespace and name of a pod that must leave the node first. `pdb` is then any that guards the node.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub for_pod: Option<String>,
     /// Whether the node was schedulable when it asked, as with `daemonset-scale reserve`.
-    #[serde(default, skip_serializing_if = "Not::not")]
+    #[serde(default)]
     pub is_in_service: bool,
 }
 

@@ -40,8 +40,8 @@ struct Version {
 struct Format3<'a> {
     version: u32,
     nodes: BTreeMap<String, InGroup>,
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    waits: Cow<'a, BTreeMap<String, Wait>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    waiting: Vec<(Cause<'a>, Vec<WaitingNode<'a>>)>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pods: BTreeMap<String, LeavingPod>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -69,6 +69,19 @@ struct Group {
     sizes: Vec<(usize, i64)>,
     zones: BTreeMap<String, String>,
 }
+
+/// What waits have in common. There can be thousands, and each admission's write carries them all.
+#[derive(Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Cause<'a> {
+    pdb: Cow<'a, str>,
+    is_for_turn: bool,
+    for_pod: Option<Cow<'a, str>>,
+    is_in_service: bool,
+}
+
+/// Its uid, its name, and its wait's `since` and `asked_at` in nanoseconds.
+type WaitingNode<'a> = (Cow<'a, str>, Cow<'a, str>, i128, i128);
 
 /// Format 1 lacks the fields that have a default.
 #[derive(Deserialize)]
@@ -125,7 +138,7 @@ impl Reservations {
     pub fn to_text(&self, claim: Claim) -> Result<String, String> {
         let text = serde_json::to_string(&Format3::of(self)).map_err(|error| error.to_string())?;
         let limit = match claim {
-            Claim::Wait => 600 * KIB,
+            Claim::Wait => 700 * KIB,
             Claim::Place => 900 * KIB,
             Claim::WayPast => 1000 * KIB,
             Claim::Release => usize::MAX,
@@ -184,10 +197,25 @@ impl<'a> Format3<'a> {
             )
         });
         let nodes = nodes.collect();
+        let mut waiting = BTreeMap::<_, Vec<_>>::new();
+        for (uid, wait) in &reservations.waits {
+            let cause = Cause {
+                pdb: (&wait.pdb).into(),
+                is_for_turn: wait.is_for_turn,
+                for_pod: wait.for_pod.as_ref().map(Cow::from),
+                is_in_service: wait.is_in_service,
+            };
+            waiting.entry(cause).or_default().push((
+                uid.into(),
+                (&wait.name).into(),
+                wait.since.as_nanosecond(),
+                wait.asked_at.as_nanosecond(),
+            ));
+        }
         Self {
             version: 3,
             nodes,
-            waits: Cow::Borrowed(&reservations.waits),
+            waiting: waiting.into_iter().collect(),
             sizes: reservations.sizes.clone(),
             pods: reservations.pods.clone(),
             pdbs: reservations.pdbs.clone(),
@@ -196,7 +224,7 @@ impl<'a> Format3<'a> {
         }
     }
 
-    /// `None` if an index leads nowhere.
+    /// `None` if an index leads nowhere, or a time is out of range.
     fn open(self) -> Option<Reservations> {
         let node_in = |group: usize| {
             let Group { sizes, zones } = self.groups.get(group)?;
@@ -211,7 +239,6 @@ impl<'a> Format3<'a> {
         let mut opened = Reservations {
             pods: self.pods,
             pdbs: self.pdbs,
-            waits: self.waits.into_owned(),
             sizes: self.sizes,
             ..Reservations::default()
         };
@@ -223,6 +250,20 @@ impl<'a> Format3<'a> {
                     ..entry
                 },
             );
+        }
+        for (cause, nodes) in self.waiting {
+            for (uid, name, since, asked_at) in nodes {
+                let wait = Wait {
+                    name: name.into(),
+                    since: Timestamp::from_nanosecond(since).ok()?,
+                    asked_at: Timestamp::from_nanosecond(asked_at).ok()?,
+                    pdb: cause.pdb.to_string(),
+                    is_for_turn: cause.is_for_turn,
+                    for_pod: cause.for_pod.as_deref().map(String::from),
+                    is_in_service: cause.is_in_service,
+                };
+                opened.waits.insert(uid.into(), wait);
+            }
         }
         Some(opened)
     }
@@ -312,7 +353,10 @@ mod tests {
                 "name": "a", "since": at(0), "admittedAt": at(5), "bootId": "b", "turnBegan": at(2), "group": 0,
                 "state": {"awaitingReplacement": {"since": at(9)}},
             }},
-            "waits": {"v": {"name": "b", "since": at(1), "askedAt": at(6), "pdb": "n/d", "isForTurn": true}},
+            "waiting": [[
+                {"pdb": "n/d", "isForTurn": true, "forPod": null, "isInService": false},
+                [["v", "b", 1_767_225_601_000_000_000_i64, 1_767_225_606_000_000_000_i64]],
+            ]],
             "pods": {"n/p": {"uid": "", "since": at(7)}},
             "groups": [{"sizes": [[0, 3]], "zones": {"zone": "z"}}],
             "pools": ["n/d"],
@@ -370,6 +414,25 @@ mod tests {
                 "{field}"
             );
         }
+    }
+
+    #[test]
+    fn the_waits_of_five_thousand_nodes_fit_and_open_whole() {
+        let now: Timestamp = "2026-01-01T00:00:00.123456789Z".parse().unwrap();
+        let mut stored = Reservations::default();
+        for number in 0..5000 {
+            let wait = Wait {
+                name: format!("ip-10-0-{number}.eu-central-1.compute.internal"),
+                since: now,
+                asked_at: now + std::time::Duration::from_nanos(number),
+                pdb: format!("kube-system/agent-{}", number % 3),
+                is_for_turn: number % 2 == 0,
+                for_pod: (number % 500 == 0).then(|| format!("n/{number}")),
+                is_in_service: number % 5 == 0,
+            };
+            stored.note_wait(&format!("{number:036}"), wait);
+        }
+        assert!(read(&stored.to_text(Claim::Wait).unwrap()).unwrap() == stored);
     }
 
     #[test]

@@ -227,7 +227,7 @@ fn values_reach_valid_objects_and_render_the_same_each_time() {
         ),
         (
             "Deployment",
-            &format!("{pod}/containers/0/env/1/name"),
+            &format!("{pod}/containers/0/env/2/name"),
             json!("NO_PROXY"),
         ),
         (
