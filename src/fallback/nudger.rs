@@ -53,8 +53,6 @@ pub struct Nudger {
     /// Only of PDBs that we serve, or owe a write.
     histories: HashMap<PdbKey, History>,
     changed: ChangedPdbs,
-    /// The histories with a write or a recheck ahead.
-    active: HashSet<PdbKey>,
     /// When each namespace may next repeat a nudge.
     next_repeat: HashMap<String, Instant>,
     reported: Option<Instant>,
@@ -173,7 +171,6 @@ impl Nudger {
             scheduler: Scheduler::new(POLICY),
             histories: HashMap::default(),
             changed,
-            active: HashSet::default(),
             next_repeat: HashMap::default(),
             reported: None,
         }
@@ -189,14 +186,11 @@ impl Nudger {
                     .map(|pdb| key_of(&(&pdb.metadata).into())),
             );
         }
-        let is_due = |key: &&PdbKey| {
-            self.histories
-                .get(*key)
-                .is_some_and(|history| history.recheck.is_some_and(|at| at <= now))
-        };
-        self.changed
-            .keys
-            .extend(self.active.iter().filter(is_due).cloned());
+        for (key, history) in &self.histories {
+            if history.recheck.is_some_and(|at| at <= now) {
+                self.changed.keys.insert(key.clone());
+            }
+        }
         for key in Vec::from_iter(self.changed.keys.iter().take(MOST_ASSESSED).cloned()) {
             self.changed.keys.remove(&key);
             self.reassess(snapshot, key, now, wall);
@@ -211,15 +205,10 @@ impl Nudger {
     /// Those that have waited longest go first.
     fn start(&mut self, now: Instant) -> Round<Write> {
         let mut round = Round::default();
-        self.active
-            .retain(|key| self.histories.get(key).is_some_and(History::has_work_ahead));
         self.next_repeat.retain(|_, at| *at > now);
 
         let mut due = Vec::new();
-        for key in &self.active {
-            let Some(history) = self.histories.get(key) else {
-                continue;
-            };
+        for (key, history) in &self.histories {
             round.wait_for(Turn::at(history.recheck, now));
             let Some(owed_from) = history.owed_from() else {
                 continue;
@@ -349,7 +338,6 @@ impl Nudger {
                 (history.changed, history.delivered) = (changed, delivered);
             }
         }
-        self.active.insert(key.clone());
         self.histories.insert(key, history);
     }
 }
@@ -362,10 +350,6 @@ fn key_of(pdb: &ObjectRef) -> PdbKey {
 }
 
 impl History {
-    fn has_work_ahead(&self) -> bool {
-        self.recheck.is_some() || self.owed_from().is_some()
-    }
-
     /// From when it needs a write, if it does.
     fn owed_from(&self) -> Option<Instant> {
         // By then, a replica that had not seen the change has stopped trusting its cache.

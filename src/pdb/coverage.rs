@@ -113,20 +113,18 @@ pub trait Cluster {
     /// Whether the group's pods get the link on a node that is not cordoned.
     /// `None` when the answer hangs on a DaemonSet that is unknown.
     fn wants_link(&self, namespace: &str, group: &PodGroup) -> Option<bool> {
-        let pdbs = || {
-            group
-                .pdbs
-                .iter()
-                .filter_map(|name| self.pdb(namespace, name))
-        };
         let Some(owner) = group.daemonset() else {
             return Some(false);
         };
-        if !self.install().wants_link(Choice::In, pdbs()) {
-            return Some(false);
-        }
-        let choice = Choice::of(&self.daemonset(namespace, owner)?.metadata);
-        Some(self.install().wants_link(choice, pdbs()))
+        let pdbs = group
+            .pdbs
+            .iter()
+            .filter_map(|name| self.pdb(namespace, name));
+        let daemonset = self.daemonset(namespace, owner);
+        let choice = daemonset.map_or(Choice::In, |daemonset| Choice::of(&daemonset.metadata));
+        let is_wanted = self.install().wants_link(choice, pdbs);
+        // A DaemonSet that is not known yet may say no.
+        (daemonset.is_some() || !is_wanted).then_some(is_wanted)
     }
 }
 

@@ -1,4 +1,9 @@
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -7,10 +12,14 @@ use crate::collections::HashSet;
 /// A key and its value.
 type Label = Arc<(Box<str>, Box<str>)>;
 
-/// In the order of their keys.
 #[derive(Clone, Default, Deserialize, Eq, Hash, PartialEq)]
 #[serde(from = "BTreeMap<String, String>")]
-pub struct Labels(Box<[Label]>);
+pub struct Labels {
+    /// In the order of their keys.
+    sorted: Box<[Label]>,
+    /// Each label sets the bit that its hash picks. Every selector meets every pod, and this rules out most at once.
+    bits: u64,
+}
 
 /// Keeps each label once. Nodes have dozens, and nearly all of them in common.
 #[derive(Default)]
@@ -18,16 +27,26 @@ pub struct SharedLabels(HashSet<Label>);
 
 impl Labels {
     pub fn get(&self, key: &str) -> Option<&str> {
-        let at = self.0.binary_search_by(|label| (*label.0).cmp(key)).ok()?;
-        Some(&self.0.get(at)?.1)
+        let at = self
+            .sorted
+            .binary_search_by(|label| (*label.0).cmp(key))
+            .ok()?;
+        Some(&self.sorted.get(at)?.1)
+    }
+
+    pub fn include(&self, others: &Self) -> bool {
+        others.bits & !self.bits == 0
+            && others
+                .iter()
+                .all(|(key, value)| self.get(key) == Some(value))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.iter().map(|label| (&*label.0, &*label.1))
+        self.sorted.iter().map(|label| (&*label.0, &*label.1))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.sorted.is_empty()
     }
 
     pub fn to_map(&self) -> BTreeMap<String, String> {
@@ -39,7 +58,7 @@ impl Labels {
 
 impl SharedLabels {
     pub fn share(&mut self, labels: &mut Labels) {
-        for label in &mut labels.0 {
+        for label in &mut labels.sorted {
             match self.0.get(label) {
                 Some(shared) => *label = shared.clone(),
                 None => _ = self.0.insert(label.clone()),
@@ -54,10 +73,15 @@ impl SharedLabels {
 
 impl From<BTreeMap<String, String>> for Labels {
     fn from(map: BTreeMap<String, String>) -> Self {
-        let labels = map
+        let bit = |label| 1 << (BuildHasherDefault::<DefaultHasher>::new().hash_one(label) % 64);
+        let bits = map.iter().fold(0, |bits, label| bits | bit(label));
+        let sorted = map
             .into_iter()
             .map(|(key, value)| Arc::new((key.into(), value.into())));
-        Self(labels.collect())
+        Self {
+            sorted: sorted.collect(),
+            bits,
+        }
     }
 }
 
@@ -97,6 +121,19 @@ mod tests {
     }
 
     #[test]
+    fn labels_include_just_their_own_whichever_bits_collide() {
+        let numbered = |numbers: std::ops::Range<u32>| {
+            let labels = numbers.map(|number| (format!("k{number}"), number.to_string()));
+            Labels::from(BTreeMap::from_iter(labels))
+        };
+        let labels = numbered(0..100);
+        for first in 0..200 {
+            assert_eq!(labels.include(&numbered(first..first + 2)), first < 99);
+        }
+        assert!(labels.include(&Labels::default()));
+    }
+
+    #[test]
     fn a_shared_label_is_kept_once_and_only_while_it_is_used() {
         let mut shared = SharedLabels::default();
         let [first, second] = ["a", "b"].map(|name| {
@@ -107,7 +144,7 @@ mod tests {
             assert!(labels.iter().eq(pairs));
             labels
         });
-        assert!(Arc::ptr_eq(&first.0[1], &second.0[1]));
+        assert!(Arc::ptr_eq(&first.sorted[1], &second.sorted[1]));
         assert_eq!(shared.0.len(), 3);
         drop(first);
         shared.forget_unused();

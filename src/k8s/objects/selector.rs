@@ -28,9 +28,7 @@ pub struct Requirement {
 
 impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.match_labels
-            .iter()
-            .all(|(key, value)| labels.get(key) == Some(value))
+        labels.include(&self.match_labels)
             && self
                 .match_expressions
                 .iter()
