@@ -30,10 +30,11 @@ pub async fn keep(kubelets: Weak<Kubelets>) {
         .upgrade()
         .map(|kubelets| kubelets.plane.admin.clone())
     {
+        // From the watch cache. Otherwise kube-apiserver decodes every node, which a benchmark would notice.
         let nodes = api
             .exchange(
                 "GET",
-                "/api/v1/nodes?labelSelector=pool=system",
+                "/api/v1/nodes?labelSelector=pool=system&resourceVersion=0",
                 "",
                 &Value::Null,
             )
