@@ -139,6 +139,11 @@ fn the_budget_follows_the_count_and_then_we_rest() {
     eventually("budgets out of sync", 0.0, || {
         scene.leader().metric("budgets_out_of_sync")
     });
+    // It can come a second after the last link.
+    eventually("the Event about the links", true, || {
+        let mut calls = scene.audit().into_iter();
+        calls.any(|call| call.is_our_write() && call.resource == "events")
+    });
     let activity = || {
         let writes = scene
             .audit()
