@@ -151,8 +151,10 @@ impl Caller<'_> {
     /// Evicts the node's guard pods, as its drain would.
     async fn ask(&self) -> Result<(), ApiError> {
         for (namespace, name) in &self.guard_pods {
+            let metadata =
+                json!({"name": name, "annotations": {names::NODE_ANNOTATION: self.node}});
             let eviction =
-                json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
+                json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata});
             match self
                 .client
                 .create_subresource::<IgnoredAny>(

@@ -24,7 +24,7 @@ use crate::{
     collections::HashMap,
     k8s::{
         client::{ApiError, Client, Query, pace::Pace},
-        objects::{Node, Pod},
+        objects::{Meta, Node, Pod},
     },
     metrics::METRICS,
     pdb::{
@@ -73,6 +73,7 @@ pub struct EvictionReview {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Eviction {
+    metadata: Meta,
     delete_options: DeleteOptions,
 }
 
@@ -221,8 +222,15 @@ impl GuardWebhook {
         node: &str,
     ) -> Result<bool, Refused> {
         let EvictionReview {
-            name, namespace, ..
+            name,
+            namespace,
+            object,
+            ..
         } = review;
+        // `reserve` asks while its node is in service, so only its word tells it from such a drain.
+        if object.metadata.annotations.node.as_deref() == Some(node) {
+            return Ok(false);
+        }
         if !self.with_snapshot(|snapshot| {
             Ok(snapshot
                 .guard_pods()

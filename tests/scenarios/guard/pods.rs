@@ -191,6 +191,11 @@ fn a_guard_pod_on_another_node_holds_up_neither_node() {
     assert!([201, 404].contains(&scene.evict_guard_pod(&full, "").code));
     assert_eq!(scene.reserved(), [""; 0]);
     scene.drain(&other, 60).success();
+    // As `reserve` asks, which is not to be taken for that drain.
+    let metadata = json!({"name": main, "annotations": {"daemonset-scale.io/node": full}});
+    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata});
+    let path = format!("{PODS}/{main}/eviction");
+    assert_eq!(scene.admin.call("POST", &path, &eviction).code, 429);
     assert_has(
         &scene.drain(&full, 1).failure(),
         &format!("Being drained: {other}."),

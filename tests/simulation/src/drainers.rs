@@ -82,7 +82,7 @@ impl Drain {
     pub async fn reserve(&self) -> Option<Vec<Arc<Value>>> {
         let mut pods = self.world.call(|state| self.pods_to_evict(state)).await;
         pods.retain(|pod| is_guard_pod(pod));
-        let has_turn = self.evict_until_done(|_| pods.clone(), 5..6).await;
+        let has_turn = self.evict_until_done(|_| pods.clone(), &pods, 5..6).await;
         // Its cordon can be late enough for the reservation to end.
         let is_late = self.world.lock().loses_this();
         sleep(if is_late {
@@ -112,7 +112,7 @@ impl Drain {
             self.launch_replacement(None, seconds(0..20));
         }
         let list = |state: &State| [self.pods_to_evict(state), asked_for.clone()].concat();
-        if !self.evict_until_done(list, 3..7).await {
+        if !self.evict_until_done(list, &asked_for, 3..7).await {
             self.world
                 .lock()
                 .note(format_args!("the drain of {} is given up", self.name));
@@ -209,10 +209,11 @@ impl Drain {
             .await;
     }
 
-    /// Returns false if it gives up.
+    /// Returns false if it gives up. The evictions of `asked_for` name the node, as those of `reserve` do.
     async fn evict_until_done(
         &self,
         list: impl Fn(&State) -> Vec<Arc<Value>>,
+        asked_for: &[Arc<Value>],
         pause: Range<u64>,
     ) -> bool {
         let (began, mut pods) = self.world.call(|state| (state.now(), list(state))).await;
@@ -236,7 +237,17 @@ impl Drain {
             if self.world.call(is_over).await {
                 return false;
             }
-            let answers = join_all(pods.iter().map(|pod| self.world.evict(pod))).await;
+            let eviction_of = |pod| {
+                if asked_for.contains(pod) {
+                    json!({"metadata": {"annotations": {"daemonset-scale.io/node": self.name}}})
+                } else {
+                    json!({})
+                }
+            };
+            let evictions = pods
+                .iter()
+                .map(|pod| self.world.evict_with(pod, eviction_of(pod)));
+            let answers = join_all(evictions).await;
             let mut refusals = answers.iter().map(Result::is_err);
             pods.retain(|_| refusals.next() == Some(true));
             let Some(refusal) = answers.into_iter().find_map(Result::err) else {

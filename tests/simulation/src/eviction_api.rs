@@ -77,6 +77,10 @@ pub fn fail_closed(verdict: Verdict) -> Result<(), String> {
 impl World {
     /// The `Err` has the words of the refusal.
     pub async fn evict(&self, listed: &Value) -> Result<(), String> {
+        self.evict_with(listed, json!({})).await
+    }
+
+    pub async fn evict_with(&self, listed: &Value, eviction: Value) -> Result<(), String> {
         let restores = self.call(|state| state.restores).await;
         if is_guard_pod(listed) {
             self.with(|state| {
@@ -88,7 +92,7 @@ impl World {
             fail_closed(
                 self.call_webhook(
                     "guard",
-                    json!({"name": listed.name(), "namespace": OURS, "object": {}}),
+                    json!({"name": listed.name(), "namespace": OURS, "object": eviction}),
                 )
                 .await,
             )?;

@@ -7,6 +7,7 @@ use judge::{
     Fact,
     json::{Json, annotation, daemonset_of, is_healthy},
 };
+use serde_json::json;
 use tokio::time::sleep;
 
 use crate::{
@@ -26,6 +27,9 @@ pub async fn run(world: &World, patch: Patch) -> Result<(), String> {
     world
         .until(|state| state.now() > state.disturbed_until)
         .await;
+    if matches!(patch, Patch::ReserveAllAtOnce) {
+        world.with(State::end_ways_past);
+    }
     // By then no zone keeps the turn of an earlier drain, and no old pod speaks for a new node.
     sleep(Duration::from_secs(200)).await;
     world
@@ -127,6 +131,17 @@ fn begin(world: &World, uids: &[String]) -> Vec<Drain> {
 }
 
 impl State {
+    /// A node that goes without waiting takes a turn of its own.
+    fn end_ways_past(&mut self) {
+        let removal =
+            json!({"metadata": {"annotations": {"daemonset-scale.io/guard-drains": null}}});
+        for node in self.etcd.all(Kind::Node) {
+            if annotation(&node, "guard-drains").is_some() {
+                self.merge(Kind::Node, node.name(), removal.clone());
+            }
+        }
+    }
+
     fn break_a_pod_for_good(&mut self) {
         let mut pods = self.etcd.all(Kind::Pod);
         pods.retain(|pod| daemonset_of(pod).is_some() && is_healthy(pod));

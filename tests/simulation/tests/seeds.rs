@@ -19,7 +19,7 @@ fn the_first_seeds_pass() {
 /// Each of these needs a safety rule that the first seeds do without. A change of the generator calls for new ones.
 #[test]
 fn the_seeds_that_need_a_rare_rule_pass() {
-    assert_pass([2753, 3002, 3299, 8754]);
+    assert_pass([2753, 3002, 3299, 8754, 21133]);
 }
 
 #[test]
