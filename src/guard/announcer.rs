@@ -172,12 +172,11 @@ fn topics<'a>(
     for coverage in guarded {
         let pdb = &coverage.pdb.metadata;
         let key = pdb.key();
-        let mut nodes = Vec::from_iter(
+        let nodes = Vec::from_iter(
             waits()
                 .filter(|(_, wait)| wait.pdb == key)
-                .map(|(_, wait)| wait.name.as_str()),
+                .map(|(node, _)| node.as_str()),
         );
-        nodes.sort_unstable();
         if !nodes.is_empty() {
             topics.push((pdb, Topic::RefusingPdb(nodes)));
         }
@@ -192,7 +191,7 @@ fn topics<'a>(
             topics.push((pdb, Topic::Annotations(coverage)));
         }
     }
-    for node in waits().filter_map(|(uid, wait)| snapshot.node_with(&wait.name, uid)) {
+    for node in waits().filter_map(|(node, _)| snapshot.node(node)) {
         topics.push((&node.metadata, Topic::WaitingNode(node)));
     }
     for node in snapshot
@@ -279,16 +278,11 @@ impl Topic<'_> {
 }
 
 fn awaited_pod<'a>(snapshot: &'a Snapshot, node: &Node) -> Option<&'a str> {
-    snapshot
-        .reservations()
-        .waits
-        .get(&node.metadata.uid)?
-        .for_pod
-        .as_deref()
+    snapshot.reservations().wait_of(node)?.for_pod.as_deref()
 }
 
 fn reasons(snapshot: Snapshot, node: &Node, refused: &Waiting) -> Option<Vec<Reason>> {
-    let wait = snapshot.reservations().waits.get(&node.metadata.uid)?;
+    let wait = snapshot.reservations().wait_of(node)?;
     if let Some(reasons) = refused.get(node.metadata.name.as_str()) {
         return Some(reasons.iter().map(|reason| Reason::clone(reason)).collect());
     }

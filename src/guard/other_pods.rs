@@ -70,8 +70,7 @@ impl Remaining<'_> {
         let stuck_on = |node: &Node| stuck.get(node.metadata.name.as_str()).copied();
         let patience_with = |other: &Node| {
             let is_drained = stored
-                .waits
-                .get(&other.metadata.uid)
+                .wait_of(other)
                 .is_some_and(|wait| !wait.is_in_service);
             if is_drained && stuck_on(other) < stuck_on(node) {
                 SignedDuration::MAX
@@ -239,7 +238,7 @@ mod tests {
         let wait = |cluster: &mut Fixture| {
             let wait = json!({"since": Timestamp::UNIX_EPOCH, "askedAt": Timestamp::UNIX_EPOCH, "pdb": "n/a", "isForTurn": false});
             let waits = [(
-                "uid-of-node-1".into(),
+                "node-1".into(),
                 serde_json::from_value::<Wait>(wait).unwrap(),
             )]
             .into();

@@ -90,7 +90,7 @@ fn its_time_moves_only_with_progress_and_it_names_a_pdb_only_while_something_wai
         let wait = json!({"since": Timestamp::MIN, "askedAt": Timestamp::MIN, "pdb": "n/a", "isForTurn": false});
         stored
             .waits
-            .extend(has_wait.then(|| ("uid".into(), serde_json::from_value(wait).unwrap())));
+            .extend(has_wait.then(|| ("node-2".into(), serde_json::from_value(wait).unwrap())));
         let holding = progress.observe(
             &snapshot.guarded(),
             &stored,

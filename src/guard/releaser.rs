@@ -348,7 +348,7 @@ impl<'a> Step<'a> {
         tidied
             .pods
             .retain(|_, pod| age(pod.since) < POD_ENTRY_LIFETIME);
-        tidied.waits.retain(|uid, wait| {
+        tidied.waits.retain(|node, wait| {
             let lifetime = if wait.is_in_service {
                 WAIT_LIFETIME_IN_SERVICE
             } else {
@@ -357,7 +357,7 @@ impl<'a> Step<'a> {
             // An uncordon ends a drain.
             age(wait.asked_at) < lifetime
                 && snapshot
-                    .node_with(&wait.name, uid)
+                    .node(node)
                     .is_some_and(|node| wait.is_in_service || !node.is_in_service())
         });
         missing::update(

@@ -35,7 +35,7 @@ pub struct WaitRecorder {
 
 #[derive(Default)]
 struct Gathered {
-    /// The latest refusal of each node, by uid.
+    /// The latest refusal of each node, by name.
     waits: HashMap<String, Wait>,
     is_write_planned: bool,
 }
@@ -52,7 +52,7 @@ impl WaitRecorder {
     pub fn note(&self, node: &Node, reason: &Reason) {
         let wait = Wait {
             is_for_turn: reason.is_for_turn,
-            ..self.wait_of(node, &reason.pdb)
+            ..self.new_wait(node, &reason.pdb)
         };
         self.gather(node, wait);
     }
@@ -63,15 +63,14 @@ impl WaitRecorder {
             node,
             Wait {
                 for_pod: Some(pod),
-                ..self.wait_of(node, pdb)
+                ..self.new_wait(node, pdb)
             },
         );
     }
 
-    fn wait_of(&self, node: &Node, pdb: &str) -> Wait {
+    fn new_wait(&self, node: &Node, pdb: &str) -> Wait {
         let now = self.state.now();
         Wait {
-            name: node.metadata.name.clone(),
             since: now,
             asked_at: now,
             pdb: pdb.into(),
@@ -84,20 +83,16 @@ impl WaitRecorder {
     fn gather(&self, node: &Node, wait: Wait) {
         let now = wait.asked_at;
         let is_recorded = |snapshot: Snapshot| {
-            snapshot
-                .reservations()
-                .waits
-                .get(&node.metadata.uid)
-                .is_some_and(|stored| {
-                    (&stored.pdb, stored.is_for_turn, &stored.for_pod)
-                        == (&wait.pdb, wait.is_for_turn, &wait.for_pod)
-                        && !(stored.is_in_service || wait.is_in_service)
-                        && snapshot.age(stored.asked_at, now).unsigned_abs() < WAIT_RENEW
-                })
+            snapshot.reservations().wait_of(node).is_some_and(|stored| {
+                (&stored.pdb, stored.is_for_turn, &stored.for_pod)
+                    == (&wait.pdb, wait.is_for_turn, &wait.for_pod)
+                    && !(stored.is_in_service || wait.is_in_service)
+                    && snapshot.age(stored.asked_at, now).unsigned_abs() < WAIT_RENEW
+            })
         };
         let is_news = self.state.decide(is_recorded) == Some(false);
         let mut gathered = self.lock();
-        gathered.waits.insert(node.metadata.uid.clone(), wait);
+        gathered.waits.insert(node.metadata.name.clone(), wait);
         if is_news && !gathered.is_write_planned {
             gathered.is_write_planned = true;
             tokio::spawn(self.clone().write_soon());
@@ -113,10 +108,16 @@ impl WaitRecorder {
         let mut waits = std::mem::take(&mut *self.lock()).waits;
         let now = self.state.now();
         waits.retain(|_, wait| now.duration_since(wait.asked_at).unsigned_abs() < WAIT_RENEW);
-        let add = |_: Snapshot, stored: &Reservations| {
+        // With one time for all, the ConfigMap holds little more than their names.
+        for wait in waits.values_mut() {
+            (wait.since, wait.asked_at) = (now, now);
+        }
+        let add = |snapshot: Snapshot, stored: &Reservations| {
             let mut stored = stored.clone();
-            for (uid, wait) in &waits {
-                stored.note_wait(uid, wait.clone());
+            for (node, wait) in &waits {
+                if let Some(node) = snapshot.node(node) {
+                    stored.note_wait(node, wait.clone());
+                }
             }
             (Some((stored, Claim::Wait)), ())
         };

@@ -166,19 +166,15 @@ impl<'a> Count<'a> {
     }
 
     /// The drains that this PDB is refusing, in the order of their nodes' names.
-    pub fn waits(&self) -> Vec<&'a Wait> {
+    pub fn waits(&self) -> Vec<(&'a String, &'a Wait)> {
         let key = self.pdb.metadata.key();
-        let is_current = |uid: &str, wait: &Wait| {
-            self.cluster.nodes().is_none() || self.cluster.node_with(&wait.name, uid).is_some()
-        };
-        let waits = self
-            .reservations
+        let is_current =
+            |node: &str| self.cluster.nodes().is_none() || self.cluster.node(node).is_some();
+        self.reservations
             .waits
             .iter()
-            .filter(|(uid, wait)| wait.pdb == key && is_current(uid, wait));
-        let mut waits = Vec::from_iter(waits.map(|(_, wait)| wait));
-        waits.sort_unstable_by_key(|wait| &wait.name);
-        waits
+            .filter(|(node, wait)| wait.pdb == key && is_current(node))
+            .collect()
     }
 }
 

@@ -21,7 +21,7 @@ pub type Sizes = BTreeMap<String, i64>;
 pub struct Reservations {
     /// The nodes whose drains were admitted, by uid.
     pub nodes: BTreeMap<String, Reservation>,
-    /// The nodes whose drains are being refused, by uid.
+    /// The nodes whose drains are being refused, by name, which is how a drain asks.
     pub waits: BTreeMap<String, Wait>,
     /// The pods whose deletion was admitted, and may not be stored yet, by namespace and name.
     pub pods: BTreeMap<String, LeavingPod>,
@@ -61,8 +61,6 @@ pub struct NodeAtReservation {
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Wait {
-    #[serde(default)]
-    pub name: String,
     pub since: Timestamp,
     pub asked_at: Timestamp,
     /// The namespace and name of the first PDB that refused it.
@@ -134,7 +132,7 @@ impl Reservations {
         turn_began: Option<Timestamp>,
         now: Timestamp,
     ) {
-        self.waits.remove(&node.metadata.uid);
+        self.waits.remove(&node.metadata.name);
         let mut since = now;
         if let Some(earlier) = self.of(node) {
             since = earlier.since;
@@ -153,13 +151,17 @@ impl Reservations {
         self.nodes.insert(node.metadata.uid.clone(), reservation);
     }
 
+    pub fn wait_of(&self, node: &Node) -> Option<&Wait> {
+        self.waits.get(&node.metadata.name)
+    }
+
     /// A wait keeps its beginning.
-    pub fn note_wait(&mut self, uid: &str, mut wait: Wait) {
-        if let Some(earlier) = self.waits.remove(uid) {
+    pub fn note_wait(&mut self, node: &Node, mut wait: Wait) {
+        if let Some(earlier) = self.waits.remove(&node.metadata.name) {
             wait.since = earlier.since;
         }
-        if !self.nodes.contains_key(uid) {
-            self.waits.insert(uid.into(), wait);
+        if self.of(node).is_none() {
+            self.waits.insert(node.metadata.name.clone(), wait);
         }
     }
 

@@ -41,7 +41,7 @@ struct Format3<'a> {
     version: u32,
     nodes: BTreeMap<String, InGroup>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    waiting: Vec<(Cause<'a>, Vec<WaitingNode<'a>>)>,
+    waiting: Vec<(Cause<'a>, Vec<WaitingNodes<'a>>)>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pods: BTreeMap<String, LeavingPod>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -80,8 +80,8 @@ struct Cause<'a> {
     is_in_service: bool,
 }
 
-/// Its uid, its name, and its wait's `since` and `asked_at` in nanoseconds.
-type WaitingNode<'a> = (Cow<'a, str>, Cow<'a, str>, i128, i128);
+/// A `since` and an `asked_at`, and the names of the nodes whose waits have both.
+type WaitingNodes<'a> = ((Timestamp, Timestamp), Vec<Cow<'a, str>>);
 
 /// Format 1 lacks the fields that have a default.
 #[derive(Deserialize)]
@@ -197,25 +197,27 @@ impl<'a> Format3<'a> {
             )
         });
         let nodes = nodes.collect();
-        let mut waiting = BTreeMap::<_, Vec<_>>::new();
-        for (uid, wait) in &reservations.waits {
+        let mut waiting = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+        for (node, wait) in &reservations.waits {
             let cause = Cause {
                 pdb: (&wait.pdb).into(),
                 is_for_turn: wait.is_for_turn,
                 for_pod: wait.for_pod.as_ref().map(Cow::from),
                 is_in_service: wait.is_in_service,
             };
-            waiting.entry(cause).or_default().push((
-                uid.into(),
-                (&wait.name).into(),
-                wait.since.as_nanosecond(),
-                wait.asked_at.as_nanosecond(),
-            ));
+            let by_time = waiting.entry(cause).or_default();
+            by_time
+                .entry((wait.since, wait.asked_at))
+                .or_default()
+                .push(node.into());
         }
         Self {
             version: 3,
             nodes,
-            waiting: waiting.into_iter().collect(),
+            waiting: waiting
+                .into_iter()
+                .map(|(cause, by_time)| (cause, Vec::from_iter(by_time)))
+                .collect(),
             sizes: reservations.sizes.clone(),
             pods: reservations.pods.clone(),
             pdbs: reservations.pdbs.clone(),
@@ -224,7 +226,7 @@ impl<'a> Format3<'a> {
         }
     }
 
-    /// `None` if an index leads nowhere, or a time is out of range.
+    /// `None` if an index leads nowhere.
     fn open(self) -> Option<Reservations> {
         let node_in = |group: usize| {
             let Group { sizes, zones } = self.groups.get(group)?;
@@ -251,18 +253,19 @@ impl<'a> Format3<'a> {
                 },
             );
         }
-        for (cause, nodes) in self.waiting {
-            for (uid, name, since, asked_at) in nodes {
+        for (cause, by_time) in self.waiting {
+            for ((since, asked_at), nodes) in by_time {
                 let wait = Wait {
-                    name: name.into(),
-                    since: Timestamp::from_nanosecond(since).ok()?,
-                    asked_at: Timestamp::from_nanosecond(asked_at).ok()?,
+                    since,
+                    asked_at,
                     pdb: cause.pdb.to_string(),
                     is_for_turn: cause.is_for_turn,
                     for_pod: cause.for_pod.as_deref().map(String::from),
                     is_in_service: cause.is_in_service,
                 };
-                opened.waits.insert(uid.into(), wait);
+                opened
+                    .waits
+                    .extend(nodes.into_iter().map(|node| (node.into(), wait.clone())));
             }
         }
         Some(opened)
@@ -296,14 +299,8 @@ impl Format2 {
                 },
             );
         }
-        for (
-            name,
-            ByName {
-                entry, uid, counts, ..
-            },
-        ) in self.waits
-        {
-            opened.waits.insert(uid, Wait { name, ..entry });
+        for (name, ByName { entry, counts, .. }) in self.waits {
+            opened.waits.insert(name, entry);
             for (pool, size_then) in counts {
                 let size = opened.sizes.entry(pool).or_insert(size_then);
                 *size = size_then.min(*size);
@@ -355,7 +352,7 @@ mod tests {
             }},
             "waiting": [[
                 {"pdb": "n/d", "isForTurn": true, "forPod": null, "isInService": false},
-                [["v", "b", 1_767_225_601_000_000_000_i64, 1_767_225_606_000_000_000_i64]],
+                [[[at(1), at(6)], ["b"]]],
             ]],
             "pods": {"n/p": {"uid": "", "since": at(7)}},
             "groups": [{"sizes": [[0, 3]], "zones": {"zone": "z"}}],
@@ -422,7 +419,6 @@ mod tests {
         let mut stored = Reservations::default();
         for number in 0..5000 {
             let wait = Wait {
-                name: format!("ip-10-0-{number}.eu-central-1.compute.internal"),
                 since: now,
                 asked_at: now + std::time::Duration::from_nanos(number),
                 pdb: format!("kube-system/agent-{}", number % 3),
@@ -430,9 +426,31 @@ mod tests {
                 for_pod: (number % 500 == 0).then(|| format!("n/{number}")),
                 is_in_service: number % 5 == 0,
             };
-            stored.note_wait(&format!("{number:036}"), wait);
+            stored.waits.insert(
+                format!("ip-10-0-{number}.eu-central-1.compute.internal"),
+                wait,
+            );
         }
         assert!(read(&stored.to_text(Claim::Wait).unwrap()).unwrap() == stored);
+    }
+
+    #[test]
+    fn waits_that_were_recorded_together_take_little_more_room_than_their_names() {
+        let wait = json!({"since": at(1), "askedAt": at(6), "pdb": "n/d", "isForTurn": false});
+        let wait: Wait = from_value(wait).unwrap();
+        let stored = Reservations {
+            waits: (1000..3000)
+                .map(|number| (format!("node-{number}"), wait.clone()))
+                .collect(),
+            ..Reservations::default()
+        };
+        let text = stored.to_text(Claim::Wait).unwrap();
+        assert!(
+            text.len() < 2000 * r#""node-1000","#.len() + 200,
+            "{}",
+            text.len()
+        );
+        assert!(read(&text).unwrap() == stored);
     }
 
     #[test]

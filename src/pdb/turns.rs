@@ -129,18 +129,15 @@ impl<'a> Queue<'a> {
         let Some(turns) = room.turns.as_ref().filter(|_| !is_broken) else {
             return queue;
         };
-        let in_line = |(uid, wait): (&String, &'a Wait)| {
+        let in_line = |(node, wait): (&'a String, &'a Wait)| {
             let has_gone = wait.is_in_service
                 && count.cluster.age(wait.asked_at, now).unsigned_abs() >= PLACE_IN_LINE;
-            count
-                .cluster
-                .node_with(&wait.name, uid)
-                .filter(|_| !has_gone)?;
+            count.cluster.node(node).filter(|_| !has_gone)?;
             Some((
                 InLine {
                     since: queue.seen(wait.since),
-                    node: &wait.name,
-                    zone: turns.zone_of(&wait.name),
+                    node,
+                    zone: turns.zone_of(node),
                 },
                 wait,
             ))
@@ -185,11 +182,7 @@ impl<'a> Queue<'a> {
         if self.first.is_empty() && self.left_over.is_none() {
             return None;
         }
-        let own_wait = self
-            .count
-            .reservations
-            .waits
-            .get(&self.count.cluster.node(node)?.metadata.uid);
+        let own_wait = self.count.reservations.waits.get(node);
         let own = InLine {
             since: own_wait.map_or(self.now, |wait| self.seen(wait.since)),
             node: "",

@@ -52,7 +52,7 @@ impl RoomReport {
                 .count
                 .waits()
                 .iter()
-                .map(|wait| NodeSince::new(&wait.name, wait.since))
+                .map(|(node, wait)| NodeSince::new(node, wait.since))
                 .collect(),
             one_at_a_time: room.turns.as_ref().map(ZonesReport::of),
             limit_per: room.shares.as_ref().map(ZonesReport::of),

@@ -149,8 +149,8 @@ impl GuardReport {
             report.waits = Some(NodeSince::sorted(
                 reservations
                     .waits
-                    .values()
-                    .map(|wait| NodeSince::new(&wait.name, wait.since)),
+                    .iter()
+                    .map(|(node, wait)| NodeSince::new(node, wait.since)),
             ));
         }
         if let Some(objects) = objects {

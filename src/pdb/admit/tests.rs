@@ -418,8 +418,7 @@ fn a_late_arrival_queues_behind_another_zone_that_waits_for_its_turn() {
     let set_waits = |cluster: &mut Fixture, nodes: &[(&str, bool)]| {
         let mut reservations = cluster.snapshot().reservations().clone();
         let since = Timestamp::now();
-        let wait = |node: &str, is_for_turn| Wait {
-            name: node.into(),
+        let wait = |is_for_turn| Wait {
             since,
             asked_at: since,
             pdb: "n/a".into(),
@@ -429,7 +428,7 @@ fn a_late_arrival_queues_behind_another_zone_that_waits_for_its_turn() {
         };
         reservations.waits = nodes
             .iter()
-            .map(|(node, is_for_turn)| (format!("uid-of-{node}"), wait(node, *is_for_turn)))
+            .map(|(node, is_for_turn)| (node.to_string(), wait(*is_for_turn)))
             .collect();
         cluster.store(&reservations);
     };
@@ -465,7 +464,6 @@ fn note_wait(cluster: &mut Fixture, node: usize, pdb: &str, is_in_service: bool)
         cluster.snapshot().now(),
     );
     let wait = Wait {
-        name: format!("node-{node}"),
         since: now,
         asked_at: now,
         pdb: pdb.into(),
@@ -473,7 +471,7 @@ fn note_wait(cluster: &mut Fixture, node: usize, pdb: &str, is_in_service: bool)
         for_pod: None,
         is_in_service,
     };
-    stored.note_wait(&format!("uid-of-node-{node}"), wait);
+    stored.waits.insert(format!("node-{node}"), wait);
     cluster.store(&stored);
 }
 

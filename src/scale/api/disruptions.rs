@@ -63,7 +63,7 @@ impl Disruptions {
                 );
                 found
                     .waiting_nodes
-                    .extend(count.waits().iter().map(|wait| wait.name.clone()));
+                    .extend(count.waits().into_iter().map(|(node, _)| node.clone()));
             }
             found.room = Some(found.room.map_or(allowed, |room| room.min(allowed)));
         }
