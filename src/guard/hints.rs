@@ -27,8 +27,8 @@ use crate::{
 const CLOSED_FOR: Duration = Duration::from_secs(30);
 /// Nor is room that a waiting drain takes with its next attempt.
 const OPEN_FOR: Duration = ASK_AGAIN;
-/// Writes in a burst would slow kube-apiserver, and with it every admission.
-const BETWEEN_WRITES: Duration = Duration::from_millis(20);
+/// The controller manager's default rate. A burst would slow kube-apiserver, and with it every admission.
+const BETWEEN_WRITES: Duration = Duration::from_millis(50);
 const POLICY: Policy = Policy {
     first_wait: Duration::from_secs(1),
     growth: 2.0,
