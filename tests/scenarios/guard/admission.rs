@@ -134,6 +134,12 @@ fn limits_probe_rules_and_injectors_leave_no_node_open() {
         ),
     ]));
     renew(&scene, ["Succeeded"; 3]);
+    // A node that has just lost its guard pod can get a finished one before any other is tried.
+    eventually("the refusal's Event", true, || {
+        scene
+            .node_events("worker-0")
+            .contains(&"GuardPodFailed".into())
+    });
     let report = check(&scene, "-o json").json();
     assert_eq!(codes(&report, "install"), ["FinishedGuardPods"]);
     assert_has(
