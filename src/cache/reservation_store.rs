@@ -176,8 +176,9 @@ impl ReservationStore {
         } = &*self.0;
         let patch = json!({"metadata": {"resourceVersion": version}, "data": {stored::KEY: text}});
         drop(text);
+        // For a merge patch, kube-apiserver would turn the whole ConfigMap into JSON and back.
         match client
-            .patch::<Partial<ConfigMap>>(Some(namespace), names::GUARD, &Patch::Merge(patch))
+            .patch::<Partial<ConfigMap>>(Some(namespace), names::GUARD, &Patch::Strategic(patch))
             .await
         {
             Ok(written) => {
